@@ -1,0 +1,51 @@
+from ._debug.draft.api import draft_export as draft_export
+from ._debug.draft.result import DraftResult as DraftResult
+from ._debug.draft.result import Finding as Finding
+from ._debug.minify.api import minify as minify
+from ._debug.minify.result import MinifyResult as MinifyResult
+from ._debug.verify.api import verify as verify
+from ._debug.verify.result import VerifyResult as VerifyResult
+from ._errors import ExportKitError as ExportKitError
+from ._errors import FormatError as FormatError
+from ._errors import GraphError as GraphError
+from ._errors import InputError as InputError
+from ._errors import RegistrationError as RegistrationError
+from ._errors import UnsupportedError as UnsupportedError
+from ._errors import Violation as Violation
+from ._graph.fake import detect_fake_mode as detect_fake_mode
+from ._graph.fake import detect_shape_env as detect_shape_env
+from ._graph.inline import inline_all_ as inline_all_
+from ._graph.inline import inline_node_ as inline_node_
+from ._graph.replace import replace_node_ as replace_node_
+from ._graph.split import split_sequential as split_sequential
+from ._inputs.contract import InputContract as InputContract
+from ._inputs.module import checked_module as checked_module
+from ._inputs.spec import DimRange as DimRange
+from ._inputs.spec import TensorSpec as TensorSpec
+from ._passes.batch_norm import fold_batch_norm as fold_batch_norm
+from ._passes.constants import fold_constants as fold_constants
+from ._passes.deduplicate import deduplicate_subgraphs as deduplicate_subgraphs
+from ._passes.freeze import freeze as freeze
+from ._passes.inline_subgraphs import inline_subgraphs as inline_subgraphs
+from ._passes.prune import prune as prune
+from ._passes.subexpressions import (
+    eliminate_common_subexpressions as eliminate_common_subexpressions,
+)
+from ._program.export import export as export
+from ._program.metadata import collect_metadata as collect_metadata
+from ._program.metadata import restore_metadata_ as restore_metadata_
+from ._program.naming import name_placeholders_ as name_placeholders_
+from ._program.rebuild import copy_program as copy_program
+from ._program.signature import sync_signature_ as sync_signature_
+from ._program.stages import split_program as split_program
+from ._program.state import State as State
+from ._program.state import find_state as find_state
+from ._program.state import named_state as named_state
+from ._program.state_edits import add_state_ as add_state_
+from ._program.state_edits import remove_state_ as remove_state_
+from ._program.state_edits import set_state_ as set_state_
+from ._pytree.register import register_dataclass as register_dataclass
+from ._pytree.signatures import bind_inputs as bind_inputs
+from ._pytree.signatures import forward_signature as forward_signature
+
+__version__: str

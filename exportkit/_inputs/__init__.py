@@ -1,0 +1,1 @@
+"""The input contract: program or archive -> spec -> plan -> generated check."""

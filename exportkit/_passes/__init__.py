@@ -1,0 +1,1 @@
+"""Passes from ExportedProgram to ExportedProgram, one a file."""

@@ -1,0 +1,1 @@
+"""Dataclasses, key paths and signatures."""

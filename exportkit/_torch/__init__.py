@@ -1,0 +1,1 @@
+"""Private torch names and differences between torch versions, one module a topic."""

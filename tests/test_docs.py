@@ -1,0 +1,66 @@
+"""Every example in the README, the docs, the docstrings and examples/ runs."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import runpy
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+import exportkit
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+MODULES = [
+    module.name
+    for module in pkgutil.walk_packages(exportkit.__path__, "exportkit.")
+    if not module.name.endswith("__main__")
+]
+BLOCK = re.compile(r"^```(python|pycon)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run_doctest(test, namespace):
+    test.globs = namespace
+    report = []
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS, verbose=False)
+    assert not runner.run(test, out=report.append, clear_globs=False).failed, "".join(report)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, monkeypatch):
+    """A page's `python` blocks run, and its `pycon` blocks print what they show."""
+    module = types.ModuleType(page.stem.replace("-", "_") + "_page")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    text = page.read_text(encoding="utf-8")
+    for block in BLOCK.finditer(text):
+        line = text.count("\n", 0, block.start(2))
+        if block[1] == "python":
+            exec(compile("\n" * line + block[2], str(page), "exec"), vars(module))
+        else:
+            test = doctest.DocTestParser().get_doctest(block[2], {}, page.name, str(page), line)
+            run_doctest(test, vars(module))
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_docstrings(name):
+    """Docstring examples may use `torch` and `ek` without importing them."""
+    for test in doctest.DocTestFinder().find(importlib.import_module(name)):
+        run_doctest(test, {"torch": torch, "ek": exportkit, "__name__": __name__})
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
+def test_example(example, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [str(example)])
+    runpy.run_path(str(example), run_name="__main__")
+    assert capsys.readouterr().out
