@@ -1,0 +1,11 @@
+"""The keys under which exportkit keeps facts in a program's `graph_module.meta["custom"]`.
+
+Stock `torch.export.save` stores that dictionary as JSON, so these keys and the form of their
+values are a file format. This module does not import torch.
+"""
+
+DIM_NAMES = "exportkit.dim_names"
+"""Symbol name -> `Dim` name."""
+
+POSITIONAL_NAMES = "exportkit.positional_names"
+"""The parameters of the model's `forward` that take a positional argument, in order."""

@@ -1,0 +1,38 @@
+"""What torch knows about the symbols behind dynamic sizes."""
+
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+
+
+def traced_dim_names(size: torch.SymInt) -> dict[str, str]:
+    """Symbol name -> `Dim` name, for the whole trace that `size` comes from.
+
+    A loaded program has lost these names.
+    """
+    environment = size.node.shape_env
+    names: dict[str, str] = {}
+    for symbol, sources in environment.var_to_sources.items():
+        current = environment.replace(symbol)
+        for source in sources:
+            name = environment.source_name_to_debug_name.get(source.name, "")
+            # A root that no input has as its size, such as `d` in `2*d`, is its own source.
+            if isinstance(source, ConstantSource) and _is_root_of_derived(source.name, environment):
+                name = source.name
+            if current.is_Symbol and name.isidentifier():
+                names.setdefault(current.name, name)
+    return names
+
+
+def _is_root_of_derived(name: str, environment: Any) -> bool:
+    return any(
+        name in derived.replace("*", " ").split()
+        for derived in environment.source_name_to_debug_name.values()
+    )
+
+
+def first_expression(size: torch.SymInt) -> sympy.Expr:
+    """The expression of `size` before any symbol in it was found to equal another."""
+    return size.node._expr
