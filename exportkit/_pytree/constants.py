@@ -75,16 +75,16 @@ def describe(data: Any) -> str:
     return _describe_torch_value(data)
 
 
-def remember_enum(cls: type[enum.Enum], module: str) -> str:
-    """Let `decode` find an enum that was saved from `module`, and return that saved name."""
-    name = f"{module}:{cls.__qualname__}"
+def remember_enum(cls: type[enum.Enum], module: str, qualname: str) -> str:
+    """Let `decode` find an enum that was saved from this place, and return its saved name."""
+    name = f"{module}:{qualname}"
     _KNOWN_ENUMS[name] = cls
     return name
 
 
 def _encode_member(member: enum.Enum) -> Any:
     cls = type(member)
-    name = remember_enum(cls, cls.__module__)
+    name = remember_enum(cls, cls.__module__, cls.__qualname__)
     if member.name in cls.__members__:
         return {"enum": name, "member": member.name}
     if isinstance(member, enum.Flag):

@@ -4,43 +4,70 @@ from __future__ import annotations
 
 import json
 import reprlib
-from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from exportkit._errors import FormatError
-from exportkit._pytree.constants import describe
+from exportkit._pytree.constants import describe, encode
 
 VERSION = 1
 
 
-class Layout:
+# Dynamo takes a context for a constant only if it is made of builtin containers.
+class Layout(NamedTuple):
     """Which fields of one instance are children, and the values of the others.
 
-    Layouts are immutable, and equal when their static values have the same types and values.
+    Two layouts are equal when they have the same children in the same order,
+    and static values of the same types and values.
 
     Attributes:
-        children: The names of the fields that hold the children, in order.
-        static: The encoded value (see `constants`) of each field that is part of the structure.
+        fields: The names of all fields that are set.
+        values: The value of each field that is part of the structure.
+        needs_init: torch's registration saved this layout, and left out `init=False` fields that
+            only `__init__` can supply. It is saved in torch's form again.
     """
 
-    def __init__(self, children: Iterable[str], static: Mapping[str, Any]) -> None:
-        self.children = tuple(children)
-        self.static: Mapping[str, Any] = dict(static)
-        self._identity = json.dumps([self.children, self.static], sort_keys=True)
+    fields: tuple[str, ...]
+    values: dict[str, Any]
+    needs_init: bool = False
+
+    @property
+    def children(self) -> tuple[str, ...]:
+        """The names of the fields that hold the children, in order."""
+        return tuple([name for name in self.fields if name not in self.values])
+
+    @property
+    def static(self) -> dict[str, Any]:
+        """`values`, each encoded by `constants.encode`."""
+        return {name: encode(value) for name, value in self.values.items()}
+
+    def saved(self) -> object:
+        """The JSON data that a saved program holds for this layout."""
+        if self.needs_init:
+            return json.dumps([self.children, list(self.values)])
+        return {"exportkit": VERSION, "children": list(self.children), "static": self.static}
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Layout) and self._identity == other._identity
+        if not isinstance(other, Layout):
+            return False
+        return self is other or (
+            self.children == other.children
+            and self.values.keys() == other.values.keys()
+            and all(_same(value, other.values[name]) for name, value in self.values.items())
+        )
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return hash(self.children)
 
     def __repr__(self) -> str:
         static = [f"{name}={describe(data)}" for name, data in self.static.items()]
         return f"({', '.join([*self.children, *static])})"
 
-    def saved(self) -> dict[str, Any]:
-        """The JSON data that a saved program holds for this layout."""
-        return {"exportkit": VERSION, "children": list(self.children), "static": dict(self.static)}
+
+def _same(first: object, second: object) -> bool:
+    return first is second or json.dumps(encode(first)) == json.dumps(encode(second))
 
 
 def read_saved(context: object) -> tuple[tuple[str, ...], dict[str, Any]] | None:

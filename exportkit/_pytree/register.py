@@ -1,0 +1,188 @@
+"""`register_dataclass`."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import operator
+from collections.abc import Callable, Iterable
+from typing import TypeVar, overload
+
+import torch
+
+from exportkit._errors import RegistrationError
+from exportkit._pytree.fields import Fields
+from exportkit._pytree.unpickling import allow_unpickling, full_name
+from exportkit._pytree.unrolled import unroll
+from exportkit._torch import registry
+from exportkit._torch.guard_paths import mend_guards_for
+from exportkit._torch.unpickler import allowed_global
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What a class was registered with. Registering it again is harmless if these are equal."""
+
+    name: str
+    static: frozenset[str] = frozenset()
+    aliases: frozenset[str] = frozenset()
+
+    def __str__(self) -> str:
+        return f"name={self.name!r}, static={sorted(self.static)}, aliases={sorted(self.aliases)}"
+
+
+_REGISTERED: dict[type, Options] = {}
+
+
+@overload
+def register_dataclass(
+    cls: type[T],
+    *,
+    name: str | None = None,
+    static: Iterable[str] = (),
+    aliases: Iterable[str] = (),
+) -> type[T]: ...
+
+
+@overload
+def register_dataclass(
+    cls: None = None,
+    *,
+    name: str | None = None,
+    static: Iterable[str] = (),
+    aliases: Iterable[str] = (),
+) -> Callable[[type[T]], type[T]]: ...
+
+
+def register_dataclass(
+    cls: type[T] | None = None,
+    *,
+    name: str | None = None,
+    static: Iterable[str] = (),
+    aliases: Iterable[str] = (),
+) -> type[T] | Callable[[type[T]], type[T]]:
+    """Let a dataclass be an input or output of an exported program, and be saved with it.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> @ek.register_dataclass(static=["scale"])
+        ... @dataclass
+        ... class Scaled:
+        ...     values: torch.Tensor
+        ...     scale: float
+        >>> class Model(torch.nn.Module):
+        ...     def forward(self, x):
+        ...         return x.values * x.scale
+        >>> program = ek.export(Model(), (Scaled(torch.ones(2), 3.0),))
+        >>> program.module()(Scaled(torch.arange(2.0), 3.0))
+        tensor([0., 3.])
+
+    Instances are rebuilt field by field, without `__init__` or `__post_init__`. A field that
+    holds None, an enum member, or a torch dtype, device, layout or memory format is part of the
+    structure, so a program accepts only the value that it was exported with.
+
+    Args:
+        cls: The dataclass. Leave it out to get a decorator with these options.
+        name: What saved programs call the class. The default is `module.qualname`.
+        static: Further fields that are part of the structure.
+        aliases: Former values of `name` and of `module.qualname`, for loading old programs.
+
+    Returns:
+        `cls` itself.
+
+    Raises:
+        RegistrationError: `cls` is no dataclass, `static` names no field of it, another class
+            holds one of its names, or it is registered already in another way.
+    """
+    static_names, former_names = _names("static", static), _names("aliases", aliases)
+
+    def register(cls: type[T]) -> type[T]:
+        _check_class(cls)
+        (saved_name,) = _names("name", [full_name(cls) if name is None else name])
+        options = Options(saved_name, static_names, former_names)
+        register_node(cls, _node_functions(cls, static_names), options)
+        return cls
+
+    return register if cls is None else register(cls)
+
+
+def register_node(cls: type, functions: registry.NodeFunctions, options: Options) -> None:
+    """Put a dataclass in every registry, or raise `RegistrationError` and put it in none."""
+    with registry.LOCK:
+        if _REGISTERED.get(cls) == options:
+            return
+        _check_unregistered(cls, options)
+        for name in (options.name, full_name(cls), *options.aliases):
+            _check_name_is_free(name, cls)
+        registry.add_node(cls, functions, options.name, options.aliases)
+        allow_unpickling(cls, options.aliases)
+        mend_guards_for([field.name for field in dataclasses.fields(cls)])
+        _REGISTERED[cls] = options
+
+
+def _node_functions(cls: type, static: frozenset[str]) -> registry.NodeFunctions:
+    fields = Fields(cls, static)
+    if unknown := sorted(static.difference(fields.names)):
+        raise RegistrationError(
+            f"static names {', '.join(map(repr, unknown))}, but the fields of {cls.__name__} are "
+            f"{', '.join(fields.names)}"
+        )
+    flatten, unflatten = unroll(fields)
+    return registry.NodeFunctions(
+        flatten,
+        unflatten,
+        child_names=operator.attrgetter("children"),
+        save=operator.methodcaller("saved"),
+        load=fields.load,
+    )
+
+
+def _names(option: str, given: Iterable[str]) -> frozenset[str]:
+    names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    for name in names:
+        if not isinstance(name, str) or not name:
+            raise RegistrationError(f"{option} takes non-empty strings, but got {name!r}")
+    return frozenset(names)
+
+
+def _check_class(cls: object) -> None:
+    if not isinstance(cls, type):
+        raise RegistrationError(
+            f"expected a dataclass, but got an instance of {type(cls).__name__}; pass the class "
+            "itself, and options by keyword"
+        )
+    undeclared = "__dataclass_fields__" not in vars(cls) and inspect.get_annotations(cls)
+    if undeclared or not dataclasses.is_dataclass(cls):
+        raise RegistrationError(
+            f"{cls.__name__} is not a dataclass; put @dataclass below @register_dataclass"
+        )
+    for base in (torch.nn.Module, torch.Tensor, dict, list, tuple, set, BaseException):
+        if issubclass(cls, base):
+            raise RegistrationError(
+                f"{cls.__name__} is also a {base.__name__}, so its fields alone cannot rebuild "
+                "it; use a dataclass without that base"
+            )
+
+
+def _check_unregistered(cls: type, options: Options) -> None:
+    if cls in _REGISTERED:
+        raise RegistrationError(
+            f"{cls.__name__} is registered with {_REGISTERED[cls]}, so it cannot also be "
+            f"registered with {options}; keep one registration"
+        )
+    if registry.is_node(cls):
+        raise RegistrationError(
+            f"{cls.__name__} is already registered with torch or optree; remove that registration"
+        )
+
+
+def _check_name_is_free(name: str, cls: type) -> None:
+    """A class may take a name only from an earlier definition of itself."""
+    for holder in (registry.class_saved_as(name), allowed_global(name)):
+        if isinstance(holder, type) and full_name(holder) != full_name(cls):
+            raise RegistrationError(
+                f"{name!r} already stands for {full_name(holder)}, so {full_name(cls)} cannot "
+                "use it; choose another name or alias"
+            )

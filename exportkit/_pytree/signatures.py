@@ -1,0 +1,186 @@
+"""The signature of anything with a `forward`, and binding a call to it."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+from collections.abc import Iterator, Mapping, Sequence
+from inspect import Parameter, Signature
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from exportkit._errors import InputError, UnsupportedError, Violation
+from exportkit._torch.compiled import uncompiled
+
+POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+
+
+def forward_signature(module: torch.nn.Module | ExportedProgram) -> Signature:
+    """The parameters that a module or program is called with, without `self`.
+
+    Example:
+        >>> traced = torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2))
+        >>> ek.forward_signature(traced)
+        <Signature (input)>
+
+    Args:
+        module: An `nn.Module` (compiled, traced and scripted ones included), a `GraphModule` or
+            an `ExportedProgram`. A program has one parameter for each argument that it was
+            exported with, and those that were given by keyword are keyword-only.
+
+    Returns:
+        The signature. Only Python source has annotations.
+
+    Raises:
+        UnsupportedError: `module` is none of these, or has no `forward`.
+    """
+    if isinstance(module, ExportedProgram):
+        return _program_signature(module)
+    if not isinstance(module, torch.nn.Module):
+        raise UnsupportedError(
+            f"expected an nn.Module or an ExportedProgram, but got {type(module).__name__}"
+        )
+    module = uncompiled(module)
+    if isinstance(module, torch.fx.GraphModule):
+        _ = module.code  # A lazy GraphModule generates its forward only now.
+    forward = getattr(module, "forward", None)
+    if isinstance(forward, torch.ScriptMethod):
+        return _script_signature(forward)
+    if forward is None or getattr(forward, "__func__", None) is torch.nn.Module.forward:
+        raise UnsupportedError(f"{type(module).__name__} has no forward; pass a module that has")
+    return inspect.signature(forward)
+
+
+def bind_inputs(
+    module: torch.nn.Module | ExportedProgram,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Match the arguments of a call to the parameters of `forward`, as Python does.
+
+    Example:
+        >>> class Model(torch.nn.Module):
+        ...     def forward(self, x, *rest, scale=1, **options): ...
+        >>> ek.bind_inputs(Model(), (1, 2), {"mode": "fast"})
+        {'x': 1, 'rest': (2,), 'options': {'mode': 'fast'}}
+
+    Args:
+        module: Anything that `forward_signature` takes.
+        args: The positional arguments, as a tuple or list.
+        kwargs: The keyword arguments.
+
+    Returns:
+        Parameter name -> value, in the order of the signature. As in
+        `inspect.BoundArguments.arguments`, a parameter that gets no argument is left out.
+
+    Raises:
+        InputError: Arguments are missing, given twice or unknown. It names each of them.
+    """
+    return bind(forward_signature(module), *as_call(args, kwargs))
+
+
+def as_call(args: object, kwargs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`args` and `kwargs` as a user gave them, as a plain tuple and a plain dict."""
+    if not isinstance(args, tuple | list):
+        raise InputError(
+            f"args must be a tuple, but its type is {type(args).__name__}; write (x,) for one "
+            "argument, and give keyword arguments as kwargs"
+        )
+    kwargs = {} if kwargs is None else kwargs
+    if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
+        raise InputError("kwargs must be a mapping whose keys are strings")
+    return tuple(args), dict(kwargs)
+
+
+def bind(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`signature.bind(...).arguments`, with an error that names every problem."""
+    if violations := list(_violations(signature, args, kwargs)):
+        problems = "".join(f"\n  {violation}" for violation in violations)
+        raise InputError(
+            f"the arguments do not fit forward{_outline(signature)}{problems}", violations
+        )
+    bound: dict[str, Any] = {}
+    args, kwargs = tuple(args), dict(kwargs)
+    for name, parameter in signature.parameters.items():
+        if parameter.kind in POSITIONAL and args:
+            bound[name], args = args[0], args[1:]
+        elif parameter.kind is Parameter.VAR_POSITIONAL and args:
+            bound[name] = args
+        elif parameter.kind in _NAMED and name in kwargs:
+            bound[name] = kwargs.pop(name)
+        elif parameter.kind is Parameter.VAR_KEYWORD and kwargs:
+            bound[name] = kwargs
+    return bound
+
+
+def names_of_kind(signature: Signature, *kinds: object) -> list[str]:
+    return [name for name, parameter in signature.parameters.items() if parameter.kind in kinds]
+
+
+def is_parameter_name(name: str) -> bool:
+    return name.isidentifier() and not keyword.iskeyword(name)
+
+
+def _violations(
+    signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[Violation]:
+    positional, named = names_of_kind(signature, *POSITIONAL), names_of_kind(signature, *_NAMED)
+    by_position = positional[: len(args)]
+    if not names_of_kind(signature, Parameter.VAR_POSITIONAL):
+        for index in range(len(positional), len(args)):
+            message = f"unexpected argument; at most {len(positional)} can be given by position"
+            yield _violation(f"args[{index}]", 0, 1, message)
+    for key in kwargs:
+        if key in named and key in by_position:
+            yield _violation(key, 1, 2, "given both by position and by keyword")
+        elif key not in named and not names_of_kind(signature, Parameter.VAR_KEYWORD):
+            message = "can only be given by position" if key in positional else "unknown argument"
+            yield _violation(key, 0, 1, message)
+    for name in names_of_kind(signature, *POSITIONAL, *_NAMED):
+        given = name in by_position or (name in named and name in kwargs)
+        if not given and signature.parameters[name].default is Parameter.empty:
+            yield _violation(name, 1, 0, "missing argument")
+
+
+def _violation(path: str, expected: int, actual: int, message: str) -> Violation:
+    """`expected` and `actual` count how often the argument is given."""
+    return Violation("signature", path, None, expected, actual, message)
+
+
+def _outline(signature: Signature) -> Signature:
+    """The signature without annotations, which run to many lines in real models."""
+    return Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])
+
+
+def _script_signature(method: Any) -> Signature:
+    return Signature(
+        [
+            Parameter(
+                argument.name,
+                Parameter.KEYWORD_ONLY if argument.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD,
+                default=argument.default_value if argument.has_default_value() else Parameter.empty,
+            )
+            for argument in method.schema.arguments[1:]
+        ]
+    )
+
+
+def _program_signature(program: ExportedProgram) -> Signature:
+    args, kwargs = program.call_spec.in_spec.children()
+    recorded = program.module_call_graph[0].signature
+    names = recorded.forward_arg_names if recorded else None
+    names = names or [f"arg_{index}" for index in range(args.num_children)]
+    positional = names[: args.num_children]
+    for key in kwargs.context:
+        if key in positional or not is_parameter_name(key):
+            raise UnsupportedError(
+                f"the program's keyword {key!r} cannot be a parameter name; export it with "
+                "exportkit.export, which renames it"
+            )
+    return Signature(
+        [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in positional]
+        + [Parameter(name, Parameter.KEYWORD_ONLY) for name in kwargs.context]
+    )

@@ -1,0 +1,97 @@
+"""Letting torch's restricted unpickler read the example inputs that hold a registered dataclass.
+
+`torch.export.load` unpickles the examples before it reads anything else, so everything that they
+may name has to be allowed when the class is registered.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import dataclasses
+import enum
+import functools
+import pickle
+import re
+import sys
+import typing
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from exportkit._pytree.constants import decode, encode, remember_enum
+from exportkit._torch.unpickler import allow_global, allowed_global
+
+_DOTTED_NAME = re.compile(r"[\w.]+")
+
+
+def full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def allow_unpickling(cls: type, former_names: Iterable[str]) -> None:
+    """Allow the class and the enums of its fields, as they are named now and as they were."""
+    enums = set(_enums_of(cls))
+    for name in former_names:
+        allow_global(name, cls)
+        module, _, qualname = name.rpartition(".")
+        for kind in enums:
+            nested = kind.__qualname__.removeprefix(f"{cls.__qualname__}.")
+            former = nested if nested == kind.__qualname__ else f"{qualname}.{nested}"
+            holder = allowed_global(f"{module}.{former}")
+            if holder is None or full_name(holder) == full_name(kind):
+                _allow_enum(kind, module, former)
+    allow_global(full_name(cls), cls)
+    for kind in enums:
+        _allow_enum(kind, kind.__module__, kind.__qualname__)
+    # torch cannot pickle a memory format, so it is pickled as a call of `decode`.
+    copyreg.pickle(torch.memory_format, lambda value: (decode, (encode(value),)))
+    allow_global("exportkit._pytree.constants.decode", decode)
+    # Pickle reaches a nested class, and in some Pythons an enum member, through getattr.
+    if enums or "." in cls.__qualname__:
+        allow_global("builtins.getattr", _restricted_getattr)
+
+
+def _allow_enum(kind: type[enum.Enum], module: str, qualname: str) -> None:
+    remember_enum(kind, module, qualname)
+    allow_global(f"{module}.{qualname}", kind)
+
+
+def _restricted_getattr(owner: Any, name: str) -> Any:
+    """`getattr` for the members of an enum and for nested classes that are allowed themselves."""
+    if getattr in torch.serialization.get_safe_globals():
+        return getattr(owner, name)
+    if isinstance(owner, enum.EnumMeta) and name in owner.__members__:
+        return owner[name]
+    if isinstance(owner, type) and (nested := allowed_global(f"{full_name(owner)}.{name}")):
+        return nested
+    raise pickle.UnpicklingError(f"the attribute {name!r} is not allowed")
+
+
+def _enums_of(cls: type[Any]) -> Iterator[type[enum.Enum]]:
+    for field in dataclasses.fields(cls):
+        yield from _enums_in(type(field.default), {})
+    for base in cls.__mro__:
+        module = sys.modules.get(base.__module__)
+        scope = {**getattr(module, "__dict__", {}), **vars(base)}
+        for field in vars(base).get("__dataclass_fields__", {}).values():
+            yield from _enums_in(field.type, scope)
+
+
+def _enums_in(annotation: Any, scope: dict[str, Any]) -> Iterator[type[enum.Enum]]:
+    if isinstance(annotation, typing.ForwardRef):
+        annotation = annotation.__forward_arg__
+    if isinstance(annotation, str):
+        # Reading names, rather than evaluating, copes with imports under TYPE_CHECKING.
+        for dotted in _DOTTED_NAME.findall(annotation):
+            first, *rest = dotted.split(".")
+            with contextlib.suppress(KeyError, AttributeError):
+                yield from _enums_in(functools.reduce(getattr, rest, scope[first]), {})
+    elif isinstance(annotation, enum.Enum):
+        yield type(annotation)
+    elif isinstance(annotation, enum.EnumMeta):
+        yield typing.cast("type[enum.Enum]", annotation)
+    else:
+        for argument in typing.get_args(annotation):
+            yield from _enums_in(argument, scope)

@@ -1,0 +1,115 @@
+"""`Fields.flatten` and `Fields.unflatten` as straight-line code, generated once for each class.
+
+The generated functions handle an instance with all of its fields set, and leave the rest to
+`Fields`. Dynamo, which cannot trace every shortcut taken here, is sent there too.
+"""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from exportkit._pytree.fields import STRUCTURAL, Fields
+from exportkit._pytree.layout import Layout
+
+_SOURCE = """\
+def flatten(instance):
+    if is_dynamo_compiling():
+        return fields.flatten(instance)
+    {refuse_overrides}
+    try:
+        [{variables}] = [{attributes}]
+    except AttributeError:
+        return fields.flatten(instance)
+    if {all_tensors}:
+        return [{variables}], all_children
+    children, values = [], {{}}
+    {sort}
+    return children, new_tuple(Layout, (names, values, False)) if values else all_children
+
+def unflatten(children, layout):
+    if is_dynamo_compiling():
+        return fields.unflatten(children, layout)
+    if layout is all_children:
+        [{variables}] = children
+    elif layout.fields is names:
+        children, values = iter(children), layout.values
+        {merge}
+    else:
+        return fields.unflatten(children, layout)
+    instance = new(cls)
+    {store}
+    return instance
+"""
+_SORT = """\
+if type({variable}) in common or not ({variable} is None or isinstance({variable}, STRUCTURAL)):
+        children.append({variable})
+    else:
+        values[{name!r}] = {variable}"""
+_SORT_STATIC = "values[{name!r}] = fields.constant({name!r}, {variable})"
+_MERGE = "{variable} = values[{name!r}] if {name!r} in values else next(children)"
+_MERGE_STATIC = "{variable} = fields.constant({name!r}, values[{name!r}])"
+
+Flatten = Callable[[Any], tuple[list[Any], Layout]]
+Unflatten = Callable[[Iterable[Any], Layout], Any]
+
+
+def unroll(fields: Fields) -> tuple[Flatten, Unflatten]:
+    namespace: dict[str, Any] = {
+        "all_children": Layout(fields.names, {}),
+        "cls": fields.cls,
+        "common": frozenset({torch.Tensor, bool, int, float, str, tuple, list, dict}),
+        "fields": fields,
+        "is_dynamo_compiling": torch.compiler.is_dynamo_compiling,
+        "Layout": Layout,
+        "names": fields.names,
+        "new": object.__new__,
+        "new_tuple": tuple.__new__,
+        "STRUCTURAL": STRUCTURAL,
+        "Tensor": torch.Tensor,
+    }
+    source = _source(fields, namespace)
+    filename = f"<exportkit: fields of {fields.cls.__qualname__} at {id(fields):#x}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    exec(compile(source, filename, "exec"), namespace)
+    return namespace["flatten"], namespace["unflatten"]
+
+
+def _source(fields: Fields, namespace: dict[str, Any]) -> str:
+    variables = {name: f"value_{index}" for index, name in enumerate(fields.names)}
+
+    def for_each_field(usual: str, static: str) -> list[str]:
+        return [
+            (static if name in fields.static else usual).format(name=name, variable=variable)
+            for name, variable in variables.items()
+        ]
+
+    is_tensor = for_each_field("type({variable}) is Tensor", "False")
+    return _SOURCE.format(
+        refuse_overrides="fields.refuse_overrides(instance)" if fields.class_values else "",
+        variables=", ".join(variables.values()),
+        attributes=", ".join(f"instance.{name}" for name in variables),
+        all_tensors=" and ".join(is_tensor) or "True",
+        sort="\n    ".join(for_each_field(_SORT, _SORT_STATIC)),
+        merge="\n        ".join(for_each_field(_MERGE, _MERGE_STATIC)),
+        store="\n    ".join(_stores(fields.cls, variables, namespace)),
+    )
+
+
+def _stores(cls: type, variables: dict[str, str], namespace: dict[str, Any]) -> list[str]:
+    """Statements that set the fields without the class's `__setattr__`, which may refuse."""
+    if inspect.getattr_static(cls, "__setattr__") is object.__setattr__:
+        return [f"instance.{name} = {variable}" for name, variable in variables.items()]
+    direct, stored = [], []
+    for name, variable in variables.items():
+        descriptor: Any = inspect.getattr_static(cls, name, None)
+        if inspect.isdatadescriptor(descriptor):
+            namespace[f"set_{variable}"] = descriptor.__set__
+            direct.append(f"set_{variable}(instance, {variable})")
+        else:
+            stored.append(f"state[{name!r}] = {variable}")
+    return ["state = instance.__dict__", *stored, *direct] if stored else direct
