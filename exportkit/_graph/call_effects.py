@@ -1,0 +1,188 @@
+"""The effects of one call that has no body. `effects.py` is the way in."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from exportkit._graph.walk import flatten
+from exportkit._torch.operators import (
+    Schema,
+    has_registered_effect,
+    higher_order_name,
+    schema_of,
+    switches_mode,
+)
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What a node may do besides computing its result. Each field errs towards yes.
+
+    Attributes:
+        mutates: The inputs whose values, shape or strides it may change.
+        aliases: The inputs with which its result may share memory.
+        random: It may draw random numbers, so two equal calls may differ.
+        asserts: It is there to raise when a condition fails.
+        effectful: It may do something that no tensor shows, so it must stay, and stay in order:
+            printing, using a token or a custom object, switching a mode, or anything unknown.
+        switches_mode: It may change the grad, autocast or functorch mode of later nodes.
+    """
+
+    mutates: frozenset[Node] = frozenset()
+    aliases: frozenset[Node] = frozenset()
+    random: bool = False
+    asserts: bool = False
+    effectful: bool = False
+    switches_mode: bool = False
+
+    @property
+    def pure(self) -> bool:
+        """Whether its result is all that it gives, and depends on its inputs alone."""
+        return not (self.mutates or self.random or self.asserts or self.effectful)
+
+    def __or__(self, other: Effects) -> Effects:
+        return Effects(**{name: value | vars(other)[name] for name, value in vars(self).items()})
+
+
+_ARITHMETIC = frozenset(
+    {
+        *(operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv),
+        *(operator.mod, operator.pow, operator.neg, operator.abs, operator.matmul),
+        *(operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge),
+        *(operator.and_, operator.or_, operator.xor, operator.not_, operator.invert),
+        *(operator.lshift, operator.rshift, math.ceil, math.floor, math.trunc, round),
+        *(torch.sym_int, torch.sym_float, torch.sym_ite, torch.sym_max, torch.sym_min),
+        *(torch.sym_not, torch.sym_sum, vars(torch)["sym_sqrt"]),
+    }
+)
+# The ops of other libraries often draw random numbers without the tag that says so.
+_TAGGED_NAMESPACES = {"aten", "prims", "quantized", "quantized_decomposed"}
+_COLLECTIVE_NAMESPACES = {"c10d", "c10d_functional", "_c10d_functional", "_dtensor"}
+_DROPOUTS = {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"}
+_CHECKS = ("_assert", "_functional_assert", "_linalg_check", "_validate", "sym_constrain_range")
+
+# ATen ops that may return an argument, or a view of one, though their schemas do not say so.
+_RETURNS_FIRST_ARGUMENT = {
+    *_DROPOUTS,
+    *("atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "cartesian_prod", "meshgrid"),
+    *("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes", "_unsafe_view", "sum_to_size"),
+    *("flatten_dense_tensors", "unflatten_dense_tensors", "_reshape_from_tensor"),
+    *("type_as", "chalf", "conj_physical", "data", "dequantize", "lift", "to_dense", "_to_cpu"),
+    *("_add_batch_dim", "_remove_batch_dim", "_saturate_weight_to_fp16"),
+}
+_RETURNS_ANY_ARGUMENT = {"set_", "set_data", "_pack_padded_sequence", "_pad_packed_sequence"}
+
+# ATen ops that update running statistics without saying so, and the flag that turns that on.
+_UPDATES_STATISTICS = {
+    "batch_norm": "training",
+    "native_batch_norm": "training",
+    "cudnn_batch_norm": "training",
+    "miopen_batch_norm": "training",
+    "_batch_norm_impl_index": "training",
+    "instance_norm": "use_input_stats",
+    "batch_norm_update_stats": "",
+    "batch_norm_gather_stats": "",
+    "batch_norm_gather_stats_with_counts": "",
+}
+_SCALARS = (int, float, complex, str, torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
+
+
+def holds_memory(node: Node) -> bool:
+    """Whether the node's value may be or contain a tensor or an object."""
+    return "val" not in node.meta or not isinstance(node.meta["val"], _SCALARS)
+
+
+def memory_inputs(arguments: Any) -> frozenset[Node]:
+    """The nodes in these arguments that may hold memory."""
+    return frozenset(a for a in flatten(arguments) if isinstance(a, Node) and holds_memory(a))
+
+
+def unknown_effects(arguments: Any) -> Effects:
+    """The effects of a call that may do anything with these arguments."""
+    inputs = memory_inputs(arguments)
+    return Effects(inputs, inputs, random=True, effectful=True, switches_mode=True)
+
+
+def call_effects(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Effects:
+    """The effects of `function(*args, **kwargs)`, where the arguments may be nodes."""
+    if (schema := schema_of(function)) is not None and not schema.takes_object:
+        arguments = {**schema.defaults, **dict(zip(schema.defaults, args, strict=False)), **kwargs}
+        effects = _operator_effects(schema, arguments)
+        return replace(effects, effectful=True) if has_registered_effect(function) else effects
+    if function is operator.getitem:
+        return Effects(aliases=memory_inputs(args[0]))
+    if function in _ARITHMETIC:
+        return Effects()
+    if switches_mode(function):
+        return Effects(aliases=memory_inputs(args), effectful=True, switches_mode=True)
+    match higher_order_name(function):
+        case "auto_functionalized" | "auto_functionalized_v2" | "out_dtype" if schema_of(args[0]):
+            inner = call_effects(args[0], (), {})
+            return replace(inner, mutates=frozenset(), aliases=frozenset())
+        case "print":
+            return Effects(effectful=True)
+    return unknown_effects((args, kwargs))
+
+
+def _operator_effects(schema: Schema, arguments: dict[str, Any]) -> Effects:
+    asserts = schema.namespace == "aten" and schema.name.startswith(_CHECKS)
+    return Effects(
+        mutates=memory_inputs([arguments[name] for name in _written(schema, arguments)]),
+        aliases=memory_inputs([arguments[name] for name in _returned(schema, arguments)]),
+        random=schema.namespace not in _TAGGED_NAMESPACES or _draws(schema, arguments),
+        asserts=asserts,
+        effectful=schema.namespace in _COLLECTIVE_NAMESPACES
+        or (schema.returns_nothing and not schema.written and not asserts),
+    )
+
+
+def _written(schema: Schema, arguments: dict[str, Any]) -> Sequence[str]:
+    if schema.namespace == "c10d":
+        return list(arguments)
+    if schema.namespace != "aten":
+        return schema.written
+    if schema.name in _UPDATES_STATISTICS and arguments.get(_UPDATES_STATISTICS[schema.name], True):
+        return (*schema.written, "running_mean", "running_var")
+    idle_dropout = schema.name.removesuffix("_") in _DROPOUTS and not _draws(schema, arguments)
+    return () if idle_dropout or schema.name == "detach_" else schema.written
+
+
+def _returned(schema: Schema, arguments: dict[str, Any]) -> Sequence[str]:
+    if schema.namespace != "aten":
+        undeclared = schema.composite or schema.namespace in _COLLECTIVE_NAMESPACES
+        return list(arguments) if undeclared else schema.returned
+    if schema.name in ("to", "type_as") and _converts(arguments):
+        return ()
+    if schema.name in _RETURNS_FIRST_ARGUMENT:
+        return (next(iter(arguments)), *schema.returned)
+    if schema.name in _RETURNS_ANY_ARGUMENT or "sparse" in schema.name:
+        return list(arguments)
+    if schema.name == "einsum" and len(flatten(arguments["tensors"])) == 1:
+        return ("tensors",)
+    return schema.returned
+
+
+def _converts(arguments: dict[str, Any]) -> bool:
+    """Whether a call of `to` or `type_as` is sure to make a copy."""
+    before = _dtype(arguments["self"])
+    after = arguments.get("dtype") or _dtype(arguments.get("other"))
+    known = isinstance(before, torch.dtype) and isinstance(after, torch.dtype)
+    return arguments.get("copy") is True or (known and before != after)
+
+
+def _dtype(argument: Any) -> object:
+    return getattr(argument.meta.get("val"), "dtype", None) if isinstance(argument, Node) else None
+
+
+def _draws(schema: Schema, arguments: dict[str, Any]) -> bool:
+    if not schema.seeded or any(arguments.get(flag) is False for flag in ("train", "training")):
+        return False
+    rates = ("p",) if schema.name.removesuffix("_") in _DROPOUTS else ("dropout_p", "dropout")
+    return not any(arguments.get(rate) == 0 for rate in rates)

@@ -1,0 +1,319 @@
+"""Adding, replacing and removing state, with graph, signature and dictionaries kept in step.
+
+Each public function costs time in proportion to the program. For many edits use `add_states_`,
+`set_states_` and `remove_states_`, which pay that once and leave the generated code to the
+`sync_signature_` that ends a pass. `StateNames.fresh` finds free names for them.
+"""
+
+from __future__ import annotations
+
+import difflib
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
+from torch.fx import Node
+
+from exportkit._errors import GraphError
+from exportkit._graph.fake import detect_fake_mode
+from exportkit._graph.names import Namespace
+from exportkit._program.signature import forget_value_
+from exportkit._program.state import (
+    KINDS,
+    Kind,
+    describe,
+    input_specs,
+    memory_of,
+    state_specs,
+    value_of,
+)
+from exportkit._program.state_names import StateNames
+from exportkit._torch.fake import FakeTensorMode, fake_like, unset_fake_temporarily
+from exportkit._torch.objects import object_argument
+from exportkit._torch.storage import storage_key
+
+__all__ = ["NewState", "StateNames", "add_states_", "remove_states_", "set_states_"]
+
+PREFIXES = {
+    InputKind.PARAMETER: "p_",
+    InputKind.BUFFER: "b_",
+    InputKind.CONSTANT_TENSOR: "c_",
+    InputKind.CUSTOM_OBJ: "obj_",
+}
+_INPUT_KINDS = {kind: input_kind for input_kind, kind in KINDS.items()}
+_ORDER = [InputKind.TOKEN, *KINDS, InputKind.USER_INPUT]
+
+
+@dataclass(frozen=True)
+class NewState:
+    """The arguments of one `add_state_`."""
+
+    name: str
+    value: Any
+    kind: Kind = "constant"
+    persistent: bool = True
+
+
+def add_state_(
+    program: ExportedProgram,
+    name: str,
+    value: Any,
+    *,
+    kind: Kind = "constant",
+    persistent: bool = True,
+) -> Node:
+    """Add a parameter, buffer, constant or custom object, and return its placeholder.
+
+    Example:
+        >>> program = torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))
+        >>> ek.add_state_(program, "head.scale", torch.ones(3), kind="buffer")
+        b_head_scale
+
+    Args:
+        program: The program to edit.
+        name: A qualified name, with dots for modules. The modules need not exist.
+        value: The tensor or object, which is not copied. Adding a tensor that the program already
+            holds ties the two names. A plain tensor becomes a parameter that needs no gradient.
+        kind: `"parameter"`, `"buffer"`, `"constant"` or `"object"`.
+        persistent: Whether a buffer goes in `state_dict`. Only a buffer can set it to False.
+
+    Returns:
+        The new placeholder, which follows the others of its kind.
+
+    Raises:
+        GraphError: The name is in use or clashes with a module or a weight, or the value does not
+            suit the kind.
+    """
+    (node,) = add_states_(program, [NewState(name, value, kind, persistent)])
+    program.graph_module.recompile()
+    return node
+
+
+def set_state_(program: ExportedProgram, name: str, value: Any) -> None:
+    """Replace a value under its name, and under every name that is tied to it.
+
+    The old tensor is not written, so other programs that share it are not affected.
+
+    Example:
+        >>> program = torch.export.export(torch.nn.Linear(2, 1, bias=False), (torch.ones(2),))
+        >>> ek.set_state_(program, "weight", torch.tensor([[2.0, 3.0]]))
+        >>> program.module()(torch.ones(2)).item()
+        5.0
+
+    Args:
+        program: The program to edit.
+        name: The qualified name of a parameter, buffer, constant or custom object.
+        value: A tensor of the same shape, dtype and device, or an object of the same class. A
+            tensor with other strides is copied, because the graph may rely on the old ones.
+
+    Raises:
+        GraphError: There is no such state, or the value differs in more than its contents.
+    """
+    set_states_(program, {name: value})
+
+
+def remove_state_(program: ExportedProgram, name: str) -> None:
+    """Remove state that the graph no longer uses. Names that are tied to it stay.
+
+    Example:
+        >>> program = torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))
+        >>> (linear,) = ek.named_state(program)["bias"].node.users
+        >>> linear.update_arg(2, None)
+        >>> ek.remove_state_(program, "bias")
+        >>> list(program.state_dict)
+        ['weight']
+
+    Args:
+        program: The program to edit.
+        name: The qualified name of a parameter, buffer, constant or custom object.
+
+    Raises:
+        GraphError: There is no such state, or a node or an output still uses it.
+    """
+    remove_states_(program, [name])
+    program.graph_module.recompile()
+
+
+def add_states_(program: ExportedProgram, states: Sequence[NewState]) -> list[Node]:
+    """Add all of these or none, and return their placeholders in the same order."""
+    specs = input_specs(program)
+    names = StateNames(program)
+    for state in states:
+        names.claim(state.name)
+    states = [_checked(state) for state in states]
+    mode = detect_fake_mode(program) or FakeTensorMode()
+    fakes = [_fake(state.value, mode) for state in states]
+
+    graph = program.graph
+    anchors = _anchors(program, specs)
+    namespace = Namespace(node.name for node in graph.nodes)
+    added = {}
+    for index in sorted(range(len(states)), key=lambda i: _ORDER.index(_kind(states[i]))):
+        state, kind = states[index], _kind(states[index])
+        with graph.inserting_before(anchors[kind]):
+            node = added[index] = graph.placeholder(
+                namespace.claim(PREFIXES[kind] + state.name.lower())
+            )
+        node.target = node.name
+        specs[node] = _hold_(program, node, state, fakes[index])
+    program.graph_signature.input_specs[:] = [specs[node] for node in sorted(specs)]
+    return [added[index] for index in range(len(states))]
+
+
+def set_states_(program: ExportedProgram, values: Mapping[str, Any]) -> None:
+    """Replace all of these or none."""
+    specs = state_specs(program)
+    nodes = {str(spec.target): node for node, spec in specs.items()}
+    held = {**program.constants, **program.state_dict}
+    sharing = defaultdict(list)
+    for name, value in held.items():
+        sharing[storage_key(value)].append(name)
+    updates = {}
+    for name, value in values.items():
+        old = value_of(program, specs[_node_named(name, nodes)])
+        new = _replacement(name, old, value)
+        neighbours = sharing[storage_key(old)]
+        tied = [other for other in neighbours if _window(held[other]) == _window(old)]
+        if tied != neighbours and memory_of(program).is_written(nodes[name]):
+            raise GraphError(
+                f"{neighbours} are views of one tensor that the program mutates, and replacing "
+                f"{name!r} would part them. Copy into its value in place instead."
+            )
+        updates.update(_as_each_holds(new, {other: held[other] for other in tied}))
+    for name, value in updates.items():
+        (program.state_dict if name in program.state_dict else program.constants)[name] = value
+
+
+def remove_states_(program: ExportedProgram, names: Iterable[str]) -> None:
+    """Remove all of these or none."""
+    specs = input_specs(program)
+    nodes = {str(spec.target): node for node, spec in specs.items() if spec.kind in KINDS}
+    doomed = {name: _node_named(name, nodes) for name in names}
+    updated = {s.target for s in program.graph_signature.output_specs if "USER" not in s.kind.name}
+    for name, node in doomed.items():
+        if node.users or name in updated:
+            users = ", ".join(user.name for user in node.users) or "an output that updates it"
+            raise GraphError(f"{name!r} is still used by {users}. Replace those uses first.")
+    for name, node in doomed.items():
+        del specs[node]
+        program.graph.erase_node(node)
+        forget_value_(program, name)
+    program.graph_signature.input_specs[:] = specs.values()
+    gone = {node.name for node in doomed.values()}
+    for entry in program.module_call_graph[1:]:
+        call = entry.signature
+        if call and any(argument.name in gone for argument in (*call.inputs, *call.outputs)):
+            entry.signature = None
+
+
+def _kind(state: NewState) -> InputKind:
+    return _INPUT_KINDS[state.kind]
+
+
+def _checked(state: NewState) -> NewState:
+    """The request with its value in the form that a program holds."""
+    if state.kind not in _INPUT_KINDS:
+        raise GraphError(f"kind must be one of {list(_INPUT_KINDS)}, not {state.kind!r}")
+    if not state.persistent and state.kind != "buffer":
+        raise GraphError(f"persistent=False needs kind='buffer', not {state.kind!r}")
+    if not isinstance(state.value, torch.ScriptObject if state.kind == "object" else torch.Tensor):
+        wanted = "a torch.ScriptObject" if state.kind == "object" else "a tensor"
+        raise GraphError(
+            f"{state.kind} {state.name!r} must be {wanted}, not {describe(state.value)}"
+        )
+    return replace(state, value=_as_held(state.value, parameter=state.kind == "parameter"))
+
+
+def _as_held(value: Any, *, parameter: bool, requires_grad: bool = False) -> Any:
+    if not isinstance(value, torch.Tensor) or (parameter and isinstance(value, nn.Parameter)):
+        return value
+    with unset_fake_temporarily():
+        if parameter:
+            return nn.Parameter(value.detach(), requires_grad)
+        return value.detach() if value.requires_grad or isinstance(value, nn.Parameter) else value
+
+
+def _as_each_holds(new: Any, olds: dict[str, Any]) -> dict[str, Any]:
+    """`new` as one parameter for the names that held a parameter, and plain for the others."""
+    forms = {}
+    for old in olds.values():
+        parameter = isinstance(old, nn.Parameter)
+        forms[parameter] = _as_held(
+            new, parameter=parameter, requires_grad=parameter and old.requires_grad
+        )
+    return {name: forms[isinstance(old, nn.Parameter)] for name, old in olds.items()}
+
+
+def _fake(value: Any, mode: FakeTensorMode) -> Any:
+    return fake_like(value, mode) if isinstance(value, torch.Tensor) else object_argument(value)
+
+
+def _anchors(program: ExportedProgram, specs: dict[Node, InputSpec]) -> dict[InputKind, Node]:
+    """For each kind, the node that a new placeholder goes before."""
+    anchors = dict.fromkeys(KINDS, next(iter(program.graph.nodes)))
+    last = {spec.kind: node for node, spec in specs.items()}
+    for kind in KINDS:
+        earlier = [last[other] for other in _ORDER[: _ORDER.index(kind) + 1] if other in last]
+        if earlier:
+            anchors[kind] = max(earlier).next
+    return anchors
+
+
+def _hold_(program: ExportedProgram, node: Node, state: NewState, fake: Any) -> InputSpec:
+    """Store the value of a new placeholder, and return its spec."""
+    saved = state.kind == "parameter" or (state.kind == "buffer" and state.persistent)
+    (program.state_dict if saved else program.constants)[state.name] = state.value
+    if state.kind == "object":
+        node.meta["val"] = replace(fake, name=node.name)
+        return InputSpec(InputKind.CUSTOM_OBJ, replace(fake, name=node.name), state.name)
+    node.meta["val"] = fake
+    persistent = state.persistent if state.kind == "buffer" else None
+    return InputSpec(_kind(state), TensorArgument(node.name), state.name, persistent)
+
+
+def _node_named(name: str, nodes: dict[str, Node]) -> Node:
+    if name not in nodes:
+        nearest = difflib.get_close_matches(str(name), nodes)
+        hint = f"Did you mean {' or '.join(map(repr, nearest))}?" if nearest else "See named_state."
+        raise GraphError(f"the program has no state named {name!r}. {hint}")
+    return nodes[name]
+
+
+def _window(value: Any) -> Hashable:
+    """Which part of its storage a value shows, and how."""
+    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        return None
+    return value.dtype, value.shape, value.stride(), value.storage_offset()
+
+
+def _summary(value: Any) -> str:
+    if isinstance(value, torch.ScriptObject):
+        return object_argument(value).class_fqn
+    if not isinstance(value, torch.Tensor):
+        return describe(value)
+    layout = "" if value.layout is torch.strided else f" ({value.layout})"
+    return f"{describe(value)} on {value.device}{layout}"
+
+
+def _replacement(name: str, old: Any, new: Any) -> Any:
+    """`new`, laid out in memory as `old` is."""
+    if _summary(new) != _summary(old):
+        raise GraphError(
+            f"{name!r} is {_summary(old)}, but the new value is {_summary(new)}. To change that, "
+            "add it under another name with add_state_, and rewrite the nodes that use it."
+        )
+    if _window(old) is None or new.stride() == old.stride():
+        return new
+    with unset_fake_temporarily(), torch.no_grad():
+        laid_out = old.new_empty_strided(old.shape, old.stride())
+        if any(step == 0 and size > 1 for size, step in zip(old.shape, old.stride(), strict=True)):
+            raise GraphError(
+                f"{name!r} is an expanded tensor with strides {old.stride()}, which the graph may "
+                "rely on. Give a value that is expanded in the same way."
+            )
+        return laid_out.copy_(new)

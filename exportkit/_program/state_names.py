@@ -1,0 +1,65 @@
+"""Which qualified names new state can take."""
+
+from __future__ import annotations
+
+import keyword
+import re
+
+from torch import nn
+from torch.export import ExportedProgram
+
+from exportkit._errors import GraphError
+
+# What `program.module()` sets on its result, beside the attributes of any graph module.
+_UNLIFTED = {"range_constraints", "validate_inputs", "_guards_fn", "_in_spec", "_out_spec"}
+_MODULE_ATTRIBUTES = frozenset(dir(nn.Module()))
+
+
+class StateNames:
+    """The qualified names that a program uses. Build it once, and ask it many times."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        self._attributes = {*dir(program.graph_module), *_UNLIFTED}
+        self._modules = {entry.fqn for entry in program.module_call_graph}
+        self._values: set[str] = set()
+        self._counts: dict[str, int] = {}
+        for name in (*program.state_dict, *program.constants):
+            self._add(name)
+
+    def claim(self, name: str) -> None:
+        """Take exactly this name, or raise `GraphError`."""
+        if problem := self._problem(name):
+            raise GraphError(f"cannot name new state {name!r}: {problem}. Choose another name.")
+        self._add(name)
+
+    def fresh(self, wanted: str) -> str:
+        """Take and return a free name that is `wanted`, or is like it."""
+        name = wanted
+        base = wanted if self._problem(f"{wanted}_0") is None else re.sub(r"\W", "_", wanted)
+        while self._problem(name):
+            self._counts[base] = self._counts.get(base, 0) + 1
+            name = f"{base}_{self._counts[base]}"
+        self._add(name)
+        return name
+
+    def _add(self, name: str) -> None:
+        self._values.add(name)
+        self._modules.update(_parents(name))
+
+    def _problem(self, name: str) -> str | None:
+        first, *rest = parts = name.split(".")
+        if not all(re.fullmatch(r"[\w-]+", part) and not keyword.iskeyword(part) for part in parts):
+            return "each dotted part must be letters, digits, '_' or '-', and not a Python keyword"
+        if name in self._values:
+            return "it is in use (set_state_ replaces a value)"
+        if name in self._modules:
+            return "it is the path of a module"
+        if weight := next((path for path in _parents(name) if path in self._values), None):
+            return f"{weight!r} is a value, not a module"
+        if first in self._attributes or not _MODULE_ATTRIBUTES.isdisjoint(rest):
+            return "it would hide an attribute of the program's module"
+        return None
+
+
+def _parents(name: str) -> list[str]:
+    return [name[:index] for index, letter in enumerate(name) if letter == "."]
