@@ -20,8 +20,11 @@ from ._graph.replace import replace_node_ as replace_node_
 from ._graph.split import split_sequential as split_sequential
 from ._inputs.contract import InputContract as InputContract
 from ._inputs.module import checked_module as checked_module
-from ._inputs.spec import DimRange as DimRange
-from ._inputs.spec import TensorSpec as TensorSpec
+from ._inputs.views import ConstantSpec as ConstantSpec
+from ._inputs.views import DimRange as DimRange
+from ._inputs.views import NumberSpec as NumberSpec
+from ._inputs.views import ObjectSpec as ObjectSpec
+from ._inputs.views import TensorSpec as TensorSpec
 from ._passes.batch_norm import fold_batch_norm as fold_batch_norm
 from ._passes.constants import fold_constants as fold_constants
 from ._passes.deduplicate import deduplicate_subgraphs as deduplicate_subgraphs

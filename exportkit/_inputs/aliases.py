@@ -1,0 +1,54 @@
+"""Finding inputs that were one tensor at export. torch then wires the graph to one of them only."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from exportkit._inputs.spec import Alias, Argument, is_graph_input, leaves
+from exportkit._program.state import memory_of
+from exportkit._torch.pytree import pytree
+
+_aten = torch.ops.aten
+_READS_NO_DATA = (_aten.sym_size.int, _aten.sym_stride.int, _aten._assert_tensor_metadata.default)
+
+
+def find_aliases(
+    program: ExportedProgram, arguments: tuple[Argument, ...], inputs: Sequence[fx.Node]
+) -> tuple[Alias, ...]:
+    """`inputs` are the placeholders of the user's inputs."""
+    paths = [path for path, leaf in leaves(arguments) if is_graph_input(leaf)]
+    groups: dict[Hashable, dict[str, fx.Node]] = defaultdict(dict)
+    for path, node, identity in zip(paths, inputs, _identities(program, inputs), strict=True):
+        if identity is not None:
+            groups[identity][path] = node
+    aliases = []
+    for group in groups.values():
+        read = [node for node in group.values() if is_read(node)]
+        # If several are read, they were traced apart and the example was set afterwards.
+        if len(group) > 1 and len(read) == 1:
+            aliases.append(Alias(tuple(group), memory_of(program).is_written(read[0])))
+    return tuple(aliases)
+
+
+def is_read(node: fx.Node) -> bool:
+    return any(user.target not in _READS_NO_DATA for user in node.users)
+
+
+def _identities(program: ExportedProgram, inputs: Sequence[fx.Node]) -> list[Hashable]:
+    """For each input, a key that is equal for the same tensor, or None."""
+    examples = pytree.tree_leaves(program.example_inputs)
+    if program.example_inputs is not None and len(examples) == len(inputs):
+        return [id(value) if isinstance(value, torch.Tensor) else None for value in examples]
+    return [_view_of(node.meta.get("val")) for node in inputs]
+
+
+def _view_of(value: object) -> Hashable:
+    """Without examples, the fake values of a live program still show what shared memory."""
+    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        return None
+    return value.untyped_storage(), str((value.storage_offset(), value.shape, value.stride()))

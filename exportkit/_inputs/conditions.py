@@ -1,0 +1,229 @@
+"""From the conditions that torch records, in four places, to the dims and conditions of a spec.
+
+Live programs and archives both come through here, which is why their contracts agree.
+"""
+
+from __future__ import annotations
+
+import keyword
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from exportkit._inputs.expressions import Expr, Op, apply, is_whole, substitute, symbols
+from exportkit._inputs.guards import GuardReader
+from exportkit._inputs.intervals import ANY, TRUE, Interval, bounds
+from exportkit._inputs.parse import parse
+from exportkit._inputs.spec import (
+    Argument,
+    Condition,
+    Dim,
+    Leaf,
+    Number,
+    Spec,
+    Tensor,
+    leaves,
+    map_leaves,
+    sizes_of,
+)
+
+_SYMBOL = re.compile(r"\b[a-z]+\d+\b(?!\()")
+_ASSUMED_MIN = 2
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What torch records about sizes, in its own symbols and spellings."""
+
+    ranges: list[tuple[str, Interval]]
+    guards: list[str]
+    assertions: list[str]
+    names: Mapping[str, str]
+    """Symbol -> `Dim` name."""
+    examples: Mapping[Expr, int]
+    """A size -> its value in the example."""
+
+
+def make_spec(arguments: tuple[Argument, ...], recorded: Recorded) -> Spec:
+    """The spec of inputs whose sizes are written in torch's symbols."""
+    system = _System(arguments, recorded)
+    system.eliminate_equal_symbols()
+    system.settle_ranges()
+    return system.spec()
+
+
+class _System:
+    def __init__(self, arguments: tuple[Argument, ...], recorded: Recorded) -> None:
+        self._recorded = recorded
+        self._set_arguments(arguments)
+        reader = GuardReader(arguments)
+        tests = [reader.read(guard) for guard in recorded.guards]
+        tests += [parse(text) for text in recorded.assertions if self._is_about_inputs(text)]
+        self._conditions = [Condition(part) for test in tests for part in _conjuncts(test)]
+        self._ranges = [
+            (parse(text), interval)
+            for text, interval in recorded.ranges
+            if self._is_about_inputs(text)
+        ]
+        self._limits: dict[str, Interval] = {}
+        self._assumed: set[str] = set()
+
+    def _set_arguments(self, arguments: tuple[Argument, ...]) -> None:
+        self._arguments = arguments
+        sites = [site for _, leaf in leaves(arguments) for site in sizes_of(leaf)]
+        self._sizes = dict.fromkeys(size for _, size in sites)
+        self._symbols = dict.fromkeys(name for size in self._sizes for name in symbols(size))
+        axes = {size for axis, size in sites if axis is not None}
+        self._in_tensors = {name for size in axes for name in symbols(size)}
+
+    def _is_about_inputs(self, text: str) -> bool:
+        """False for a condition on tensor values, which stays in the graph."""
+        return all(name in self._symbols for name in _SYMBOL.findall(text))
+
+    def eliminate_equal_symbols(self) -> None:
+        """Where `z == x*y`, write `x*y` for `z`, as torch does in some modes and not in others."""
+        while found := next(filter(None, map(self._definition, self._conditions)), None):
+            self._conditions = [
+                replace(condition, expr=substitute(condition.expr, found))
+                for condition in self._conditions
+            ]
+            self._ranges = [(substitute(size, found), limits) for size, limits in self._ranges]
+            if found.keys() <= self._symbols.keys():
+                self._set_arguments(_substitute_sizes(self._arguments, found, self._symbols))
+        # The rest describes how the example lay in memory, which binds no caller.
+        self._conditions = [
+            condition
+            for condition in self._conditions
+            if all(name in self._symbols for name in symbols(condition.expr))
+        ]
+
+    def _definition(self, condition: Condition) -> dict[str, Expr] | None:
+        match condition.expr:
+            case Op("==", (left, right)):
+                for name, value in ((right, left), (left, right)):
+                    if isinstance(name, str) and self._can_replace(name, value):
+                        return {name: value}
+        return None
+
+    def _can_replace(self, name: str, value: Expr) -> bool:
+        if name in self._recorded.names or name in symbols(value) or not is_whole(value):
+            return False
+        known = self._sizes if name in self._symbols else self._symbols
+        return all(symbol in known for symbol in symbols(value))
+
+    def settle_ranges(self) -> None:
+        """Give each symbol its range, and keep the part of other ranges that says more."""
+        self._limits = {n: (0, math.inf) if n in self._in_tensors else ANY for n in self._symbols}
+        for size, limits in self._ranges:
+            if isinstance(size, str):
+                self._narrow(size, limits)
+        self._assumed = {
+            name
+            for name in self._in_tensors - self._recorded.names.keys()
+            if self._limits[name][0] == _ASSUMED_MIN
+        }
+        derived = [(size, limits) for size, limits in self._ranges if isinstance(size, Op)]
+        for size, (low, _) in derived:
+            self._lower_hidden_root(size, low)
+        self._conditions += [c for size, limits in derived for c in self._beyond(size, limits)]
+        self._conditions = [c for c in self._conditions if not self._absorb(c.expr)]
+
+    def _narrow(self, name: str, limits: Interval) -> None:
+        low, high = self._limits[name]
+        self._limits[name] = max(low, limits[0]), min(high, limits[1])
+
+    def _lower_hidden_root(self, size: Op, low: float) -> None:
+        """For `2*d` alone, torch records `d >= 2`; the range of `2*d` has what was asked for."""
+        root, *others = symbols(size)
+        if others or root in self._sizes or self._limits[root][0] != _ASSUMED_MIN:
+            return
+        least = [bounds(size, {root: (value, value)})[0] for value in range(_ASSUMED_MIN + 1)]
+        if low in least[:-1] and low < least[-1]:
+            self._limits[root] = least.index(low), self._limits[root][1]
+            self._assumed.discard(root)
+
+    def _beyond(self, size: Op, limits: Interval) -> Iterator[Condition]:
+        low, high = limits
+        implied_low, implied_high = bounds(size, self._limits)
+        if low > max(implied_low, -math.inf):
+            yield Condition(apply(">=", size, low), "range")
+        elif low >= 1:
+            # This bound relaxes along with those that it came from, but never admits size 0.
+            yield Condition(apply(">=", size, 1), "range")
+        if high < implied_high:
+            yield Condition(apply("<=", size, high), "range")
+
+    def _absorb(self, test: Expr) -> bool:
+        """Move a bound on one symbol, such as `n <= 512`, into its range."""
+        match test:
+            case Op("<" | "<=" as name, (str(symbol), int(limit))):
+                self._narrow(symbol, (-math.inf, limit - (name == "<")))
+            case Op(">" | ">=" as name, (str(symbol), int(limit))):
+                low = limit + (name == ">")
+                self._narrow(symbol, (low, math.inf))
+                if low >= _ASSUMED_MIN:
+                    self._assumed.discard(symbol)
+            case _:
+                return False
+        return True
+
+    def spec(self) -> Spec:
+        names = _distinct_names(self._symbols, self._recorded.names)
+        widest = {**self._limits, **{n: (1, self._limits[n][1]) for n in self._assumed}}
+        conditions = {
+            replace(condition, expr=substitute(condition.expr, names)): None
+            for condition in self._conditions
+            if bounds(condition.expr, widest) != TRUE
+        }
+        dims = (
+            Dim(
+                names[symbol],
+                *(None if math.isinf(end) else int(end) for end in self._limits[symbol]),
+                example=self._recorded.examples.get(symbol),
+                assumed=symbol in self._assumed,
+            )
+            for symbol in self._symbols
+        )
+        arguments = _substitute_sizes(self._arguments, names, self._symbols)
+        return Spec(arguments, dims=tuple(dims), conditions=tuple(conditions))
+
+
+def _conjuncts(test: Expr) -> list[Expr]:
+    if isinstance(test, Op) and test.name == "and":
+        return [part for arg in test.args for part in _conjuncts(arg)]
+    return [test]
+
+
+def _distinct_names(found: Iterable[str], wanted: Mapping[str, str]) -> dict[str, str]:
+    """A name for each symbol that reads back as itself: no keyword, and no two alike."""
+    names: dict[str, str] = {}
+    taken = {"true", "false"}
+    for symbol in sorted(found, key=lambda symbol: symbol not in wanted):
+        name = unicodedata.normalize("NFKC", wanted.get(symbol, symbol))
+        while name in taken or keyword.iskeyword(name):
+            name += "_"
+        taken.add(name)
+        names[symbol] = name
+    return names
+
+
+def _substitute_sizes(
+    arguments: tuple[Argument, ...], values: Mapping[str, Expr], known: Mapping[str, None]
+) -> tuple[Argument, ...]:
+    done: dict[Leaf, Leaf] = {}
+
+    def stride(expr: Expr | None) -> Expr | None:
+        determined = expr is not None and all(name in known for name in symbols(expr))
+        return substitute(expr, values) if expr is not None and determined else None
+
+    def change(leaf: Leaf) -> Leaf:
+        if isinstance(leaf, Number) and leaf.size is not None:
+            return replace(leaf, size=substitute(leaf.size, values))
+        if isinstance(leaf, Tensor) and leaf not in done:
+            shape = tuple(substitute(size, values) for size in leaf.shape)
+            done[leaf] = replace(leaf, shape=shape, strides=tuple(map(stride, leaf.strides)))
+        return done.get(leaf, leaf)
+
+    return map_leaves(arguments, change)

@@ -1,0 +1,77 @@
+"""The spec of a pytree node, from what torch saves of it. Shared by both readers."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from exportkit._errors import UnsupportedError
+from exportkit._inputs.spec import Argument, Constant, Container, Node
+from exportkit._pytree.layout import read_saved
+
+TUPLE, LIST, DICT = "builtins.tuple", "builtins.list", "builtins.dict"
+SEQUENCES = (TUPLE, LIST, "collections.deque")
+MAPPINGS = (DICT, "collections.OrderedDict", "collections.defaultdict")
+_PLAIN = {
+    "torch.Size": TUPLE,
+    "torch.fx.immutable_collections.immutable_list": LIST,
+    "torch.fx.immutable_collections.immutable_dict": DICT,
+}
+
+
+def plain_name(type_name: str) -> str:
+    """Tracing swaps some containers for look-alikes, so they count as the same."""
+    return _PLAIN.get(type_name, type_name)
+
+
+def sequence(type_name: str, children: tuple[Node, ...]) -> Container:
+    return Container("sequence", type_name, tuple(range(len(children))), children)
+
+
+def mapping(type_name: str, keys: Iterable[Hashable], children: tuple[Node, ...]) -> Container:
+    return Container("mapping", type_name, tuple(keys), children)
+
+
+def record(type_name: str, fields: Iterable[str], children: tuple[Node, ...]) -> Container:
+    return Container("record", type_name, tuple(fields), children, attributes=True)
+
+
+def registered(type_name: str, context: Any, children: tuple[Node, ...]) -> Container:
+    """A dataclass or another registered class, given the context that torch saves for it."""
+    fields = read_saved(context)
+    if fields is not None and len(fields[0]) == len(children):
+        names, static = fields
+        constants = (Constant(json.dumps(data), static=True) for data in static.values())
+        return record(type_name, (*names, *static), (*children, *constants))
+    node = replace(sequence(type_name, children), kind="custom", context=json.dumps(context))
+    return replace(node, keys=_listed_keys(context, len(children)) or node.keys)
+
+
+def _listed_keys(context: Any, count: int) -> tuple[str, ...] | None:
+    """Classes that act as mappings, such as those of transformers, save a list of their keys."""
+    try:
+        keys = json.loads(context)
+    except (TypeError, ValueError):
+        return None
+    if isinstance(keys, list) and all(isinstance(key, str) for key in keys):
+        return tuple(keys) if len(set(keys)) == len(keys) == count else None
+    return None
+
+
+def arguments_of(call: Node, names: Iterable[str] | None) -> tuple[Argument, ...]:
+    """The arguments in the pair `(args, kwargs)` at the root of a program's inputs."""
+    match call:
+        case Container(children=(Container("sequence") as args, Container("mapping") as kwargs)):
+            given = list(names or ())
+            given += [f"arg_{index}" for index in range(len(given), len(args.children))]
+            positional = zip(given, args.children, strict=False)
+            keywords = zip(kwargs.keys, kwargs.children, strict=True)
+            return (
+                *(Argument(name, False, value) for name, value in positional),
+                *(Argument(str(name), True, value) for name, value in keywords),
+            )
+    raise UnsupportedError(
+        "the program does not record how it is called; make it with torch.export.export"
+    )

@@ -1,0 +1,194 @@
+"""Reading the spec of a live ExportedProgram."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, CustomObjArgument, InputKind
+
+from exportkit._errors import UnsupportedError
+from exportkit._inputs import containers
+from exportkit._inputs.aliases import find_aliases
+from exportkit._inputs.conditions import Recorded, make_spec
+from exportkit._inputs.expressions import Expr
+from exportkit._inputs.intervals import Interval
+from exportkit._inputs.parse import parse
+from exportkit._inputs.spec import (
+    Budget,
+    Constant,
+    Container,
+    Leaf,
+    Node,
+    Number,
+    Object,
+    Spec,
+    Tensor,
+    Unsaved,
+)
+from exportkit._program.dims import dim_names
+from exportkit._program.parameters import positional_names
+from exportkit._torch import nodes
+from exportkit._torch.guards import guards_of
+from exportkit._torch.symbols import first_expression
+
+
+def read_program(program: ExportedProgram) -> Spec:
+    if not isinstance(program, ExportedProgram):
+        raise UnsupportedError(
+            f"expected an ExportedProgram, got {type(program).__name__}; export the model first"
+        )
+    signature = program.module_call_graph[0].signature if program.module_call_graph else None
+    if signature is None:
+        raise UnsupportedError(
+            "the program does not record how it is called; make it with torch.export.export"
+        )
+    placeholders = program.graph.find_nodes(op="placeholder")
+    inputs = {
+        node: spec.arg
+        for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True)
+        if spec.kind is InputKind.USER_INPUT
+    }
+    reader = _LeafReader(program)
+    found = (reader.leaf(node, argument) for node, argument in inputs.items())
+    call = _TreeReader(found).node(signature.in_spec, program.example_inputs, depth=-2)
+    arguments = containers.arguments_of(call, signature.forward_arg_names)
+    recorded = Recorded(
+        ranges=reader.ranges,
+        guards=guards_of(program),
+        assertions=list(_assertions(program.graph_module)),
+        names=dim_names(program),
+        examples=reader.examples,
+    )
+    has_keywords = any(argument.keyword for argument in arguments)
+    return replace(
+        make_spec(arguments, recorded),
+        positional_names=positional_names(program) if has_keywords else (),
+        aliases=find_aliases(program, arguments, list(inputs)),
+    )
+
+
+class _LeafReader:
+    def __init__(self, program: ExportedProgram) -> None:
+        self._limits = {key: _interval(value) for key, value in program.range_constraints.items()}
+        self._parse = cache(lambda expr: parse(sympy.srepr(expr)))
+        self.ranges = [(sympy.srepr(key), limits) for key, limits in self._limits.items()]
+        self.examples: dict[Expr, int] = {}
+
+    def leaf(self, node: fx.Node, argument: object) -> Leaf:
+        value = node.meta.get("val")
+        if isinstance(argument, ConstantArgument):
+            return Constant.of(argument.value)
+        if isinstance(argument, CustomObjArgument):
+            return Object(argument.class_fqn)
+        if isinstance(value, torch.Tensor):
+            return self._tensor(node.name, value)
+        if isinstance(value, torch.SymInt):
+            size = self._size(value)
+            return Constant.of(size) if isinstance(size, int) else Number("int", size)
+        if isinstance(value, torch.SymFloat | torch.SymBool):
+            return Number("float" if isinstance(value, torch.SymFloat) else "bool")
+        if isinstance(value, int | float):
+            return Constant.of(value)
+        raise UnsupportedError(
+            f"the input {node.name} has no example value in meta['val']; export the model again"
+        )
+
+    def _tensor(self, name: str, value: torch.Tensor) -> Tensor:
+        if value.is_nested:
+            raise UnsupportedError(
+                f"the input {name} is a nested tensor; pass its values and offsets instead"
+            )
+        strides = value.stride() if value.layout is torch.strided else ()
+        return Tensor(
+            dtype=str(value.dtype).removeprefix("torch."),
+            device=str(value.device),
+            layout=str(value.layout).removeprefix("torch."),
+            shape=tuple(map(self._size, value.shape)),
+            strides=tuple(s if isinstance(s, int) else self._parse(s.node.expr) for s in strides),
+        )
+
+    def _size(self, size: int | torch.SymInt) -> Expr:
+        if isinstance(size, int):
+            return size
+        current, first = size.node.expr, first_expression(size)
+        # Loading replaces a symbol that equals another size, and leaves its range behind.
+        if first != current and first in self._limits:
+            self.ranges.append((sympy.srepr(current), self._limits[first]))
+        expr: Expr = self._parse(current)
+        if isinstance(hint := size.node.hint, int):
+            self.examples.setdefault(expr, hint)
+        return expr
+
+
+class _TreeReader:
+    def __init__(self, leaves: Iterator[Leaf]) -> None:
+        self._leaves = leaves
+        self._budget = Budget()
+
+    def node(self, tree: Any, example: Any, depth: int) -> Node:
+        """The spec of a TreeSpec. The example, if there is one, names a custom node's children."""
+        if depth >= 0:
+            self._budget.spend(depth)
+        if tree.is_leaf():
+            return next(self._leaves)
+        examples = _children_of(example, tree)
+        children = tuple(
+            self.node(child, value, depth + 1)
+            for child, value in zip(tree.children(), examples, strict=True)
+        )
+        node = _container(tree, children)
+        if node.kind == "custom" and type(example) is tree.type:
+            keys, attributes = nodes.child_keys(example) or (node.keys, False)
+            if len(set(keys)) == len(children):
+                return replace(node, keys=keys, attributes=attributes)
+        return node
+
+
+def _children_of(example: Any, tree: Any) -> list[Any]:
+    values: list[Any] = []
+    if isinstance(example, tuple | list):
+        values = list(example)
+    elif type(example) is dict and tree.type is dict:
+        values = [example.get(key) for key in tree.context]
+    elif nodes.is_node(example):
+        values = nodes.open_node(example)[0]
+    return values if len(values) == tree.num_children else [None] * tree.num_children
+
+
+def _container(tree: Any, children: tuple[Node, ...]) -> Container:
+    if tree.type is collections.namedtuple:
+        return containers.record(nodes.type_name(tree.context), tree.context._fields, children)
+    name = containers.plain_name(nodes.type_name(tree.type))
+    if name in containers.SEQUENCES:
+        return containers.sequence(name, children)
+    if name in containers.MAPPINGS:
+        keys = tree.context[1] if tree.type is collections.defaultdict else tree.context
+        return containers.mapping(name, keys, children)
+    try:
+        return containers.registered(name, nodes.saved_context(tree.type, tree.context), children)
+    except TypeError:
+        node = containers.sequence(name, children)
+        return replace(node, kind="custom", context=Unsaved(tree.context))
+
+
+def _interval(limits: Any) -> Interval:
+    low, high = limits.lower, limits.upper
+    return int(low) if low.is_Integer else -math.inf, int(high) if high.is_Integer else math.inf
+
+
+def _assertions(module: fx.GraphModule) -> Iterator[str]:
+    """The conditions of the run-time assertions that every call reaches."""
+    for node in module.graph.nodes:
+        if node.target is torch.ops.aten._assert_scalar.default:
+            test = node.args[0].meta.get("val") if isinstance(node.args[0], fx.Node) else None
+            if isinstance(test, torch.SymBool):
+                yield sympy.srepr(test.node.expr)

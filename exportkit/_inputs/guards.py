@@ -1,0 +1,106 @@
+"""Reading torch's guard strings, such as `L['x'].size()[0] % 4 == 0`, in terms of the dims."""
+
+from __future__ import annotations
+
+import ast
+import json
+from collections.abc import Hashable, Sequence
+
+from exportkit._inputs.expressions import Expr
+from exportkit._inputs.parse import parse
+from exportkit._inputs.spec import (
+    Argument,
+    Constant,
+    Container,
+    Node,
+    Number,
+    Tensor,
+    is_graph_input,
+    leaves,
+)
+
+_ABOUT_MEMORY = ("_base", "stride", "storage_offset")
+_DENSITY_TESTS = ("eval_is_non_overlapping_and_dense", "IsNonOverlappingAndDenseIndicator")
+
+
+class GuardReader:
+    """Reads the guards of a program with these arguments.
+
+    A fact about the example's memory, such as a stride or the size of the tensor that it was
+    sliced from, becomes a symbol that no input has.
+    """
+
+    def __init__(self, arguments: tuple[Argument, ...]) -> None:
+        self._named = {argument.name: argument.value for argument in arguments}
+        self._flat = [leaf for _, leaf in leaves(arguments) if is_graph_input(leaf)]
+        self._positional = [argument.value for argument in arguments if not argument.keyword]
+
+    def read(self, guard: str) -> Expr:
+        return parse(guard, self._resolve)
+
+    def _resolve(self, syntax: ast.expr) -> Expr | None:
+        match syntax:
+            case ast.Call(ast.Name(function)) if function in _DENSITY_TESTS:
+                return ast.unparse(syntax)
+        steps = _steps(syntax)
+        if not steps:
+            return None
+        for node, rest in self._roots(steps):
+            match _descend(node, rest):
+                case Tensor(shape=shape), ["size" | "shape", int(axis)] if 0 <= axis < len(shape):
+                    return shape[axis]
+                case Tensor(), [step, *_] if step in _ABOUT_MEMORY:
+                    return ast.unparse(syntax)
+                case Number(size=size), []:
+                    return size
+                case Constant(text), [] if isinstance(value := json.loads(text), int):
+                    return value
+        raise ValueError(f"{ast.unparse(syntax)} is not a size of one of the program's inputs")
+
+    def _roots(self, steps: list[Hashable]) -> list[tuple[Node, list[Hashable]]]:
+        """The arguments that the steps may start at, for each way in which torch names one."""
+        roots: list[tuple[Node | None, list[Hashable]]] = []
+        match steps:
+            case [str(name), *rest]:
+                roots.append((self._named.get(name), rest))
+        match steps:
+            case ["flat_args", int(index), *rest]:  # Strict export.
+                roots.append((_item(self._flat, index), rest))
+            case ["args", 0, int(index), *rest]:  # The pair of args and kwargs.
+                roots.append((_item(self._positional, index), rest))
+            case ["args", 1, str(name), *rest]:
+                roots.append((self._named.get(name), rest))
+        match steps:
+            case [str(name), int(index), *rest]:  # *args
+                roots.insert(1, (self._named.get(f"{name}_{index}"), rest))
+            case [str(), str(name), *rest]:  # **kwargs
+                roots.append((self._named.get(name), rest))
+        return [(node, rest) for node, rest in roots if node is not None]
+
+
+def _steps(syntax: ast.expr) -> list[Hashable] | None:
+    """`L['a'].b.size()[0]` as `['a', 'b', 'size', 0]`; None if it does not start at `L`."""
+    keys: list[ast.expr] = []
+    while True:
+        match syntax:
+            case ast.Name("L"):
+                return [ast.literal_eval(key) for key in reversed(keys)]
+            case ast.Subscript(parent, key):
+                keys.append(key)
+            case ast.Attribute(parent, name):
+                keys.append(ast.Constant(name))
+            case ast.Call(parent, [], []):
+                pass
+            case _:
+                return None
+        syntax = parent
+
+
+def _descend(node: Node, steps: list[Hashable]) -> tuple[Node, list[Hashable]]:
+    while isinstance(node, Container) and steps and steps[0] in node.keys:
+        node, steps = node.children[node.keys.index(steps[0])], steps[1:]
+    return node, steps
+
+
+def _item(nodes: Sequence[Node], index: int) -> Node | None:
+    return nodes[index] if 0 <= index < len(nodes) else None

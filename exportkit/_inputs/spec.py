@@ -1,0 +1,196 @@
+"""What a program records about its inputs, as plain immutable data: no graph, weights or torch."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from exportkit._errors import UnsupportedError
+from exportkit._inputs.expressions import Expr
+from exportkit._pytree import constants
+
+MAX_VALUES = 20_000
+"""The most containers and leaves that the inputs may hold."""
+
+MAX_NESTING = 64
+
+CODES = (
+    *("signature", "structure", "type", "rank", "dtype", "device", "layout"),
+    *("size", "range", "guard", "value", "aliased"),
+)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    dtype: str
+    device: str
+    layout: str
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr | None, ...] = ()
+    """Empty unless the layout is strided. None is a stride that the sizes do not determine."""
+
+
+@dataclass(frozen=True)
+class Number:
+    """A Python number that may differ from call to call."""
+
+    type: Literal["int", "float", "bool"]
+    size: Expr | None = None
+    """For an int, its value in terms of the dims."""
+
+
+@dataclass(frozen=True)
+class Constant:
+    text: str
+    """The JSON text of the encoded value."""
+    static: bool = False
+    """Whether it is a static field of a dataclass, which the graph does not take as an input."""
+
+    @classmethod
+    def of(cls, value: object) -> Constant:
+        return cls(json.dumps(constants.encode(value)))
+
+    def __str__(self) -> str:
+        return constants.describe(json.loads(self.text))
+
+
+@dataclass(frozen=True)
+class Object:
+    """An instance of a custom class, which the graph takes whole."""
+
+    type: str
+
+
+@dataclass(frozen=True)
+class Unsaved:
+    """A pytree context that torch cannot save, and that is compared with `==`."""
+
+    value: object
+
+
+@dataclass(frozen=True)
+class Container:
+    kind: Literal["sequence", "mapping", "record", "custom"]
+    """A record is a named tuple or a dataclass. A custom node is opened by its flatten function."""
+    type: str
+    """The name under which torch saves the class, or else its `module.qualname`."""
+    keys: tuple[Hashable, ...]
+    """The index, key or field name of each child."""
+    children: tuple[Node, ...]
+    context: str | Unsaved | None = None
+    """For a custom node, the JSON text of the context that torch saves."""
+    attributes: bool = False
+    """Whether a path to a child is written `parent.key` rather than `parent[key]`."""
+
+    def path_to(self, path: str, key: Hashable) -> str:
+        return f"{path}.{key}" if self.attributes else f"{path}[{key!r}]"
+
+
+Leaf: TypeAlias = Tensor | Number | Constant | Object
+Node: TypeAlias = Leaf | Container
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    keyword: bool
+    value: Node
+
+
+@dataclass(frozen=True)
+class Dim:
+    name: str
+    min: int | None
+    max: int | None
+    example: int | None = None
+    assumed: bool = False
+    """Whether `min` is the 2 that torch assumes of every dynamic size, and nobody asked for."""
+
+
+@dataclass(frozen=True)
+class Condition:
+    expr: Expr
+    code: Literal["guard", "range"] = "guard"
+
+
+@dataclass(frozen=True)
+class Alias:
+    """Inputs that were one tensor at export, so that the graph reads only one of them."""
+
+    paths: tuple[str, ...]
+    mutated: bool = False
+    """If the graph writes to it, equal tensors will not do: they must be the same one."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    arguments: tuple[Argument, ...]
+    """The positional ones, then those passed by keyword."""
+    positional_names: tuple[str, ...] = ()
+    """The parameter that each position fills, as far as that is known."""
+    dims: tuple[Dim, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+    aliases: tuple[Alias, ...] = ()
+    strict: bool = False
+    ignore: frozenset[str] = frozenset()
+
+
+def argument_path(name: str) -> str:
+    return name if re.fullmatch(r"\w+", name) else repr(name)
+
+
+def leaves(arguments: tuple[Argument, ...]) -> Iterator[tuple[str, Leaf]]:
+    """Each leaf with its path, in the order in which the graph takes them."""
+    stack = [(argument_path(argument.name), argument.value) for argument in reversed(arguments)]
+    while stack:
+        path, node = stack.pop()
+        if isinstance(node, Container):
+            paths = (node.path_to(path, key) for key in reversed(node.keys))
+            stack.extend(zip(paths, reversed(node.children), strict=True))
+        else:
+            yield path, node
+
+
+def is_graph_input(leaf: Leaf) -> bool:
+    return not (isinstance(leaf, Constant) and leaf.static)
+
+
+def sizes_of(leaf: Leaf) -> list[tuple[int | None, Expr]]:
+    """The size of each axis of a tensor, or the value of a dynamic int with None for its axis."""
+    if isinstance(leaf, Tensor):
+        return list(enumerate(leaf.shape))
+    return [(None, leaf.size)] if isinstance(leaf, Number) and leaf.size is not None else []
+
+
+def map_leaves(
+    arguments: tuple[Argument, ...], change: Callable[[Leaf], Leaf]
+) -> tuple[Argument, ...]:
+    def visit(node: Node) -> Node:
+        if isinstance(node, Container):
+            return replace(node, children=tuple(map(visit, node.children)))
+        return change(node)
+
+    return tuple(replace(argument, value=visit(argument.value)) for argument in arguments)
+
+
+class Budget:
+    """Counts values as a reader meets them, and refuses as soon as a limit is passed."""
+
+    def __init__(self) -> None:
+        self._values = 0
+
+    def spend(self, depth: int) -> None:
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise UnsupportedError(
+                f"the inputs hold more than {MAX_VALUES:,} values, which is the limit; "
+                "stack small tensors into larger ones"
+            )
+        if depth > MAX_NESTING:
+            raise UnsupportedError(
+                f"the inputs are nested more than {MAX_NESTING} levels deep, which is the limit; "
+                "pass them in a flatter structure"
+            )

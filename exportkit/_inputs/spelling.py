@@ -1,0 +1,149 @@
+"""Calls that mean the same but are spelled differently: keyword for position, list for tuple."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import difflib
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from exportkit._errors import Violation
+from exportkit._inputs import values
+from exportkit._inputs.containers import DICT, LIST, TUPLE
+from exportkit._inputs.spec import MAX_VALUES, Container, Node, Spec, argument_path
+from exportkit._inputs.text import counted, describe, listed
+from exportkit._torch import nodes
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+_BUILD: dict[str, Any] = {
+    TUPLE: tuple,
+    LIST: list,
+    DICT: dict,
+    "collections.deque": collections.deque,
+    "collections.OrderedDict": collections.OrderedDict,
+    "collections.defaultdict": lambda items: collections.defaultdict(None, items),
+}
+
+
+@dataclass
+class Binding:
+    """The arguments of a call by name, and what stands in the way of that."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    problems: list[Violation] = field(default_factory=list)
+
+    def add_problem(self, name: str, expected: object, actual: object, message: str) -> None:
+        path = name and argument_path(name)
+        self.problems.append(Violation("signature", path, None, expected, actual, message))
+
+
+def bind_arguments(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Binding:
+    """Match a call's arguments to parameters, as Python does."""
+    binding = Binding()
+    expected = {argument.name: argument for argument in spec.arguments}
+    order = _positional_order(spec)
+    if len(args) > len(order):
+        binding.add_problem("", len(order), len(args), _too_many(spec, len(order), len(args)))
+    if len(kwargs) > MAX_VALUES:
+        message = f"got {len(kwargs):,} keyword arguments, but the limit is {MAX_VALUES:,}"
+        binding.add_problem("", MAX_VALUES, len(kwargs), message)
+        return binding
+    given = [*zip(order, args, strict=False), *kwargs.items()]
+    absent = [name for name in expected if name not in kwargs and name not in order[: len(args)]]
+    for name, value in given:
+        if name in binding.values:
+            binding.add_problem(name, "once", "twice", "given both by position and by keyword")
+        elif name in expected:
+            binding.values[name] = value
+        else:
+            hint = did_you_mean(name, absent) if len(binding.problems) < 100 else ""
+            message = f"unexpected argument; {hint or f'the program takes {_takes(spec)}'}"
+            binding.add_problem(name, None, name, message)
+    for name in absent:
+        wanted = describe(expected[name].value)
+        binding.add_problem(name, name, None, f"missing argument; expected {wanted}")
+    return binding
+
+
+def did_you_mean(name: str, choices: list[str]) -> str:
+    close = difflib.get_close_matches(name[:100], choices[:100], n=1)
+    return f"did you mean {close[0]}?" if close else ""
+
+
+def _positional_order(spec: Spec) -> tuple[str, ...]:
+    exported = tuple(argument.name for argument in spec.arguments if not argument.keyword)
+    return spec.positional_names if spec.positional_names[: len(exported)] == exported else exported
+
+
+def _takes(spec: Spec) -> str:
+    return listed([argument.name for argument in spec.arguments[:100]]) or "no arguments"
+
+
+def _too_many(spec: Spec, most: int, given: int) -> str:
+    message = f"got {counted(given, 'positional argument')}, but the program takes {most}"
+    order = _positional_order(spec)
+    keywords = [a.name for a in spec.arguments if a.keyword and a.name not in order]
+    return f"{message}; pass {listed(keywords)} by keyword" if keywords else message
+
+
+def respell(spec: Spec, given: dict[str, Any]) -> Call:
+    """A call with these arguments, spelled as the program was exported. Nothing is changed."""
+    spelled = [(a, _respell(a.value, given[a.name], spec.strict)) for a in spec.arguments]
+    return (
+        tuple(value for argument, value in spelled if not argument.keyword),
+        {argument.name: value for argument, value in spelled if argument.keyword},
+    )
+
+
+def can_be_respelled(value: object, node: Container) -> bool:
+    if node.kind == "sequence":
+        return isinstance(value, tuple | list | collections.deque)
+    return node.kind == "mapping" and isinstance(value, Mapping)
+
+
+def _respell(node: Node, value: Any, strict: bool) -> Any:
+    """The value with its containers as exported, or as it is where it does not fit."""
+    if not isinstance(node, Container):
+        return value
+    old = _children(node, value)
+    if old is None:
+        return value
+    new = [_respell(child, item, strict) for child, item in zip(node.children, old, strict=True)]
+    reordered = node.kind == "mapping" and tuple(value) != node.keys
+    if values.has_type_of(value, node) and not reordered and all(map(operator.is_, old, new)):
+        return value
+    by_key = dict(zip(node.keys, new, strict=True))
+    if node.kind == "mapping":
+        # Under `strict` the caller's order stays, for the check to refuse.
+        return _BUILD[node.type]((key, by_key[key]) for key in (value if strict else node.keys))
+    if node.kind == "sequence":
+        return _BUILD[node.type](new)
+    if node.kind == "custom":
+        return nodes.close_node(type(value), new, nodes.open_node(value)[1])
+    return _replace_fields(value, by_key)
+
+
+def _children(node: Container, value: Any) -> list[Any] | None:
+    if node.kind == "custom":
+        return values.open_custom(value, node)
+    if node.kind == "record":
+        fits = values.has_type_of(value, node) and all(hasattr(value, str(k)) for k in node.keys)
+        return [getattr(value, str(key)) for key in node.keys] if fits else None
+    if not can_be_respelled(value, node) or len(value) != len(node.keys):
+        return None
+    if node.kind == "sequence":
+        return list(value)
+    return [value[key] for key in node.keys] if all(key in value for key in node.keys) else None
+
+
+def _replace_fields(record: Any, fields: dict[Any, Any]) -> Any:
+    if isinstance(record, tuple):
+        return tuple.__new__(type(record), fields.values())
+    record = copy.copy(record)
+    for name, value in fields.items():
+        object.__setattr__(record, name, value)  # The dataclass may be frozen.
+    return record

@@ -1,0 +1,65 @@
+import pytest
+import torch
+from torch.export import Dim
+
+import exportkit as ek
+from tests.support.programs import module_of, reloaded
+
+DYNAMIC = Dim.DYNAMIC
+
+
+def exported(forward, *args, shapes=None, kwargs=None, **options):
+    return torch.export.export(module_of(forward), args, kwargs, dynamic_shapes=shapes, **options)
+
+
+def contract_of(forward, *args, **options):
+    return ek.InputContract.from_program(exported(forward, *args, **options))
+
+
+def problems(contract, /, *args, **kwargs):
+    """(code, path) of each violation, once `check` and both engines are seen to agree."""
+    violations = contract.violations(*args, **kwargs)
+    assert contract._checker.explain(args, kwargs).violations == violations
+    if not contract._spec.ignore:
+        assert (contract._accept(args, kwargs) is None) == bool(violations)
+    if violations:
+        with pytest.raises(ek.InputError) as error:
+            contract.check(*args, **kwargs)
+        assert error.value.violations == violations
+    else:
+        assert contract.check(*args, **kwargs) is None
+    return [(violation.code, violation.path) for violation in violations]
+
+
+def codes(contract, /, *args, **kwargs):
+    return [code for code, _ in problems(contract, *args, **kwargs)]
+
+
+def error_text(call, /, *args, **kwargs):
+    with pytest.raises(ek.InputError) as error:
+        call(*args, **kwargs)
+    return str(error.value)
+
+
+def vectors(*sizes):
+    return [torch.randn(size) for size in sizes]
+
+
+# Each way in which torch may hold the same program: how to export it, and what to do next.
+FORMS = {
+    "live": ({}, lambda program: program),
+    "strict": ({"strict": True}, lambda program: program),
+    "loaded": ({}, reloaded),
+    "decomposed": ({}, lambda program: program.run_decompositions()),
+    "deferred": ({"prefer_deferred_runtime_asserts_over_guards": True}, lambda program: program),
+    "deferred-loaded": ({"prefer_deferred_runtime_asserts_over_guards": True}, reloaded),
+    "strict-loaded": ({"strict": True}, reloaded),
+}
+every_form = pytest.mark.parametrize("form", FORMS)
+
+
+def contract_in(form, forward, *args, **options):
+    export_options, finish = FORMS[form]
+    return ek.InputContract.from_program(
+        finish(exported(forward, *args, **options, **export_options))
+    )

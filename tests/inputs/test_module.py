@@ -1,0 +1,207 @@
+"""`checked_module` gives eager's result for every call that it accepts."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import exportkit as ek
+from tests.inputs.support import DYNAMIC, error_text, exported, vectors
+from tests.support import models
+from tests.support.programs import assert_same, module_of, reloaded
+
+FINISHES = {
+    "in-place": lambda program: program,
+    "functional": lambda program: program.run_decompositions(),
+    "loaded": reloaded,
+}
+every_finish = pytest.mark.parametrize("finish", FINISHES.values(), ids=FINISHES)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
+        self.layers[2].weight = self.layers[0].weight
+        self.unused = nn.Linear(1, 1)
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+        self.offset = torch.randn(3)
+
+    def forward(self, x):
+        self.calls.add_(1)
+        return {"y": self.layers(x) * self.calls + self.offset, "nothing": None}
+
+
+@every_finish
+def test_state_mutation_and_gradients_match_eager(finish):
+    model = Stateful()
+    program = finish(torch.export.export(model, (torch.randn(4, 3),)))
+    eager, module = copy.deepcopy(model), ek.checked_module(program)
+    assert list(module.state_dict()) == list(model.state_dict())
+    for x in vectors((4, 3), (4, 3), (4, 3)):
+        results = module(x), eager(x)
+        assert_same(*results)
+        for result in results:
+            result["y"].square().sum().backward()
+        assert_same(dict(module.state_dict()), dict(eager.state_dict()))
+    assert_same(module.get_parameter("layers.1.weight").grad, eager.layers[1].weight.grad)
+    assert program.constants["calls"] == 0
+
+
+def test_it_is_an_ordinary_module():
+    model, x = nn.Linear(3, 2), torch.randn(4, 3)
+    module = ek.checked_module(torch.export.export(model, (x,))).eval()
+    assert module.weight is model.weight
+    other = nn.Linear(3, 2)
+    assert_same(torch.func.functional_call(module, other.state_dict(), (x,)), other(x))
+    for duplicate in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        duplicate.load_state_dict(other.state_dict(), assign=True)
+        assert_same(duplicate(x), other(x))
+    assert_same(module(x), model(x))
+    assert_same(torch.export.export(module, (x,)).module()(x), model(x))
+
+
+def test_later_edits_of_the_program_do_not_reach_it():
+    program = exported(lambda self, x: x.sin(), *vectors(2))
+    module, x = ek.checked_module(program), torch.randn(2)
+    next(node for node in program.graph.nodes if node.name == "sin").target = torch.cos
+    program.graph_module.recompile()
+    assert_same(module(x), x.sin())
+
+
+@pytest.mark.parametrize("text", ["it's", 'say "hi"', "a\nb", "\\"])
+def test_quotes_in_constants_and_keys(text):
+    x = torch.randn(2)
+    program = exported(lambda self, tree, word: tree[text] * len(word), {text: x}, text)
+    assert_same(ek.checked_module(program)({text: x}, text), x * len(text))
+
+
+def test_other_spellings():
+    def forward(self, xs, scales):
+        return xs[0] * scales["a"] - xs[1] * scales["b"]
+
+    a, b = vectors(2, 2)
+    module = ek.checked_module(exported(forward, [a, b], {"a": a + 1, "b": b + 1}))
+    assert_same(module(scales={"b": a, "a": b + 2}, xs=(b, a)), b * (b + 2) - a * a)
+
+
+def test_a_refused_call_runs_nothing():
+    def forward(self, x):
+        return x + self.calls.add_(1)
+
+    model = module_of(forward, calls=nn.Buffer(torch.zeros(())))
+    module = ek.checked_module(torch.export.export(model, (torch.ones(2),)))
+    assert "axis 0 is 3" in error_text(module, torch.ones(3))
+    assert module.calls == 0
+
+
+def laid_out(tensor, order, step=1):
+    """The same values, with the axes in this order in memory, and gaps if `step` is above 1."""
+    spaced = torch.empty_permuted([size * step for size in tensor.shape], order)
+    return spaced[(slice(None, None, step),) * tensor.dim()].copy_(tensor)
+
+
+orders = st.permutations(range(3))
+
+
+@given(orders, orders, st.sampled_from([1, 2]), st.integers(1, 4), st.sampled_from(list(FINISHES)))
+def test_any_strides_and_input_mutation_match_eager(traced, called, step, rows, finish):
+    def forward(self, x):
+        x[0] *= 2
+        return x.permute(*traced).contiguous().view(-1) + 1
+
+    example = laid_out(torch.randn(2, 3, 4), traced)
+    program = FINISHES[finish](exported(forward, example, shapes=[{0: DYNAMIC}]))
+    x = torch.randn(rows, 3, 4)
+    ours = laid_out(x, called, step)
+    assert_same(ek.checked_module(program)(ours), forward(None, x))
+    assert_same(ours, x)
+
+
+def test_channels_last_runs_unless_strict():
+    program = exported(lambda self, img: img.contiguous().view(2, -1), torch.randn(2, 3, 4, 5))
+    image = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    assert_same(ek.checked_module(program)(image), image.reshape(2, -1))
+    strict = ek.checked_module(program, ek.InputContract.from_program(program, strict=True))
+    assert "strides are" in error_text(strict, image)
+
+
+def add_into(self, a, b):
+    a.add_(1)
+    return a + b
+
+
+def test_overlapping_inputs_run_in_place_as_in_eager():
+    module = ek.checked_module(exported(add_into, *vectors(3, 3)))
+    x = torch.zeros(3)
+    assert_same(module(x, x), torch.full((3,), 2.0))
+
+
+def test_overlap_is_refused_where_a_write_would_be_missed():
+    module = ek.checked_module(exported(add_into, *vectors(3, 3)).run_decompositions())
+    x = torch.zeros(6)
+    assert "b: shares memory with a, which the program mutates" in error_text(module, x[:3], x[2:5])
+    assert not x.any()
+    assert_same(module(x[::2], x[1::2]), torch.ones(3))
+    assert x.tolist() == [1, 0, 1, 0, 1, 0]
+
+
+@every_finish
+def test_buffers_that_swap_values(finish):
+    def forward(self, x):
+        old = self.a.clone()
+        self.a.copy_(self.b)
+        self.b.copy_(old)
+        return x + old
+
+    model = module_of(forward, a=nn.Buffer(torch.zeros(2)), b=nn.Buffer(torch.ones(2)))
+    x = torch.zeros(2)
+    module = ek.checked_module(finish(torch.export.export(model, (x,))))
+    assert [module(x)[0].item() for _ in range(3)] == [0, 1, 0]
+
+
+@every_finish
+def test_control_flow_and_effects(finish, capfd):
+    def forward(self, x):
+        torch.ops.aten._print("ran")
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    x = torch.ones(2)
+    module = ek.checked_module(finish(exported(forward, x)))
+    capfd.readouterr()
+    assert_same((module(x), module(-x)), (x.sin(), x.cos()))
+    assert capfd.readouterr().out.count("ran") == 2
+
+
+def test_ignored_codes_reach_the_graph_where_they_can():
+    program = exported(lambda self, x: x + 1, *vectors(2))
+    contract = ek.InputContract.from_program(program, ignore=["size", "signature"])
+    module = ek.checked_module(program, contract)
+    assert_same(module(torch.ones(5), extra=1), torch.full((5,), 2.0))
+    assert "missing argument" in error_text(module)
+
+
+def test_the_contract_of_another_program_is_refused():
+    program = exported(lambda self, x, k: x * k, *vectors(2), 2)
+    other = ek.InputContract.from_program(exported(lambda self, x, k: x * k, *vectors(2), 3))
+    with pytest.raises(ek.GraphError, match="it has k=3 where the program has k=2"):
+        ek.checked_module(program, other)
+
+
+@pytest.mark.parametrize("name", models.NAMES)
+def test_transformers(name):
+    case = models.build(name)
+    module = ek.checked_module(case.export())
+    assert module.state_dict().keys() == case.model.state_dict().keys()
+    for batch, length in [(1, 1), (1, 9), (2, 7), (5, 20)]:
+        inputs = case.inputs(batch, length)
+        assert_same(module(**inputs), case.model(**inputs))
+    first, value = next(iter(inputs.items()))
+    rest = {key: inputs[key] for key in list(inputs)[1:]}
+    assert_same(module(value, **rest), case.model(**inputs))
+    for bad in (value.double(), value[0], value[:0]):
+        assert f"  {first}: expected" in error_text(module, **{**inputs, first: bad})
