@@ -1,0 +1,1 @@
+"""Draft export: every export problem in one run."""

@@ -1,0 +1,120 @@
+"""Rewriting a Python branch as `torch.cond`."""
+
+from __future__ import annotations
+
+import ast
+import textwrap
+from collections.abc import Collection, Sequence
+
+from exportkit._debug.draft import comparisons
+from exportkit._debug.draft.source import Statement, replaced
+
+
+def as_cond(statement: Statement, tensors: Collection[str]) -> tuple[int, str] | None:
+    """The last line to replace, and the code to put there, if the branch is plain enough.
+
+    `tensors` are the variables that hold a tensor before the statement runs.
+    """
+    node = statement.node
+    if isinstance(node, ast.If):
+        return None if statement.is_elif else _statement_as_cond(node, statement.following, tensors)
+    choices = [e for e in statement.expressions() if isinstance(e, ast.IfExp)]
+    if len(choices) != 1 or not (_is_computed(choices[0].body) and _is_computed(choices[0].orelse)):
+        return None
+    (choice,) = choices
+    sides = [f"lambda: {ast.unparse(_fresh(side))}" for side in (choice.body, choice.orelse)]
+    call = ast.parse(f"torch.cond({_arguments(choice.test, *sides)})", mode="eval")
+    return statement.last_line_of_head, statement.head_with({choice: call.body})
+
+
+def _statement_as_cond(
+    node: ast.If, following: Sequence[ast.stmt], tensors: Collection[str]
+) -> tuple[int, str] | None:
+    returns = isinstance(node.body[-1], ast.Return)
+    blocks = [node.body, node.orelse or (list(following) if returns else [])]
+    if not all(_is_straight(block, returns) for block in blocks):
+        return None
+    first, second = map(_assigned, blocks)
+    operands = [name for name in dict.fromkeys(first + second) if name in tensors]
+    results = [] if returns else [*operands, *(n for n in first if n in second)]
+    results = list(dict.fromkeys(results))
+    if not returns and not results:
+        return None
+    functions = [
+        f"def {name}({', '.join(operands)}):\n" + textwrap.indent(_body(block, results), "    ")
+        for name, block in zip(("if_true", "if_false"), blocks, strict=True)
+    ]
+    passed = f", ({', '.join(operands)},)" if operands else ""
+    call = f"torch.cond({_arguments(node.test, 'if_true', 'if_false')}{passed})"
+    use = f"return {call}" if returns else f"{', '.join(results)} = {call}"
+    last = (blocks[1] or blocks[0])[-1]
+    return last.end_lineno or last.lineno, "\n".join([*functions, use])
+
+
+def _is_straight(block: Sequence[ast.stmt], returns: bool) -> bool:
+    """Whether a block only assigns variables, and then returns if `returns`."""
+    if returns:
+        if not (block and isinstance(block[-1], ast.Return) and _is_computed(block[-1].value)):
+            return False
+        block = block[:-1]
+    return all(_target(line) for line in block)
+
+
+def _is_computed(value: ast.expr | None) -> bool:
+    """False for what is plainly no tensor."""
+    return not isinstance(value, ast.Constant | None)
+
+
+def _target(line: ast.stmt) -> str | None:
+    match line:
+        case ast.Assign([ast.Name(name)], value) if _is_computed(value):
+            return name
+        case ast.AugAssign(ast.Name(name)):
+            return name
+    return None
+
+
+def _assigned(block: Sequence[ast.stmt]) -> list[str]:
+    return [name for name in map(_target, block) if name]
+
+
+def _body(block: Sequence[ast.stmt], results: Sequence[str]) -> str:
+    """A branch of `cond` may neither change its operands nor return them."""
+    lines = []
+    for line in block:
+        match line:
+            case ast.AugAssign(target, operator, value):
+                lines.append(f"{_target(line)} = {ast.unparse(ast.BinOp(target, operator, value))}")
+            case ast.Assign(value=ast.expr() as value) | ast.Return(ast.expr() as value):
+                lines.append(ast.unparse(replaced(line, {value: _fresh(value)})))
+    if results:
+        assigned = _assigned(block)
+        lines.append("return " + ", ".join(n if n in assigned else f"{n}.clone()" for n in results))
+    return "\n".join(lines)
+
+
+def _fresh(value: ast.expr) -> ast.expr:
+    if isinstance(value, ast.Tuple):
+        return ast.Tuple([_fresh(part) for part in value.elts], ast.Load())
+    if isinstance(value, ast.Name | ast.Attribute | ast.Subscript):
+        return ast.Call(ast.Attribute(value, "clone"), [], [])
+    return value
+
+
+def _arguments(test: ast.expr, if_true: str, if_false: str) -> str:
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return _arguments(test.operand, if_false, if_true)
+    return f"{_predicate(test)}, {if_true}, {if_false}"
+
+
+def _predicate(test: ast.expr) -> str:
+    """The test without the operators that make Python ask for its truth."""
+    match test:
+        case ast.BoolOp(operator, parts):
+            joiner = " & " if isinstance(operator, ast.And) else " | "
+            return joiner.join(f"({_predicate(part)})" for part in parts)
+        case ast.UnaryOp(ast.Not(), operand):
+            return f"torch.as_tensor({_predicate(operand)}).logical_not()"
+        case ast.Call(ast.Name("bool"), [operand]):
+            return _predicate(operand)
+    return ast.unparse(comparisons.as_tensor(test) or test)

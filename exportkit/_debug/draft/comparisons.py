@@ -1,0 +1,46 @@
+"""`torch.equal` and `torch.allclose`, which export cannot trace, in a form that it can."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+class TraceableComparisons(TorchFunctionMode):
+    """Turns each into a branch on a tensor, which a draft can assume and assert."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            func = _REPLACEMENTS.get(func, func)
+        return func(*args, **(kwargs or {}))
+
+
+def _equal(input: torch.Tensor, other: torch.Tensor) -> bool:
+    return input.shape == other.shape and bool(torch.eq(input, other).all())
+
+
+def _allclose(*args: Any, **kwargs: Any) -> bool:
+    return bool(torch.isclose(*args, **kwargs).all())
+
+
+_REPLACEMENTS: dict[Any, Callable[..., bool]] = {
+    torch.equal: _equal,
+    torch.Tensor.equal: _equal,
+    torch.allclose: _allclose,
+    torch.Tensor.allclose: _allclose,
+}
+
+
+def as_tensor(node: ast.expr | None) -> ast.expr | None:
+    """If `node` calls one of the two, the expression that gives its answer as a tensor."""
+    match node:
+        case ast.Call(ast.Attribute(owner, "equal" | "allclose" as name), args, keywords):
+            function = ast.Attribute(owner, "eq" if name == "equal" else "isclose")
+            return ast.Call(ast.Attribute(ast.Call(function, args, keywords), "all"), [], [])
+    return None

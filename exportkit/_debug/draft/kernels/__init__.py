@@ -1,0 +1,1 @@
+"""Findings for custom ops whose fake kernel is missing or wrong."""

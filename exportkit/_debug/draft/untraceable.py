@@ -1,0 +1,91 @@
+"""The finding for an error that ends a trace."""
+
+from __future__ import annotations
+
+from exportkit._debug.draft.result import Finding
+from exportkit._debug.draft.stack import Site
+
+_LONGEST_SUMMARY = 600
+
+_LEAVES_TORCH = (
+    "Export cannot follow values out of torch. Write this step with torch ops, or move it into a "
+    "function marked with @torch.library.custom_op, which export records without looking inside."
+)
+_NO_VALUE = (
+    "The draft has no real value to go by here: the line is inside torch.cond or a like op, the "
+    "op reads values by itself, or the tensors are on the meta device. Use tensor ops such as "
+    "torch.where, or state what holds with torch._check."
+)
+_READS_VALUES = (
+    "An op here reads a size from a tensor by itself. Give it the size as an argument, such as "
+    "num_classes for one_hot, or move it into a function marked with @torch.library.custom_op."
+)
+_ADVICE = {
+    "numpy": _LEAVES_TORCH,
+    "data pointer": _LEAVES_TORCH,
+    "DataDependentOutputException": _LEAVES_TORCH,
+    "DynamicOutputShapeException": _LEAVES_TORCH,
+    "no fake impl": (
+        "A custom op needs a fake kernel here. Call it once outside torch.cond and the like, and a "
+        "draft will suggest one for torch.library.register_fake."
+    ),
+    "data-dependent": _NO_VALUE,
+    "Data-dependent": _NO_VALUE,
+    "UncapturedHigherOrderOpError": (
+        "The functions given to torch.cond and like ops may not branch on values, change their "
+        "inputs or return them, and must return tensors of one dtype and rank."
+    ),
+    "pytree": (
+        "Return only tensors, numbers, and tuples, lists and dicts of them. Register a dataclass "
+        "with exportkit.register_dataclass. For a transformers cache, pass use_cache=False."
+    ),
+    "PendingUnbackedSymbolNotFound": _READS_VALUES,
+    "Couldn't swap": (
+        "A module cannot be moved or cast while it is traced. Call .to() on it once, before export."
+    ),
+    "stand in": "Register the fake kernel that the finding for this op suggests, and draft again.",
+    "non-nested SymInt": "A traced number cannot be a key. Index a tensor, or fix it with int().",
+    "NaN comparison": "The value tested here is NaN on the example. Give an example where it is not.",
+}
+_GENERAL_ADVICE = (
+    "Run the model eagerly on the example. If it fails there too, mend the model or the example. "
+    "If not, rewrite this line with torch ops, skip it when torch.compiler.is_exporting(), or move "
+    "it into a function marked with @torch.library.custom_op."
+)
+
+
+def summary(error: BaseException) -> str:
+    """The type and the first paragraph: torch goes on with pages of hints for its own developers."""
+    text = str(error).strip().partition("\n\n")[0]
+    text = text.partition("\nFor more help")[0]
+    if len(text) > _LONGEST_SUMMARY:
+        text = text[:_LONGEST_SUMMARY] + "..."
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def of_error(error: BaseException, site: Site) -> Finding:
+    text = f"{type(error).__name__}: {error}"
+    advice = next((advice for sign, advice in _ADVICE.items() if sign in text), _GENERAL_ADVICE)
+    return site.finding("untraceable", f"Tracing stopped at {summary(error)}", advice)
+
+
+def of_failed_op(error: BaseException, site: Site) -> Finding:
+    message = f"An op fails on the real values of the example, with {summary(error)}"
+    advice = (
+        "Mend the model or the example until it runs eagerly. If the model catches this error, "
+        "test for the case with torch.cond instead: a program cannot catch errors."
+    )
+    return site.finding("untraceable", message, advice)
+
+
+def of_unchecked(site: Site) -> Finding:
+    message = (
+        "An op on this line reads a tensor's values by itself, so a program could not check what "
+        "the draft assumed about them."
+    )
+    return site.finding("untraceable", message, _READS_VALUES)
+
+
+def of_violation(reason: str, site: Site) -> Finding:
+    advice = "Draft without dynamic_shapes, then make one dim at a time dynamic with Dim.AUTO."
+    return site.finding("untraceable", f"torch refuses the dynamic shapes: {reason}", advice)
