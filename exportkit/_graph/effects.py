@@ -116,7 +116,7 @@ class Memory:
         source, index = node.args if node.target is operator.getitem else (None, None)
         if isinstance(source, Node) and source in self._items:
             self._join(node, (source, index))
-        elif _has_separate_results(node, bodies):
+        elif has_separate_results(node, bodies):
             self._items[node] = len(outputs(bodies[0].module.graph))
             for body in bodies:
                 self._join_results(node, body)
@@ -193,7 +193,7 @@ def _body_effects(body: Body, inner: Memory) -> Effects:
     return replace(inner._summary, mutates=mutates, aliases=aliases)
 
 
-def _has_separate_results(node: Node, bodies: tuple[Body, ...]) -> bool:
+def has_separate_results(node: Node, bodies: tuple[Body, ...]) -> bool:
     """Whether a call returns its bodies' flat tuple, and is only ever indexed."""
     if not bodies or unwrap_call(node)[0] is not node.target:
         return False

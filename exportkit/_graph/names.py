@@ -1,11 +1,17 @@
-"""Names that are safe in a graph's generated code."""
+"""Names that are safe in a graph's generated code, and giving them to placeholders."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import TypeVar
 
-from exportkit._torch.node_names import is_reserved
+from torch.fx import GraphModule, Node
+
+from exportkit._graph.walk import bodies_of
+from exportkit._torch.node_names import is_reserved, set_name_
+
+_Key = TypeVar("_Key")
 
 # Locals and globals of generated code that fx does not reserve.
 _GENERATED = {"self", "math", "operator"}
@@ -39,6 +45,60 @@ class Namespace:
         self._taken.add(name)
         return name
 
+    def claim_all(self, wishes: Mapping[_Key, str]) -> dict[_Key, str]:
+        """Claim many. Free names go first, so that a made-up suffix never displaces one."""
+        names = {}
+        for key, wish in wishes.items():
+            if is_usable(wish) and wish not in self._taken:
+                names[key] = self.claim(wish)
+        return {key: names.get(key) or self.claim(wish) for key, wish in wishes.items()}
+
 
 def _is_shadowing(name: str) -> bool:
     return name in _GENERATED or is_reserved(name)
+
+
+def rename_placeholders_(
+    module: GraphModule, wanted: Mapping[Node, str], *, first: Collection[Node] = ()
+) -> dict[str, str]:
+    """Name placeholders as near to `wanted` as can be, and those of bodies after their operands.
+
+    Another node is renamed only if its name is unusable or a placeholder takes it. The `first`
+    placeholders win a contested name, and then the earlier ones.
+
+    Returns:
+        The new name for the old name of every node of the module's own graph.
+    """
+    renamed = _rename_(module, wanted, first)
+    name_bodies_(module)
+    return renamed
+
+
+def name_bodies_(root: GraphModule) -> None:
+    """Name the placeholders of every body under `root` after the operands of its first caller."""
+    modules, seen = [root], {root}
+    for module in modules:
+        for node in module.graph.nodes:
+            for body in bodies_of(node):
+                if body.module not in seen:
+                    seen.add(body.module)
+                    modules.append(body.module)
+                    feeds = body.feeds.items()
+                    _rename_(body.module, {p: o.name for p, o in feeds if isinstance(o, Node)}, ())
+
+
+def _rename_(
+    module: GraphModule, wanted: Mapping[Node, str], first: Collection[Node]
+) -> dict[str, str]:
+    namespace = Namespace()
+    others = {node: node.name for node in module.graph.nodes if node not in wanted}
+    names = {}
+    for wishes in ({node: wanted[node] for node in (*first, *wanted)}, others):
+        names |= namespace.claim_all(wishes)
+    renamed = {node.name: name for node, name in names.items()}
+    for node, name in names.items():
+        set_name_(node, name)
+        if node.op == "placeholder":
+            node.target = name
+    module.recompile()
+    return renamed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
 
 from exportkit._errors import GraphError
-from exportkit._graph.fake import detect_fake_mode
-from exportkit._graph.walk import attribute_of, flatten, graph_modules
+from exportkit._graph.fake import detect_fake_mode, detect_shape_env
+from exportkit._graph.walk import all_nodes, attribute_of, flatten, graph_modules
 from exportkit._torch.fake import FakeTensorMode
 from exportkit._torch.operators import schema_of
+from exportkit._torch.pytree import pytree
+from exportkit._torch.shape_envs import mode_without_inputs, moved_to
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -47,6 +50,22 @@ def values_filled_in(root: GraphModule) -> Iterator[list[Node]]:
             node.meta = {**node.meta, **_evaluate(node, mode)}
         yield nodes
         undo.pop_all()
+
+
+def forget_inputs_(root: GraphModule) -> None:
+    """Move the graph's symbolic values to an environment that is not tied to the traced inputs.
+
+    Decomposing a program writes its guards anew from its shape environment, in terms of the
+    arguments that were traced. That breaks a program whose arguments are now other ones.
+    """
+    if not any(map(symbolic_values, all_nodes(root))):
+        return
+    shape_env = detect_shape_env(root)
+    assert shape_env is not None
+    move = partial(moved_to, mode_without_inputs(shape_env))
+    for node in all_nodes(root):
+        values = {key: node.meta[key] for key in ("val", "example_value") if key in node.meta}
+        node.meta = {**node.meta, **pytree.tree_map(move, values)}
 
 
 def _lacks_value(node: Node) -> bool:

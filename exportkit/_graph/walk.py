@@ -82,6 +82,11 @@ def outputs(graph: Graph) -> list[Any]:
     return flatten(graph.output_node().args)
 
 
+def is_erased(node: Node) -> bool:
+    """Whether the node has been taken out of its graph."""
+    return node.prev.next is not node
+
+
 def flatten(arguments: Any) -> list[Any]:
     """The nodes and literals in a nest of tuples, lists and dicts."""
     if isinstance(arguments, dict):

@@ -25,7 +25,7 @@ from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from exportkit._graph.copy import copy_graph_module, module_around
-from exportkit._graph.values import symbolic_values
+from exportkit._graph.values import forget_inputs_, symbolic_values
 from exportkit._graph.walk import all_nodes, outputs, placeholders
 from exportkit._program.dims import record_dim_names_
 from exportkit._program.signature import sync_signature_
@@ -115,6 +115,8 @@ def build_program(
 ) -> ExportedProgram:
     """Make a program of `graph`, with the state, ranges, verifiers and metadata of `source`.
 
+    With other inputs than `source` and dynamic shapes, the result has a fake mode of its own.
+
     Args:
         source: The program that the graph's nodes came from. It is not changed.
         graph: A flat graph, which the result takes over. A placeholder with the name of one of
@@ -152,9 +154,16 @@ def build_program(
         verifiers=list(source.verifiers),
     )
     set_guards_(program, interface.guards)
-    sync_signature_(program)
     record_dim_names_(program)
+    if _arguments(program) != _arguments(source):
+        forget_inputs_(module)
+    sync_signature_(program)
     return program
+
+
+def _arguments(program: ExportedProgram) -> object:
+    interface = interface_of(program)
+    return interface.argument_names, interface.in_spec, program.graph_signature.user_inputs
 
 
 def _input_specs(source: ExportedProgram, graph: Graph) -> list[InputSpec]:

@@ -13,8 +13,28 @@ from torch.fx import Node
 
 from exportkit._errors import GraphError
 from exportkit._graph.effects import Memory
-from exportkit._graph.walk import placeholders
+from exportkit._graph.walk import is_erased, placeholders
+from exportkit._program.state_index import (
+    STATE_MUTATIONS,
+    input_specs,
+    look_up,
+    look_up_all,
+    value_of,
+)
 from exportkit._torch.storage import storage_key
+
+__all__ = [
+    "KINDS",
+    "Kind",
+    "State",
+    "describe",
+    "find_state",
+    "input_specs",
+    "memory_of",
+    "named_state",
+    "state_specs",
+    "value_of",
+]
 
 Kind = Literal["parameter", "buffer", "constant", "object"]
 
@@ -24,7 +44,6 @@ KINDS: dict[InputKind, Kind] = {
     InputKind.CONSTANT_TENSOR: "constant",
     InputKind.CUSTOM_OBJ: "object",
 }
-_STATE_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,9 +95,16 @@ def find_state(program: ExportedProgram, node: Node) -> State | None:
     Raises:
         GraphError: The node belongs to another graph, or the signature does not know it.
     """
-    if node.graph is not program.graph:
-        raise GraphError(f"node '{node.name}' is not in this program's graph")
-    return next((state for state in named_state(program).values() if state.node is node), None)
+    if not isinstance(node, Node):
+        raise TypeError(f"expected a node, got {node!r}. To look up a name, use named_state.")
+    if node.graph is not program.graph or is_erased(node):
+        raise GraphError(
+            f"node '{node.name}' is not in this program's top-level graph: it was erased, or "
+            "belongs to a subgraph, a copy or another program."
+        )
+    if node.op != "placeholder":
+        return None
+    return _state(program, node, *look_up(program, node))
 
 
 def named_state(program: ExportedProgram) -> dict[str, State]:
@@ -98,12 +124,8 @@ def named_state(program: ExportedProgram) -> dict[str, State]:
     Raises:
         GraphError: The signature is out of step with the graph.
     """
-    memory = memory_of(program)
-    states = (
-        _state(program, node, spec, memory.is_written(node))
-        for node, spec in state_specs(program).items()
-    )
-    return {state.name: state for state in states}
+    states = (_state(program, node, spec, mutated) for node, spec, mutated in look_up_all(program))
+    return {state.name: state for state in states if state is not None}
 
 
 def memory_of(program: ExportedProgram) -> Memory:
@@ -116,7 +138,7 @@ def memory_of(program: ExportedProgram) -> Memory:
     for node, spec in specs.items():
         ties[storage_key(value_of(program, spec))].append(node)
     results = program.graph_signature.output_specs
-    states = {spec.target for spec in results if spec.kind in _STATE_MUTATIONS}
+    states = {spec.target for spec in results if spec.kind in STATE_MUTATIONS}
     inputs = {spec.target for spec in results if spec.kind is OutputKind.USER_INPUT_MUTATION}
     written = [node for node, spec in specs.items() if spec.target in states]
     written += [node for node in placeholders(program.graph) if node.name in inputs]
@@ -128,24 +150,6 @@ def state_specs(program: ExportedProgram) -> dict[Node, InputSpec]:
     return {node: spec for node, spec in input_specs(program).items() if spec.kind in KINDS}
 
 
-def input_specs(program: ExportedProgram) -> dict[Node, InputSpec]:
-    """The spec of each placeholder, in order."""
-    nodes, specs = placeholders(program.graph), program.graph_signature.input_specs
-    if len(nodes) != len(specs) or not all(map(_describes, specs, nodes)):
-        raise GraphError(
-            "the program's signature does not match its placeholders. Call sync_signature_ first."
-        )
-    return dict(zip(nodes, specs, strict=True))
-
-
-def value_of(program: ExportedProgram, spec: InputSpec) -> Any:
-    """The tensor or object that a state spec names."""
-    for values in (program.state_dict, program.constants):
-        if spec.target in values:
-            return values[spec.target]
-    raise GraphError(f"the program has no value for its {KINDS[spec.kind]} '{spec.target}'")
-
-
 def describe(value: object) -> str:
     """A tensor's dtype and shape, or the type of anything else."""
     if isinstance(value, torch.Tensor):
@@ -153,11 +157,8 @@ def describe(value: object) -> str:
     return type(value).__name__
 
 
-def _describes(spec: InputSpec, node: Node) -> bool:
-    return spec.arg.name in (node.name, node.target, "")
-
-
-def _state(program: ExportedProgram, node: Node, spec: InputSpec, mutated: bool) -> State:
-    name = str(spec.target)
-    value = value_of(program, spec)
+def _state(program: ExportedProgram, node: Node, spec: InputSpec, mutated: bool) -> State | None:
+    if spec.kind not in KINDS:
+        return None
+    name, value = str(spec.target), value_of(program, spec)
     return State(KINDS[spec.kind], name, node, value, mutated, name in program.state_dict)

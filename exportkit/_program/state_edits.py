@@ -22,6 +22,7 @@ from torch.fx import Node
 from exportkit._errors import GraphError
 from exportkit._graph.fake import detect_fake_mode
 from exportkit._graph.names import Namespace
+from exportkit._program.naming import lifted_name
 from exportkit._program.signature import forget_value_
 from exportkit._program.state import (
     KINDS,
@@ -39,12 +40,6 @@ from exportkit._torch.storage import storage_key
 
 __all__ = ["NewState", "StateNames", "add_states_", "remove_states_", "set_states_"]
 
-PREFIXES = {
-    InputKind.PARAMETER: "p_",
-    InputKind.BUFFER: "b_",
-    InputKind.CONSTANT_TENSOR: "c_",
-    InputKind.CUSTOM_OBJ: "obj_",
-}
 _INPUT_KINDS = {kind: input_kind for input_kind, kind in KINDS.items()}
 _ORDER = [InputKind.TOKEN, *KINDS, InputKind.USER_INPUT]
 
@@ -156,9 +151,7 @@ def add_states_(program: ExportedProgram, states: Sequence[NewState]) -> list[No
     for index in sorted(range(len(states)), key=lambda i: _ORDER.index(_kind(states[i]))):
         state, kind = states[index], _kind(states[index])
         with graph.inserting_before(anchors[kind]):
-            node = added[index] = graph.placeholder(
-                namespace.claim(PREFIXES[kind] + state.name.lower())
-            )
+            node = added[index] = graph.placeholder(namespace.claim(lifted_name(kind, state.name)))
         node.target = node.name
         specs[node] = _hold_(program, node, state, fakes[index])
     program.graph_signature.input_specs[:] = [specs[node] for node in sorted(specs)]

@@ -1,0 +1,164 @@
+"""Carrying the metadata of state from one graph to another, by qualified name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import GraphModule, Node
+
+from exportkit._errors import GraphError
+from exportkit._graph.copy import copy_meta
+from exportkit._graph.fake import graph_module_of
+from exportkit._graph.walk import attribute_of, placeholders
+from exportkit._program.state import state_specs
+
+Metadata = Mapping[str, Mapping[str, Any]]
+
+_PERSISTENT = "exportkit.persistent"
+# What one trace says about its own nodes, which would be false of another's.
+_TRACE_KEYS = frozenset(
+    {
+        *("val", "example_value", "tensor_meta", "tensor_dict", "unbacked_bindings", "grapharg"),
+        *("from_node", "desc", "seq_nr", "original_aten", "eager_input_vals"),
+        *("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn"),
+    }
+)
+
+
+def collect_metadata(source: GraphModule | ExportedProgram) -> dict[str, dict[str, Any]]:
+    """Return the metadata of each parameter, buffer and constant, by qualified name.
+
+    Example:
+        >>> program = torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))
+        >>> ek.named_state(program)["weight"].node.meta["bits"] = 4
+        >>> ek.collect_metadata(program)
+        {'weight': {'bits': 4}, 'bias': {}}
+
+    Args:
+        source: A program, or a graph module that owns its weights, such as `program.module()`.
+            The weights of a submodule that is called whole take the metadata of that call.
+
+    Returns:
+        Copies of the `meta` dictionaries, without what describes the trace itself, such as `val`
+        and `stack_trace`. A non-persistent buffer also has `"exportkit.persistent": False`.
+
+    Raises:
+        GraphError: `source` is a program's `graph_module`, which does not know its state's names.
+    """
+    nodes = _state_nodes(source)
+    if isinstance(source, GraphModule):
+        nodes = [*_weights_of_calls(source), *nodes]
+    metadata: dict[str, dict[str, Any]] = {}
+    for name, node in nodes:
+        merge_(metadata.setdefault(name, {}), node.meta)
+    for name in _non_persistent(source):
+        metadata.setdefault(name, {})[_PERSISTENT] = False
+    return metadata
+
+
+def restore_metadata_(program: GraphModule | ExportedProgram, metadata: Metadata) -> None:
+    """Put collected metadata on the state of the same names.
+
+    Keys that a node already has are replaced, and `custom` tags are merged. No `val` changes. A
+    buffer that was non-persistent becomes so again. Names that the program lacks are skipped,
+    because retracing drops unused state.
+
+    Example:
+        >>> program = torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))
+        >>> retraced = torch.export.export(program.module(), (torch.ones(2),))
+        >>> ek.restore_metadata_(retraced, {"weight": {"bits": 4}})
+        >>> ek.named_state(retraced)["weight"].node.meta["bits"]
+        4
+
+    Args:
+        program: A program, or a graph module that owns its weights.
+        metadata: What `collect_metadata` returned.
+
+    Raises:
+        GraphError: `program` is a program's `graph_module`, which does not know its state's names.
+    """
+    if not isinstance(metadata, Mapping) or not all(
+        isinstance(meta, Mapping) for meta in metadata.values()
+    ):
+        raise TypeError("metadata must map qualified names to dictionaries, as collect_metadata's")
+    nodes = _state_nodes(program)
+    tied = _ties_without_nodes(program, {name for name, _ in nodes})
+    for name, node in nodes:
+        for source in (*tied.get(name, ()), name):
+            merge_(node.meta, metadata.get(source, {}))
+    transient = {name for name, meta in metadata.items() if meta.get(_PERSISTENT) is False}
+    if isinstance(program, ExportedProgram):
+        _unsave_lifted_(program, transient)
+    else:
+        _unsave_owned_(program, transient)
+
+
+def merge_(meta: dict[str, Any], other: Mapping[str, Any]) -> None:
+    """Copy into `meta` the entries of `other` that hold across traces."""
+    kept = copy_meta({k: v for k, v in other.items() if k not in _TRACE_KEYS and k != _PERSISTENT})
+    if isinstance(meta.get("custom"), dict) and isinstance(kept.get("custom"), dict):
+        kept["custom"] = meta["custom"] | kept["custom"]
+    meta.update(kept)
+
+
+def _state_nodes(source: GraphModule | ExportedProgram) -> list[tuple[str, Node]]:
+    if isinstance(source, ExportedProgram):
+        return [(str(spec.target), node) for node, spec in state_specs(source).items()]
+    graph = graph_module_of(source).graph
+    if any(isinstance(node.meta.get("val"), nn.Parameter) for node in placeholders(graph)):
+        raise GraphError(
+            "this graph takes its weights as inputs, so it does not know their names. Pass the "
+            "program itself, not its graph_module."
+        )
+    return [
+        (node.target, node)
+        for node in graph.find_nodes(op="get_attr")
+        if isinstance(attribute_of(node, source), torch.Tensor | torch.ScriptObject)
+    ]
+
+
+def _weights_of_calls(module: GraphModule) -> Iterator[tuple[str, Node]]:
+    for node in module.graph.find_nodes(op="call_module"):
+        callee = attribute_of(node, module)
+        for members in (callee.named_parameters, callee.named_buffers):
+            yield from ((name, node) for name, _ in members(node.target, remove_duplicate=False))
+
+
+def _non_persistent(source: GraphModule | ExportedProgram) -> list[str]:
+    if isinstance(source, ExportedProgram):
+        return list(source.graph_signature.non_persistent_buffers)
+    saved = source.state_dict(keep_vars=True)
+    return [name for name, _ in source.named_buffers(remove_duplicate=False) if name not in saved]
+
+
+def _ties_without_nodes(
+    program: GraphModule | ExportedProgram, present: set[str]
+) -> dict[str, list[str]]:
+    """For each name, the others for the same tensor that the trace gave no node of their own."""
+    if not isinstance(program, ExportedProgram):
+        return {}
+    values = {**program.constants, **program.state_dict}
+    absent: dict[int, list[str]] = {}
+    for name, value in values.items():
+        if name not in present:
+            absent.setdefault(id(value), []).append(name)
+    return {name: absent.get(id(value), []) for name, value in values.items()}
+
+
+def _unsave_lifted_(program: ExportedProgram, names: set[str]) -> None:
+    for spec in program.graph_signature.input_specs:
+        if spec.kind is InputKind.BUFFER and spec.persistent and spec.target in names:
+            spec.persistent = False
+            program.constants[spec.target] = program.state_dict.pop(spec.target)
+
+
+def _unsave_owned_(module: GraphModule, names: set[str]) -> None:
+    for name, buffer in list(module.named_buffers(remove_duplicate=False)):
+        if name in names:
+            owner, _, field = name.rpartition(".")
+            module.get_submodule(owner).register_buffer(field, buffer, persistent=False)

@@ -1,0 +1,172 @@
+"""Naming a program's placeholders after what they stand for."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.export.graph_signature import (
+    CustomObjArgument,
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+)
+from torch.fx import GraphModule, Node
+
+from exportkit._errors import GraphError
+from exportkit._graph.names import identifier, is_usable, rename_placeholders_
+from exportkit._graph.walk import placeholders
+from exportkit._program.arguments import argument_names, repair_arguments_
+from exportkit._program.state import input_specs
+from exportkit._torch.pytree import pytree
+
+PREFIXES = {
+    InputKind.PARAMETER: "p_",
+    InputKind.BUFFER: "b_",
+    InputKind.CONSTANT_TENSOR: "c_",
+    InputKind.CUSTOM_OBJ: "obj_",
+}
+_NAMING_AN_INPUT = (OutputKind.USER_INPUT_MUTATION, OutputKind.GRADIENT_TO_USER_INPUT)
+
+
+def name_placeholders_(program: ExportedProgram, names: Mapping[str, str] | None = None) -> None:
+    """Name every placeholder after what it stands for, in subgraphs too.
+
+    A user input is named after its argument and its path in it, such as `x_b_0`. State is named
+    after its qualified name, behind `p_`, `b_`, `c_` or `obj_`. Effect tokens are `token`,
+    `token_1` and so on. A name that is taken, or is a keyword, a builtin or a global of the
+    generated code, gets a numeric suffix.
+
+    The program is called as before, unless `module()` cannot have an argument of that name, such
+    as `"class"` or `"a.b"`. Then the argument is renamed too, here to `class_1` and `a_b`.
+
+    Example:
+        >>> program = torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))
+        >>> ek.name_placeholders_(program, {"input": "features"})
+        >>> program.graph.find_nodes(op="placeholder")
+        [p_weight, p_bias, features]
+
+    Args:
+        program: The program to edit.
+        names: The wanted name for the current name of some placeholders.
+
+    Raises:
+        GraphError: `names` has a key that is not a placeholder, or a value that is repeated or
+            cannot be used as it is.
+    """
+    overrides = _overrides(input_specs(program), names or {})
+    renamed = name_graph_(
+        program.graph_module, program.graph_signature, _input_names(program), overrides
+    )
+    calls = [entry.signature for entry in program.module_call_graph if entry.signature]
+    for call in calls:
+        call.inputs = [_follow(argument, renamed) for argument in call.inputs]
+        call.outputs = [_follow(argument, renamed) for argument in call.outputs]
+    repair_arguments_(program)
+
+
+def name_graph_(
+    module: GraphModule,
+    signature: ExportGraphSignature,
+    input_names: Iterable[str],
+    overrides: Mapping[Node, str],
+) -> dict[str, str]:
+    """Name the placeholders of a lifted graph, and update its signature.
+
+    Args:
+        module: The graph's module.
+        signature: Its signature.
+        input_names: The wanted name of each user input in order, as from `path_name`.
+        overrides: Names that come before all others.
+
+    Returns:
+        The new name for the old name of every node.
+    """
+    specs = dict(zip(placeholders(module.graph), signature.input_specs, strict=True))
+    inputs = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
+    wanted = {node: lifted_name(spec.kind, spec.target) for node, spec in specs.items()}
+    wanted |= dict(zip(inputs, input_names, strict=True))
+    renamed = rename_placeholders_(module, wanted | dict(overrides), first=[*overrides, *inputs])
+    renamed |= {spec.arg.name: node.name for node, spec in specs.items() if spec.arg.name}
+    for node, spec in specs.items():
+        spec.arg = replace(spec.arg, name=node.name)
+    for node in module.graph.nodes:
+        if isinstance(node.meta.get("val"), CustomObjArgument):
+            node.meta["val"] = replace(node.meta["val"], name=node.name)
+    for result in signature.output_specs:
+        result.arg = _follow(result.arg, renamed)
+        if result.kind in _NAMING_AN_INPUT and result.target:
+            result.target = renamed[result.target]
+    return renamed
+
+
+def lifted_name(kind: InputKind, target: str | None) -> str:
+    """The wanted name of a state or token placeholder."""
+    return identifier(f"{PREFIXES[kind]}{target}".lower()) if kind in PREFIXES else "token"
+
+
+def path_name(argument: str, path: Iterable[Any]) -> str:
+    """The wanted name of the input at this pytree key path inside an argument."""
+    return identifier("_".join([argument, *map(_key_text, path)]).lower())
+
+
+def _key_text(key: Any) -> str:
+    return str(next((getattr(key, a) for a in ("key", "idx", "name") if hasattr(key, a)), key))
+
+
+def _input_names(program: ExportedProgram) -> list[str]:
+    in_spec = program.call_spec.in_spec
+    children = [*in_spec.child(0).children(), *in_spec.child(1).children()]
+    return [
+        path_name(argument, path)
+        for argument, child in zip(argument_names(program), children, strict=True)
+        for path in _leaf_paths(child)
+    ]
+
+
+def _leaf_paths(spec: pytree.TreeSpec) -> list[tuple[Any, ...]]:
+    if spec.is_leaf():
+        return [()]
+    keyed = zip(_keys(spec), spec.children(), strict=True)
+    return [(key, *path) for key, child in keyed for path in _leaf_paths(child)]
+
+
+def _keys(spec: pytree.TreeSpec) -> list[Any]:
+    """The key of each child, or its position for a class that does not name its children."""
+    kind = pytree.SUPPORTED_NODES[spec.type]
+    positions = list(range(spec.num_children))
+    if kind.flatten_with_keys_fn is None:
+        return positions
+    try:
+        keyed, _ = kind.flatten_with_keys_fn(kind.unflatten_fn(positions, spec.context))
+    except Exception:  # The class's constructor wants real children.
+        return positions
+    return [key for key, _ in keyed] if len(keyed) == len(positions) else positions
+
+
+def _overrides(specs: Mapping[Node, InputSpec], names: Mapping[str, str]) -> dict[Node, str]:
+    if not isinstance(names, Mapping):
+        raise TypeError(f"names must map current names to wanted names, but is {names!r}")
+    nodes = {node.name: node for node in specs}
+    taken: set[str] = set()
+    for current, wanted in names.items():
+        if current not in nodes:
+            nearest = difflib.get_close_matches(str(current), nodes, cutoff=0)
+            raise GraphError(f"no placeholder is named {current!r}. The nearest are {nearest}.")
+        if not isinstance(wanted, str) or not is_usable(wanted):
+            raise GraphError(
+                f"cannot name {current!r} {wanted!r}. Choose an ASCII identifier that is not a "
+                "keyword, a builtin or a global of the generated code."
+            )
+        if wanted in taken:
+            raise GraphError(f"two placeholders cannot both be named {wanted!r}")
+        taken.add(wanted)
+    return {nodes[current]: wanted for current, wanted in names.items()}
+
+
+def _follow(argument: Any, renamed: Mapping[str, str]) -> Any:
+    return replace(argument, name=renamed.get(argument.name, argument.name))

@@ -1,0 +1,45 @@
+"""Moving fake values to a shape environment that has forgotten the inputs of its trace."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
+
+from exportkit._torch.fake import FakeTensorMode, fake_like, fake_mode_of
+
+
+def mode_without_inputs(shape_env: ShapeEnv) -> FakeTensorMode:
+    """A new mode that knows the same symbols and facts, but not which inputs they came from.
+
+    A loaded program's mode is like this: torch derives no guards from it.
+    """
+    result = copy.copy(shape_env)
+    for name, value in vars(shape_env).items():
+        if isinstance(value, dict | list | set):
+            vars(result)[name] = copy.copy(value)
+    result.var_to_sources = {s: [ConstantSource(s.name)] for s in shape_env.var_to_sources}
+    result.guards = []
+    result.deferred_runtime_asserts = {}
+    result.fake_tensor_cache = {}
+    result.tracked_fakes = None
+    return FakeTensorMode(shape_env=result, allow_non_fake_inputs=True, export=True)
+
+
+def moved_to(mode: FakeTensorMode, value: Any) -> Any:
+    """The same fake tensor or symbolic number in `mode`. Any other value is returned as it is."""
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        node = value.node
+        return type(value)(SymNode(node._expr, mode.shape_env, node.pytype, node.hint))
+    if fake_mode_of(value) is None:
+        return value
+    if not has_free_symbols(value):
+        return fake_like(value, mode)
+    shape = [moved_to(mode, size) for size in value.shape]
+    strides = [moved_to(mode, step) for step in value.stride()]
+    with mode:
+        return torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
