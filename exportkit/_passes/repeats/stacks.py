@@ -1,0 +1,56 @@
+"""The `nn_module_stack` of a call, and of the nodes of a body that many modules share.
+
+A call has the stack that is common to its region. A body's nodes have those of the first copy,
+as far as putting another call's stack in front gives that copy's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+from torch.fx import Node
+
+# A key for each module call, outermost first -> the module's path and class.
+Stack = dict[str, tuple[str, str]]
+
+
+def stack_of(node: Node) -> Stack:
+    """A node's stack, which is empty if it has none."""
+    return node.meta.get("nn_module_stack") or {}
+
+
+def common_stack(nodes: Iterable[Node]) -> Stack:
+    """The module calls that all these nodes lie in."""
+    levels = zip(*(stack_of(node).items() for node in nodes), strict=False)
+    return dict(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+
+
+def body_stack(column: Sequence[Node], calls: Sequence[Stack]) -> Stack:
+    """The stack for the body's node that stands for this column, given the stacks of the calls."""
+    first = stack_of(column[0])
+    depth = len(first)
+    for node, call in zip(column, calls, strict=True):
+        pairs = zip(stack_in_call(first, call).values(), stack_of(node).values(), strict=False)
+        depth = min(depth, sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    return dict(list(first.items())[:depth])
+
+
+def stack_in_call(stack: Stack, call: Stack) -> Stack:
+    """The stack that a body's node has when it runs for a call with the stack `call`."""
+    entries = list(stack.items())
+    if not 0 < len(call) < len(entries):
+        return dict(call)
+    old_key, (old_path, _) = entries[len(call) - 1]
+    new_key, (new_path, _) = list(call.items())[-1]
+    if old_key == new_key:
+        return {**call, **dict(entries[len(call) :])}
+    result = dict(call)
+    _, at, visit = new_key.partition("@")  # torch numbers the later calls of one module.
+    for key, (path, kind) in entries[len(call) :]:
+        if not path.startswith(f"{old_path}."):
+            break
+        moved = new_path + path.removeprefix(old_path)
+        name, _, inner_visit = key.replace(path, moved).partition("@")
+        result[name + at + visit + (f"@{inner_visit}" if inner_visit else "")] = (moved, kind)
+    return result

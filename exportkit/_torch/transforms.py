@@ -1,0 +1,19 @@
+"""The nodes that tracing adds around casts and function transforms."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Node
+
+from exportkit._torch.operators import switches_mode
+
+
+def is_type_assertion(node: Node) -> bool:
+    """Whether this is the check of dtype, device and layout that export puts before each `to`."""
+    return node.target is torch.ops.aten._assert_tensor_metadata.default
+
+
+def nesting_change(target: object) -> int:
+    """1 for a function that opens a `vmap`, `jvp` or autocast block, -1 for one that closes it."""
+    words = set(getattr(target, "__name__", "").split("_")) if switches_mode(target) else set()
+    return bool(words & {"increment", "enter"}) - bool(words & {"decrement", "exit"})
