@@ -1,0 +1,110 @@
+"""What stands between a graph and a call of its module: generated code, and hooks."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.fx import Graph, GraphModule
+from torch.fx._pytree import tree_flatten_spec
+from torch.fx.graph import CodeGen, _PyTreeCodeGen
+
+from exportkit._torch.pytree import pytree
+
+__all__ = [
+    "IN_SPEC",
+    "OUT_SPEC",
+    "NestedCall",
+    "copy_convention_",
+    "has_custom_code",
+    "has_hooks",
+    "keep_calls_",
+    "module_like",
+    "nested_call_of",
+    "tree_flatten_spec",
+]
+
+# The attributes in which a module with a `NestedCall` keeps its structures.
+IN_SPEC, OUT_SPEC = "_in_spec", "_out_spec"
+
+_ABOUT_THE_GRAPH = {
+    "_graph",
+    "_compiled_call_impl",
+    "_create_node_hooks",
+    "_erase_node_hooks",
+    "_replace_hooks",
+}
+
+
+@dataclass(frozen=True)
+class NestedCall:
+    """How generated code flattens the arguments for a graph and nests its results."""
+
+    parameters: list[str]
+    in_spec: pytree.TreeSpec
+    out_spec: pytree.TreeSpec | None
+
+    def pack(self, arguments: list[Any]) -> Any:
+        """The value of each parameter, arranged as `in_spec` expects."""
+        if [child.type for child in self.in_spec.children()] != [tuple, dict] or (
+            self.in_spec.type is not tuple
+        ):
+            return arguments
+        positional, keywords = self.in_spec.children()
+        count = positional.num_children
+        return arguments[:count], dict(zip(keywords.context, arguments[count:], strict=False))
+
+
+def nested_call_of(graph: Graph) -> NestedCall | None:
+    """The convention of a graph such as that of `program.module()`, or None for a plain graph."""
+    if not isinstance(graph._codegen, _PyTreeCodeGen):
+        return None
+    names, in_spec, out_spec = graph._codegen.pytree_info
+    return NestedCall([name for name in names if name != "self"], in_spec, out_spec)
+
+
+def copy_convention_(graph: Graph, source: Graph) -> None:
+    """Make `graph` take its arguments and return its results as `source` does."""
+    graph.set_codegen(copy.copy(source._codegen))
+
+
+def has_custom_code(module: GraphModule) -> bool:
+    """Whether the module's `forward` may do something that its graph does not show."""
+    codegen = module.graph._codegen
+    return (
+        type(codegen) not in (CodeGen, _PyTreeCodeGen)
+        or codegen._body_transformer is not None
+        or "forward" in vars(module)
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call runs hooks, other than the input checks that `program.module()` adds."""
+    tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    hooks = (hook for table in tables for hook in table.values())
+    return any(getattr(hook, "__module__", None) != "torch.export._unlift" for hook in hooks)
+
+
+def module_like(source: GraphModule, graph: Graph) -> GraphModule:
+    """A module for `graph` with every attribute and hook of `source`, in tables of its own.
+
+    torch's constructor keeps only what the graph names, and turns plain tensors into buffers.
+    """
+    result = GraphModule({}, Graph(), type(source).__name__)
+    for name, value in vars(source).items():
+        if name not in _ABOUT_THE_GRAPH:
+            vars(result)[name] = copy.copy(value) if isinstance(value, dict | set) else value
+    result.graph = graph
+    return result
+
+
+def keep_calls_(module: nn.Module) -> None:
+    """Keep `eliminate_dead_code` from dropping a call of this module."""
+    vars(module)["_is_impure"] = True
