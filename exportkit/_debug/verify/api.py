@@ -1,0 +1,110 @@
+"""`verify`."""
+
+from __future__ import annotations
+
+from torch import nn
+from torch.export import ExportedProgram
+from tqdm import tqdm
+
+from exportkit._debug.compare import Tolerance
+from exportkit._debug.verify.explore import Budget, Exploration, Trial
+from exportkit._debug.verify.footprint import Footprint
+from exportkit._debug.verify.narrow import narrowed, separating
+from exportkit._debug.verify.result import Mismatch, VerifyResult
+from exportkit._debug.verify.runs import Failure, Runs
+from exportkit._errors import UnsupportedError
+from exportkit._inputs.contract import InputContract
+from exportkit._inputs.expressions import render
+from exportkit._inputs.sizes import Sizes, SizeSearch
+
+_QUIET_SECONDS = 1
+
+
+def verify(
+    model: nn.Module,
+    program: ExportedProgram,
+    *,
+    contract: InputContract | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_seconds: float = 30,
+    max_bytes: int = 2**30,
+    max_size: int = 100_000,
+) -> VerifyResult:
+    """Compare a program with its model at the sizes most likely to differ.
+
+    >>> class FirstTwo(torch.nn.Module):
+    ...     def forward(self, x):
+    ...         return x[:2].sum(0) / x[:2].shape[0]
+    >>> model, shapes = FirstTwo(), [{0: torch.export.Dim("n", min=1)}]
+    >>> program = torch.export.export(model, (torch.randn(4, 3),), dynamic_shapes=shapes)
+    >>> result = ek.verify(model, program)
+    >>> [(mismatch.sizes, mismatch.path) for mismatch in result.mismatches]
+    [({'n': 1}, 'output')]
+    >>> print(result.contract.dims["n"])
+    n: at least 2
+
+    It tries the example's sizes, then 0, 1, 2, each bound and a ladder of larger sizes, and
+    bisects between a size that agreed and one that failed. The model, the program and the random
+    generators end as they began.
+
+    Args:
+        model: The eager model, in the mode in which it was exported.
+        program: The program. Integer inputs and masks repeat the values of its example.
+        contract: The sizes to draw from. By default, `InputContract.from_program(program)`.
+        rtol: The relative tolerance for floats. By default it follows each output's dtype.
+        atol: The absolute tolerance. By default, `rtol` times the typical size of the values.
+        max_seconds: No run starts that is expected to end later than this.
+        max_bytes: No run starts whose tensors are estimated to need more, beside the weights.
+        max_size: The largest size to try for a dim that has no upper bound.
+
+    Raises:
+        UnsupportedError: An option is out of range, or no inputs can be made for the program.
+        GraphError: The contract is that of a program with other inputs.
+        InputError: The contract accepts no sizes.
+    """
+    if not isinstance(model, nn.Module):
+        raise UnsupportedError(
+            f"expected an nn.Module, got {type(model).__name__}; call verify(model, program)"
+        )
+    tolerance, budget = Tolerance(rtol, atol), Budget(max_seconds, max_bytes, max_size)
+    contract = InputContract.from_program(program) if contract is None else contract
+    plan = contract._plan
+    runs = Runs(model, program, contract, tolerance)
+    search = SizeSearch(plan)
+    example = search.nearest(runs.calls.example_sizes()) or search.pick({}, lambda: 0, start=1)
+
+    # With `disable=None`, there is a bar on a terminal only.
+    with tqdm(desc="verify", unit=" sizes", disable=None, leave=False, delay=_QUIET_SECONDS) as bar:
+
+        def failure_at(sizes: Sizes) -> Failure | None:
+            bar.set_postfix({dim: str(size) for dim, size in sizes.items()}, refresh=False)
+            bar.update()
+            return runs.failure_at(sizes)
+
+        exploration = Exploration(plan, budget, failure_at, Footprint(program, plan).bytes_at)
+        runs.find_random_outputs(example)
+        exploration.run(example)
+
+    trials = list(exploration.trials.values())
+    mismatches, contract = _conclude(trials, contract)
+    tried = tuple(trial.sizes for trial in trials)
+    return VerifyResult(
+        mismatches, contract, tried, exploration.cut_short, tuple(runs.random_outputs)
+    )
+
+
+def _conclude(
+    trials: list[Trial], contract: InputContract
+) -> tuple[tuple[Mismatch, ...], InputContract]:
+    agreed = [trial.sizes for trial in trials if trial.failure is None]
+    failed = [(trial.sizes, trial.failure) for trial in trials if trial.failure is not None]
+    if not failed:
+        return (), contract
+    failed.sort(key=lambda pair: sum(map(abs, pair[0].values())))
+    tests = separating(agreed, [sizes for sizes, _ in failed], example=trials[0].sizes)
+    mismatches = tuple(
+        Mismatch(sizes, failure.path, failure.error, failure.message, render(test))
+        for (sizes, failure), test in zip(failed, tests, strict=True)
+    )
+    return mismatches, InputContract(narrowed(contract._spec, tests))

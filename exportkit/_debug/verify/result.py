@@ -1,0 +1,105 @@
+"""What `verify` returns."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from exportkit._inputs.contract import InputContract
+from exportkit._inputs.text import MAX_SHOWN, counted, listed
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """Sizes that the contract accepted, at which the program raises or differs from the model.
+
+    Attributes:
+        sizes: The value of each dim, as `InputContract.sample` takes them.
+        path: The output that differs most, such as `output['logits']`, or an input or buffer that
+            is mutated differently. None if a call raised.
+        error: The largest absolute error there. It is infinite where one side alone has a NaN
+            or an infinity, and None if a call raised or the shapes, dtypes or types differ.
+        message: What went wrong, in words.
+        condition: The condition that `VerifyResult.contract` has gained to refuse these sizes.
+    """
+
+    sizes: Mapping[str, int]
+    path: str | None
+    error: float | None
+    message: str
+    condition: str
+
+    def __str__(self) -> str:
+        return f"{_shown(self.sizes)}: {self.message}"
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    """What `verify` tried and what it found. It is true if `ok` is.
+
+    Attributes:
+        mismatches: One for each set of sizes that failed, smallest first.
+        contract: The contract, narrowed to refuse the sizes that failed and accept those that
+            agreed. Of other sizes nothing is known, whether it accepts them or not.
+        tried: The sizes of every run, in order.
+        cut_short: For each dim whose search a budget ended, that budget: `"max_seconds"` or
+            `"max_bytes"`. A limit found for such a dim may lie below the true one.
+        random_outputs: The outputs whose values could not be compared, because the program and
+            the model draw different random numbers from one seed. Shapes and dtypes were.
+    """
+
+    mismatches: tuple[Mismatch, ...]
+    contract: InputContract
+    tried: tuple[Mapping[str, int], ...]
+    cut_short: Mapping[str, str]
+    random_outputs: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether the program agreed with the model at every size that was tried."""
+        return not self.mismatches
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return f"<VerifyResult: {self._headline()}>"
+
+    def __str__(self) -> str:
+        blocks = [[self._headline()], [*self._findings()], [*self._coverage()]]
+        return "\n\n".join("\n".join(lines) for lines in blocks if lines)
+
+    def _headline(self) -> str:
+        tried = f"the {counted(len(self.tried), 'size')} tried"
+        if self.ok:
+            return f"No mismatch at {tried}"
+        return f"Mismatch at {len(self.mismatches)} of {tried}"
+
+    def _findings(self) -> Iterator[str]:
+        groups = defaultdict(list)
+        for mismatch in self.mismatches:
+            groups[mismatch.condition].append(mismatch)
+        for condition, (first, *others) in list(groups.items())[:MAX_SHOWN]:
+            yield f"  at {_shown(first.sizes)}{f' and {len(others)} more' if others else ''}"
+            yield f"    {first.message}"
+            need = "refuses every call" if condition == "False" else f"needs {condition}"
+            yield f"    result.contract {need}"
+        if len(groups) > MAX_SHOWN:
+            yield "  ... and more; .mismatches has them all"
+
+    def _coverage(self) -> Iterator[str]:
+        if self.contract.dims:
+            yield "Tried"
+        for dim in self.contract.dims:
+            sizes = {each[dim] for each in self.tried}
+            site = self.contract._plan.sources[dim][0].site
+            span = f"{len(sizes)} sizes from {min(sizes)} to " if len(sizes) > 1 else "only "
+            end = f"; cut short by {self.cut_short[dim]}" if dim in self.cut_short else ""
+            yield f"  {dim} ({'' if site.size == dim else 'in '}{site}): {span}{max(sizes)}{end}"
+        if self.random_outputs:
+            yield f"Random, so compared by shape and dtype only: {listed(self.random_outputs)}"
+
+
+def _shown(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{dim}={size}" for dim, size in sizes.items()) or "the fixed sizes"
