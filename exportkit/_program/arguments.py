@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dis
-import keyword
 import re
+from collections.abc import Sequence
 
 from torch.export import ExportedProgram
 
 from exportkit._graph.names import Namespace
 from exportkit._graph.values import forget_inputs_
 from exportkit._program.dims import record_dim_names_
+from exportkit._pytree.signatures import is_parameter_name
 from exportkit._torch.guards import guards_of, set_guards_
 from exportkit._torch.pytree import pytree
 
@@ -27,10 +28,21 @@ def argument_names(program: ExportedProgram) -> list[str]:
     return [*positional[:count], *call.in_spec.child(1).context]
 
 
-def repair_arguments_(program: ExportedProgram) -> None:
-    """Rename the arguments that `module()` cannot have, wherever the program mentions them."""
+def is_workable(name: str) -> bool:
+    """Whether `module()` can have an argument of this name, if its graph reads no such global.
+
+    `run_decompositions()` names a placeholder after each argument, in lower case.
+    """
+    return all(is_parameter_name(n) and n not in _UNLIFTED_GLOBALS for n in (name, name.lower()))
+
+
+def repair_arguments_(program: ExportedProgram, wanted: Sequence[str] = ()) -> None:
+    """Rename the arguments that `module()` cannot have, wherever the program mentions them.
+
+    With `wanted`, start from those names instead of the program's own.
+    """
     old = argument_names(program)
-    new = _workable(old, _UNLIFTED_GLOBALS | _globals_read(program))
+    new = _workable(wanted or old, _UNLIFTED_GLOBALS | _globals_read(program))
     if new == old:
         return
     call = program.module_call_graph[0].signature
@@ -51,22 +63,24 @@ def repair_arguments_(program: ExportedProgram) -> None:
 
 def _respelled(guard: str, old: list[str], new: list[str]) -> str:
     # A member of `**kwargs` is spelled with that parameter, which is no argument, in front.
-    outer = rf"(\['(?!(?:{'|'.join(map(re.escape, old))})')\w+'\])?"
-    for before, after in zip(old, new, strict=True):
-        if before != after:
-            guard = re.sub(rf"\bL{outer}\[{re.escape(repr(before))}\]", f"L[{after!r}]", guard)
-    return guard
+    renamed = dict(zip(map(repr, old), new, strict=True))
+    argument = "|".join(map(re.escape, renamed))
+    path = rf"\bL(?:\['\w+'\])??\[({argument})\]"
+    return re.sub(path, lambda match: f"L[{renamed[match[1]]!r}]", guard)
 
 
-def _workable(names: list[str], shadowed: set[str]) -> list[str]:
+def _workable(names: Sequence[str], shadowed: set[str]) -> list[str]:
     """The names, with a substitute for each that is no identifier, is repeated or would shadow."""
     kept = {
         name: index
         for index, name in enumerate(names)
-        if name.isidentifier() and not keyword.iskeyword(name) and name not in shadowed
+        if is_workable(name) and shadowed.isdisjoint({name, name.lower()})
     }
     namespace = Namespace({*kept, *shadowed})
-    return [name if kept.get(name) == i else namespace.claim(name) for i, name in enumerate(names)]
+    return [
+        name if kept.get(name) == index else namespace.claim(name.lower())
+        for index, name in enumerate(names)
+    ]
 
 
 def _globals_read(program: ExportedProgram) -> set[str]:

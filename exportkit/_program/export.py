@@ -12,11 +12,14 @@ import torch
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
 from exportkit._errors import UnsupportedError
+from exportkit._program.arguments import repair_arguments_
 from exportkit._program.dims import record_dim_names_
 from exportkit._program.dynamic_shapes import shapes_by_parameter
 from exportkit._program.examples import independent_copy, refuse_unregistered
 from exportkit._program.flat_call import FlatCall
-from exportkit._pytree.signatures import as_call, bind, names_of_kind
+from exportkit._program.naming import name_placeholders_
+from exportkit._program.parameters import record_positional_names_
+from exportkit._pytree.signatures import as_call, bind
 from exportkit._torch.shapes_spec import is_shapes_spec
 
 
@@ -40,7 +43,8 @@ def export(
         tensor([7., 4.])
 
     The model is traced on copies of the examples, so it does not matter if they are views or
-    share memory. The names of `Dim`s are stored in the program.
+    share memory. The names of `Dim`s and the order of the parameters are stored in the program,
+    and its placeholders are named by `name_placeholders_`.
 
     Args:
         model: The module to export.
@@ -56,13 +60,13 @@ def export(
 
     Raises:
         InputError: The examples do not fit `forward`, or `dynamic_shapes` does not fit them.
-        UnsupportedError: torch cannot make a program that runs from this model and these inputs.
+        UnsupportedError: `model` is no `nn.Module`.
     """
     with prepared(model, args, kwargs, dynamic_shapes) as call:
         program = torch.export.export(
             model, call.args, call.kwargs, dynamic_shapes=call.dynamic_shapes, **torch_options
         )
-    finish_(program)
+    finish_(program, call)
     if isinstance(dynamic_shapes, AdditionalInputs):
         dynamic_shapes.verify(program)
     return program
@@ -70,11 +74,19 @@ def export(
 
 @dataclass(frozen=True)
 class PreparedCall:
-    """What to give torch. `dynamic_shapes` is a full dict by parameter name, if there is one."""
+    """What to give torch, and what `finish_` needs to know of the model.
+
+    Attributes:
+        dynamic_shapes: A full dict by parameter name, if there is one.
+        signature: The model's own signature.
+        names: What the model calls each argument, if they are traced under other names.
+    """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     dynamic_shapes: Any
+    signature: inspect.Signature
+    names: Sequence[str] = ()
 
 
 @contextlib.contextmanager
@@ -95,20 +107,25 @@ def prepared(
     refuse_unregistered(arguments)
     if isinstance(dynamic_shapes, AdditionalInputs | ShapesCollection):
         # These know a tensor by its identity, so they must see the caller's own.
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
+        builder: Any = dynamic_shapes
+        dynamic_shapes = builder.dynamic_shapes(model, args, kwargs)
     args, kwargs = independent_copy((args, kwargs))
     if is_shapes_spec(dynamic_shapes):
-        yield PreparedCall(args, kwargs, dynamic_shapes)
+        yield PreparedCall(args, kwargs, dynamic_shapes, signature)
         return
     shapes = shapes_by_parameter(dynamic_shapes, signature, arguments) if dynamic_shapes else None
-    if arguments.keys().isdisjoint(names_of_kind(signature, inspect.Parameter.VAR_KEYWORD)):
-        yield PreparedCall(args, kwargs, shapes)
-        return
     flat = FlatCall.of(signature, args, kwargs)
+    if not flat.is_needed:
+        yield PreparedCall(args, kwargs, shapes, signature)
+        return
+    shapes = shapes and flat.spread(signature, shapes)
     with flat.presented_by(model):
-        yield PreparedCall(args, flat.rename(kwargs), shapes and flat.spread(signature, shapes))
+        yield PreparedCall(args, flat.rename(kwargs), shapes, signature, flat.wanted)
 
 
-def finish_(program: ExportedProgram) -> None:
+def finish_(program: ExportedProgram, call: PreparedCall) -> None:
     """Complete a program that torch traced from a `prepared` call."""
     record_dim_names_(program)
+    record_positional_names_(program, call.signature)
+    repair_arguments_(program, call.names)
+    name_placeholders_(program)

@@ -1,16 +1,14 @@
 """Tracing a call under a signature that has one plain parameter for each argument.
 
 torch mishandles `**kwargs`: 2.13 takes no `dynamic_shapes` for them, and later versions write
-guards that `module()` cannot evaluate. And `module()` is Python source, in which a keyword such as
-`"class"` cannot be a parameter.
+guards that `module()` cannot evaluate. And it puts each name into Python source, in lower case
+too, which fails for `"a.b"` and for `In`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from inspect import Parameter, Signature
@@ -18,7 +16,11 @@ from typing import Any
 
 import torch
 
-from exportkit._pytree.signatures import POSITIONAL, is_parameter_name, names_of_kind
+from exportkit._graph.names import Namespace
+from exportkit._program.arguments import is_workable
+from exportkit._pytree.signatures import POSITIONAL, names_of_kind
+
+_GRAPH_GLOBALS = {"device", "inf", "nan", "math", "operator"}
 
 
 @dataclass(frozen=True)
@@ -26,21 +28,33 @@ class FlatCall:
     """A name for each argument of one call.
 
     Attributes:
-        positional: The names of the positional arguments.
-        keywords: The model's keyword -> the program's, which differs only if it is no valid name.
+        wanted: What the model calls each argument, the positional ones first.
+        positional: The names that the positional arguments are traced under.
+        keywords: The model's keyword -> the name that it is traced under.
+        is_needed: Whether torch would go wrong with the model's own signature.
     """
 
+    wanted: list[str]
     positional: list[str]
     keywords: dict[str, str]
+    is_needed: bool
 
     @classmethod
     def of(cls, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FlatCall:
         wanted = names_of_kind(signature, *POSITIONAL)[: len(args)]
         for rest in names_of_kind(signature, Parameter.VAR_POSITIONAL):
             wanted += [f"{rest}_{index}" for index in range(len(args) - len(wanted))]
-        taken = {key for key in kwargs if _valid(key) == key}
-        keywords = {key: key if _valid(key) == key else _claim(key, taken) for key in kwargs}
-        return cls([_claim(name, taken) for name in wanted], keywords)
+        wanted += kwargs
+        kept = {name: index for index, name in enumerate(wanted) if _is_traceable(name)}
+        namespace = Namespace(kept)
+        names = [
+            name if kept.get(name) == index else namespace.claim(f"arg_{name}")
+            for index, name in enumerate(wanted)
+        ]
+        declared = names_of_kind(signature, Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+        is_needed = names != wanted or not kwargs.keys() <= set(declared)
+        keywords = dict(zip(kwargs, names[len(args) :], strict=True))
+        return cls(wanted, names[: len(args)], keywords, is_needed)
 
     def rename(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         return {self.keywords.get(key, key): value for key, value in kwargs.items()}
@@ -82,17 +96,5 @@ class FlatCall:
                 vars(model)["forward"] = own
 
 
-def _valid(name: str) -> str:
-    """`name` if it can be a parameter of a method, else one like it that can."""
-    name = unicodedata.normalize("NFKC", name)
-    if not name.isidentifier():
-        name = re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)
-    return name if is_parameter_name(name) and name != "self" else f"{name}_"
-
-
-def _claim(wanted: str, taken: set[str]) -> str:
-    name = _valid(wanted)
-    while name in taken:
-        name += "_"
-    taken.add(name)
-    return name
+def _is_traceable(name: str) -> bool:
+    return is_workable(name) and name.lower() not in _GRAPH_GLOBALS

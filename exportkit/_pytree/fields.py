@@ -26,12 +26,15 @@ class Fields:
         names: Every field, in order.
         static: The fields that are part of the structure whatever they hold.
         class_values: The class attributes that are neither fields nor methods.
+        traced: The instances that `__init__` rebuilt during an export, with their layouts, by id.
+            They must flatten to the same layout, or the program's outputs would change.
     """
 
     def __init__(self, cls: type[Any], static: frozenset[str]) -> None:
         self.cls = cls
         self.static = static
         self.names = tuple(field.name for field in dataclasses.fields(cls))
+        self.traced: dict[int, tuple[object, Layout]] = {}
         self.class_values = tuple(
             name
             for name in dir(cls)
@@ -41,6 +44,11 @@ class Fields:
         )
 
     def flatten(self, instance: object) -> tuple[list[Any], Layout]:
+        if self.traced and not torch.compiler.is_exporting():
+            self.traced.clear()
+        if self.traced and id(instance) in self.traced:
+            _, layout = self.traced[id(instance)]
+            return [getattr(instance, name) for name in layout.children], layout
         self.refuse_overrides(instance)
         present, children, values = [], [], {}
         for name in self.names:
@@ -59,7 +67,10 @@ class Fields:
         for name, value in layout.values.items():
             values[name] = self.constant(name, value)
         if layout.needs_init:
-            return self.cls(**values)
+            instance = self.cls(**values)
+            if torch.compiler.is_exporting():
+                self.traced[id(instance)] = instance, layout
+            return instance
         instance = object.__new__(self.cls)
         for name in layout.fields:
             object.__setattr__(instance, name, values[name])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import keyword
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from inspect import Parameter, Signature
 from typing import Any
@@ -121,7 +122,9 @@ def names_of_kind(signature: Signature, *kinds: object) -> list[str]:
 
 
 def is_parameter_name(name: str) -> bool:
-    return name.isidentifier() and not keyword.iskeyword(name)
+    """Whether source code can declare a parameter that gets exactly this name."""
+    reserved = keyword.iskeyword(name) or name == "__debug__"
+    return name.isidentifier() and not reserved and unicodedata.is_normalized("NFKC", name)
 
 
 def _violations(

@@ -18,7 +18,7 @@ from exportkit._pytree.layout import Layout
 
 _SOURCE = """\
 def flatten(instance):
-    if is_dynamo_compiling():
+    if is_dynamo_compiling() or traced:
         return fields.flatten(instance)
     {refuse_overrides}
     try:
@@ -46,10 +46,10 @@ def unflatten(children, layout):
     return instance
 """
 _SORT = """\
-if type({variable}) in common or not ({variable} is None or isinstance({variable}, STRUCTURAL)):
-        children.append({variable})
+if {variable} is None or (type({variable}) not in common and isinstance({variable}, STRUCTURAL)):
+        values[{name!r}] = {variable}
     else:
-        values[{name!r}] = {variable}"""
+        children.append({variable})"""
 _SORT_STATIC = "values[{name!r}] = fields.constant({name!r}, {variable})"
 _MERGE = "{variable} = values[{name!r}] if {name!r} in values else next(children)"
 _MERGE_STATIC = "{variable} = fields.constant({name!r}, values[{name!r}])"
@@ -71,6 +71,7 @@ def unroll(fields: Fields) -> tuple[Flatten, Unflatten]:
         "new_tuple": tuple.__new__,
         "STRUCTURAL": STRUCTURAL,
         "Tensor": torch.Tensor,
+        "traced": fields.traced,
     }
     source = _source(fields, namespace)
     filename = f"<exportkit: fields of {fields.cls.__qualname__} at {id(fields):#x}>"
@@ -107,7 +108,7 @@ def _stores(cls: type, variables: dict[str, str], namespace: dict[str, Any]) -> 
     direct, stored = [], []
     for name, variable in variables.items():
         descriptor: Any = inspect.getattr_static(cls, name, None)
-        if inspect.isdatadescriptor(descriptor):
+        if hasattr(descriptor, "__set__"):
             namespace[f"set_{variable}"] = descriptor.__set__
             direct.append(f"set_{variable}(instance, {variable})")
         else:

@@ -35,7 +35,7 @@ class NodeFunctions:
 
 def is_node(cls: type) -> bool:
     """Whether torch's Python pytree or its C++ pytree has a registration for this class."""
-    entry = optree.register_pytree_node.get(cls, namespace=_NAMESPACE)  # type: ignore[attr-defined]
+    entry = optree.register_pytree_node.get(cls, namespace=_NAMESPACE)
     return cls in pytree.SUPPORTED_NODES or (entry is not None and entry.namespace == _NAMESPACE)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,11 +11,14 @@ from torch.export import AdditionalInputs, ExportedProgram
 
 from exportkit._debug.draft import guards, untraceable
 from exportkit._debug.draft.corrections import corrections
+from exportkit._debug.draft.replay import disagreement
 from exportkit._debug.draft.restore import restoring
 from exportkit._debug.draft.result import DraftResult, Finding
+from exportkit._debug.draft.stack import definition
 from exportkit._debug.draft.trace import Trace
 from exportkit._errors import UnsupportedError
 from exportkit._program.export import PreparedCall, finish_, prepared
+from exportkit._pytree.signatures import as_call
 from exportkit._torch.declared_dims import declared_axes
 
 
@@ -39,8 +42,9 @@ def draft_export(
         >>> result.program.module()(torch.tensor([1.0, 3.0]))
         tensor([2., 6.])
 
-    The model runs for real while it is traced, on copies of its weights and the examples. A custom
-    op with a missing or wrong fake kernel may be called some more times, on changed inputs.
+    The model runs for real while it is traced, and again to check the program's result. Its state,
+    the examples and the random generators are left as they were. A custom op with a missing or
+    wrong fake kernel may be called some more times, on changed inputs.
 
     Args:
         model: The module to export.
@@ -62,7 +66,10 @@ def draft_export(
         result = _Draft(model, call, torch_options).result()
     if result.program is None:
         return result
-    finish_(result.program)
+    finish_(result.program, call)
+    if difference := disagreement(model, result.program, *as_call(args, kwargs)):
+        wrong = untraceable.of_wrong_result(difference, definition(model))
+        return replace(result, program=None, findings=(*result.findings, wrong))
     if isinstance(dynamic_shapes, AdditionalInputs):
         dynamic_shapes.verify(result.program)
     return result
@@ -83,14 +90,14 @@ class _Draft:
         if last.stop:
             findings.append(last.stop)
         elif last.violation:
-            findings.append(untraceable.of_violation(last.violation, last.locator.definition()))
+            findings.append(untraceable.of_violation(last.violation, definition(self.model)))
         return DraftResult(program=last.program, findings=tuple(findings), dynamic_shapes=shapes)
 
     def _with_corrected_shapes(self, first: Trace) -> tuple[Trace, Any, list[Finding]]:
         """Trace again with dims that the code accepts, which proves that the fix works."""
-        call, definition = self.call, first.locator.definition()
+        call, head = self.call, definition(self.model)
         axes = declared_axes(self.model, call.args, call.kwargs, call.dynamic_shapes, first.env)
-        narrowings, forms = guards.narrow(axes, first.guards, definition)
+        narrowings, forms = guards.narrow(axes, first.guards, head)
         if not axes or not (narrowings or first.violation):
             return first, call.dynamic_shapes, []
         last = first
@@ -99,7 +106,7 @@ class _Draft:
                 last = self._trace(correction.dynamic_shapes)
             if last.stop or last.program:
                 break
-        narrowings = narrowings or [guards.Narrowing(definition, str(first.violation))]
+        narrowings = narrowings or [guards.Narrowing(head, str(first.violation))]
         return last, correction.dynamic_shapes, guards.findings(narrowings, correction.source)
 
     def _trace(self, dynamic_shapes: Any) -> Trace:

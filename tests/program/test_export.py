@@ -1,0 +1,192 @@
+import copy
+import math
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from torch.export import Dim
+
+import exportkit as ek
+from exportkit._program.dims import dim_names
+from tests.support import models
+from tests.support.programs import assert_same, assert_sound, module_of, reloaded
+
+both_tracers = pytest.mark.parametrize("strict", [False, True])
+
+
+@both_tracers
+def test_one_example_for_two_arguments(strict):
+    x = torch.ones(1)
+    model = module_of(lambda self, gain, losses: gain - losses[0] - self.kept, kept=x)
+    program = ek.export(model, (x, [x]), strict=strict)
+    assert type(program) is torch.export.ExportedProgram
+    assert_sound(program)
+    assert program.module()(torch.tensor([9.0]), [torch.tensor([2.0])]) == 6
+
+
+def test_t5_with_one_example_for_its_encoder_and_decoder():
+    case = models.build("t5", layers=1)
+    ids, other = torch.randint(models.VOCABULARY, (2, 2, 7))
+    inputs = {"input_ids": ids, "decoder_input_ids": ids, "use_cache": False}
+    program = ek.export(case.model, kwargs=inputs)
+    assert_sound(program)
+    inputs["decoder_input_ids"] = other
+    assert_same(program.module()(**inputs), case.model(**inputs))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[:, :7], lambda x: x[1:, ::2], lambda x: x.t(), lambda x: x[0].expand(3, -1)],
+    ids=["sliced", "strided", "transposed", "expanded"],
+)
+def test_an_example_that_is_a_view(view):
+    model = module_of(lambda self, ids: ids.t().contiguous().view(-1) + ids.reshape(-1))
+    shapes = [(Dim.DYNAMIC, Dim.DYNAMIC)]
+    program = ek.export(model, (view(torch.randn(4, 10)),), dynamic_shapes=shapes)
+    assert_sound(program)
+    ordinary = torch.randn(5, 12)
+    assert_same(program.module()(ordinary), model(ordinary))
+
+
+def test_the_examples_are_left_alone():
+    x = torch.zeros(4)
+    examples = {"xs": [x, x]}
+    shapes = {"xs": [{0: Dim.AUTO}, None]}
+    model = module_of(lambda self, xs: xs.pop().add_(1).sum() + xs[0])
+    program = ek.export(model, kwargs=examples, dynamic_shapes=shapes)
+    assert_sound(program)
+    program.module()(**program.example_inputs[1])
+    assert [id(item) for item in examples["xs"]] == [id(x)] * 2
+    assert (x.tolist(), vars(x)) == ([0] * 4, {})
+    assert shapes == {"xs": [{0: Dim.AUTO}, None]}
+
+
+def test_channels_last_and_requires_grad_are_kept():
+    image = torch.randn(2, 3, 4, 4).to(memory_format=torch.channels_last).requires_grad_()
+    program = ek.export(torch.nn.ReLU(), (image,))
+    assert_sound(program)
+    (kept,), _ = program.example_inputs
+    assert (kept.stride(), kept.requires_grad) == (image.stride(), True)
+
+
+@both_tracers
+def test_dim_names_survive_saving_and_decomposition(strict):
+    seq = Dim("seq", max=64)
+    shapes = {"x": {0: Dim("batch"), 1: seq}, "y": {0: 2 * seq}}
+    model = module_of(lambda self, x, y: x + y.sum())
+    examples = (torch.ones(2, 3), torch.ones(6))
+    program = ek.export(model, examples, dynamic_shapes=shapes, strict=strict)
+    assert_sound(program)
+    loaded, decomposed = reloaded(program), program.run_decompositions()
+    for variant in (program, loaded, decomposed, reloaded(decomposed)):
+        sizes = variant.graph.find_nodes(op="placeholder")[0].meta["val"].shape
+        assert [dim_names(variant)[str(size)] for size in sizes] == ["batch", "seq"]
+
+
+def test_a_contract_names_the_dims_of_a_loaded_and_decomposed_program():
+    shapes = [{0: Dim("seq", max=9)}]
+    program = reloaded(ek.export(torch.nn.ReLU(), (torch.ones(3),), dynamic_shapes=shapes))
+    assert_sound(program)
+    assert list(ek.InputContract.from_program(program.run_decompositions()).dims) == ["seq"]
+
+
+def guarded(first, *others):
+    """Makes a guard on `first`, and code that reads the globals `device` and `inf`."""
+    scale = torch.ones(1, device="cpu").clamp(max=math.inf) * (2 if first.shape[0] != 5 else 3)
+    return sum((index * other for index, other in enumerate(others, 2)), first * scale)
+
+
+@both_tracers
+def test_parameters_that_are_keywords_in_lower_case(strict):
+    model = module_of(lambda self, In, Self, *, Class: guarded(In, Self, Class))
+    x, shapes = torch.ones(1), {"In": {0: Dim.DYNAMIC}}
+    program = ek.export(
+        model, (torch.ones(3), x), {"Class": x}, dynamic_shapes=shapes, strict=strict
+    )
+    assert_sound(program)
+    assert str(ek.forward_signature(program)) == "(in_1, self_1, *, class_1)"
+    assert program.graph_signature.user_inputs == ("in_1", "self_1", "class_1")
+    assert program.module()(torch.ones(4), x, class_1=x).tolist() == [7] * 4
+    with pytest.raises(AssertionError, match=r"in_1.size\(\)\[0\] != 5"):
+        program.module()(torch.ones(5), x, class_1=x)
+
+
+def test_keywords_that_are_no_parameter_names():
+    model = module_of(lambda self, **inputs: guarded(inputs["class"], inputs["0"], inputs["a.b"]))
+    inputs = {key: torch.randn(3) for key in ("class", "0", "a.b")}
+    program = ek.export(model, kwargs=inputs)
+    assert_sound(program)
+    renamed = dict(zip(("class_1", "_0", "a_b"), inputs.values(), strict=True))
+    assert_same(program.module()(**renamed), model(**inputs))
+
+
+AWKWARD = st.sampled_from(
+    [
+        *("In", "in", "in_", "in_1", "Self", "self_", "0", "_0", "a.b", "a_b", "", "é", "ﬁ", "fi"),
+        *("__x", "it's", "torch", "Torch", "device", "Device", "inf", "Inf", "pytree", "input"),
+        *("rest_0", "x", "mul", "L", "args", "None", "fx_pytree", "__debug__"),
+    ]
+)
+
+
+@settings(max_examples=4, phases=[Phase.generate])
+@given(st.lists(AWKWARD, min_size=1, max_size=4, unique=True))
+def test_any_keywords_give_a_sound_program(keys):
+    def forward(self, x, /, *rest, **inputs):
+        return guarded(*(inputs[key] for key in keys), x, *rest)
+
+    model, args = module_of(forward), (torch.randn(1), torch.randn(1))
+    inputs = {key: torch.randn(1) for key in keys} | {keys[0]: torch.randn(3)}
+    program = ek.export(model, args, inputs, dynamic_shapes={"inputs": {keys[0]: [Dim.DYNAMIC]}})
+    assert_sound(program)
+    renamed = dict(zip(program.example_inputs[1], inputs.values(), strict=True))
+    assert_same(program.module()(*args, **renamed), model(*args, **inputs))
+    with pytest.raises(AssertionError, match="!= 5"):
+        program.module()(*args, **renamed | {next(iter(renamed)): torch.ones(5)})
+
+
+def test_an_argument_named_like_a_builtin_survives_a_deep_copy():
+    assert_sound(copy.deepcopy(ek.export(torch.nn.Linear(2, 2), (torch.ones(2),))))
+
+
+@both_tracers
+def test_guards_on_keyword_arguments(strict):
+    model = module_of(lambda self, **inputs: inputs["x"] * (2 if inputs["x"].shape[0] != 5 else 0))
+    shapes = {"x": {0: Dim.DYNAMIC}}
+    program = ek.export(model, kwargs={"x": torch.ones(3)}, dynamic_shapes=shapes, strict=strict)
+    assert_sound(program)
+    assert program.module()(x=torch.ones(4)).tolist() == [2] * 4
+    with pytest.raises(AssertionError, match="Guard failed"):
+        program.module()(x=torch.ones(5))
+
+
+def test_the_model_is_as_it_was_after_a_failure():
+    model = module_of(lambda self, **inputs: inputs["absent"])
+    before = dict(vars(model))
+    with pytest.raises(KeyError):
+        ek.export(model, kwargs={"x": torch.ones(1)})
+    assert vars(model) == before
+
+
+def test_a_forward_that_is_set_on_the_instance_is_kept():
+    model = torch.nn.Module()
+    model.forward = forward = lambda **inputs: inputs["x"] + 1
+    assert_sound(ek.export(model, kwargs={"x": torch.ones(1)}))
+    assert model.forward is forward
+
+
+def test_mistakes_are_named():
+    @dataclass
+    class Forgotten:
+        x: int
+
+    with pytest.raises(ek.InputError, match=r"input\[0\] is a Forgotten, .*register_dataclass"):
+        ek.export(torch.nn.ReLU(), ([Forgotten(1)],))
+    with pytest.raises(ek.InputError, match="input: missing argument"):
+        ek.export(torch.nn.ReLU())
+    with pytest.raises(ek.InputError, match=r"write \(x,\)"):
+        ek.export(torch.nn.ReLU(), torch.ones(1))
+    with pytest.raises(ek.UnsupportedError, match=r"takes an nn\.Module"):
+        ek.export(torch.relu, (torch.ones(1),))
