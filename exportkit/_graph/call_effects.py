@@ -77,7 +77,9 @@ _RETURNS_FIRST_ARGUMENT = {
     *("type_as", "chalf", "conj_physical", "data", "dequantize", "lift", "to_dense", "_to_cpu"),
     *("_add_batch_dim", "_remove_batch_dim", "_saturate_weight_to_fp16"),
 }
-_RETURNS_ANY_ARGUMENT = {"set_", "set_data", "_pack_padded_sequence", "_pad_packed_sequence"}
+_RETURNS_ANY_ARGUMENT = {
+    *("set_", "set_data", "histogramdd", "_pack_padded_sequence", "_pad_packed_sequence"),
+}
 
 # ATen ops that update running statistics without saying so, and the flag that turns that on.
 _UPDATES_STATISTICS = {

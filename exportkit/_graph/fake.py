@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -15,7 +15,6 @@ from exportkit._graph.walk import all_nodes
 from exportkit._torch.fake import FakeTensorMode, fake_mode_of, mode_for
 from exportkit._torch.pytree import pytree
 
-_Owner = TypeVar("_Owner")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -37,14 +36,10 @@ def detect_fake_mode(source: GraphModule | ExportedProgram) -> FakeTensorMode | 
         no tensor to name a mode, so it gets one that shares their shape environment.
 
     Raises:
-        GraphError: Two nodes belong to different modes.
+        GraphError: Two nodes belong to different modes or shape environments.
     """
-    module = graph_module_of(source)
-    mode = _only_owner(module, fake_mode_of, "fake modes")
-    if mode is not None:
-        return mode
-    shape_env = detect_shape_env(module)
-    return None if shape_env is None else mode_for(shape_env)
+    mode, shape_env = _detect(graph_module_of(source))
+    return mode_for(shape_env) if mode is None and shape_env is not None else mode
 
 
 def detect_shape_env(source: GraphModule | ExportedProgram) -> ShapeEnv | None:
@@ -68,9 +63,7 @@ def detect_shape_env(source: GraphModule | ExportedProgram) -> ShapeEnv | None:
     Raises:
         GraphError: Two nodes belong to different environments or modes.
     """
-    module = graph_module_of(source)
-    _only_owner(module, fake_mode_of, "fake modes")
-    return _only_owner(module, _shape_env_of, "shape environments")
+    return _detect(graph_module_of(source))[1]
 
 
 def graph_module_of(source: GraphModule | ExportedProgram) -> GraphModule:
@@ -83,27 +76,28 @@ def graph_module_of(source: GraphModule | ExportedProgram) -> GraphModule:
     return module
 
 
-def _shape_env_of(value: object) -> ShapeEnv | None:
-    owner = value.node if isinstance(value, _SYMBOLIC) else fake_mode_of(value)
-    return getattr(owner, "shape_env", None)
-
-
-def _only_owner(
-    module: GraphModule, owner_of: Callable[[Any], _Owner | None], what: str
-) -> _Owner | None:
-    found: tuple[_Owner, Node] | None = None
+def _detect(module: GraphModule) -> tuple[FakeTensorMode | None, ShapeEnv | None]:
+    modes: dict[Any, Node] = {}
+    shape_envs: dict[Any, Node] = {}
     for node, value in _values(module):
-        owner = owner_of(value)
-        if owner is None:
-            continue
-        found = found or (owner, node)
-        if owner is not found[0]:
-            raise GraphError(
-                f"nodes {_describe(found[1], module)} and {_describe(node, module)} hold values of "
-                f"different {what}. Make the values of new nodes under the mode that "
-                "detect_fake_mode gives before the edit."
-            )
-    return found[0] if found else None
+        mode = fake_mode_of(value)
+        owner = value.node if isinstance(value, _SYMBOLIC) else mode
+        modes.setdefault(mode, node)
+        shape_envs.setdefault(getattr(owner, "shape_env", None), node)
+    return _only(modes, "fake modes", module), _only(shape_envs, "shape environments", module)
+
+
+def _only(owners: dict[Any, Node], what: str, root: GraphModule) -> Any:
+    """The one owner, given the first node that has each."""
+    owners.pop(None, None)
+    if len(owners) > 1:
+        first, second, *_ = owners.values()
+        raise GraphError(
+            f"nodes {_describe(first, root)} and {_describe(second, root)} hold values of "
+            f"different {what}. Make the values of new nodes under the mode that "
+            "detect_fake_mode gives before the edit."
+        )
+    return next(iter(owners), None)
 
 
 def _values(module: GraphModule) -> Iterator[tuple[Node, Any]]:

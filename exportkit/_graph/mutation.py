@@ -21,6 +21,8 @@ class _Call:
     args: tuple[Any, ...]
     modules: dict[Node, GraphModule]
     placeholders: dict[Node, list[Node]]
+    carried: set[Any]
+    separate_results: bool
 
 
 class MutationFinder:
@@ -50,34 +52,43 @@ class MutationFinder:
         return found
 
     def _aliases_made_by(self, user: Node, node: Node) -> set[Node] | None:
-        placeholders = self._placeholders_fed(user, node)
-        if not placeholders:
-            effects = effects_of(user)
-            if node in effects.mutates:
-                return None
-            return {user, *effects.mutates} if node in effects.aliases else set()
-        results: set[Node] = set()
-        for placeholder in placeholders:
-            inner = self._aliases(placeholder)
-            if inner is None:
-                return None
-            results.update(_results_among(user, inner, placeholder))
-        return results
+        # A body may take every weight, so only this operand's path through it is read.
+        if (call := self._call(user, node)) is not None:
+            returned = {}
+            for placeholder in call.placeholders[node]:
+                inner = self._aliases(placeholder)
+                if inner is None:
+                    return None
+                if any(use.op == "output" for alias in inner for use in alias.users):
+                    returned[placeholder] = inner
+            if call.separate_results:
+                return {r for p, inner in returned.items() for r in _results_among(user, inner, p)}
+            if not returned and node not in call.carried:
+                return set()
+        effects = effects_of(user)
+        if node in effects.mutates:
+            return None
+        return {user, *effects.mutates} if node in effects.aliases else set()
 
-    def _placeholders_fed(self, user: Node, node: Node) -> list[Node]:
-        """The placeholders that are `node` inside the bodies of `user`, if it simply calls them."""
+    def _call(self, user: Node, node: Node) -> _Call | None:
+        """How `user` feeds its bodies, if it is a higher-order call of a known convention."""
         call = self._calls.get(user)
         if call is None or not _is_current(call, user, node):
-            bodies = bodies_of(user)
-            if user.op != "call_function" or not has_separate_results(user, bodies):
-                return []
+            bodies = bodies_of(user) if user.op == "call_function" else ()
+            if not bodies or any(body.operands is None for body in bodies):
+                return None
             placeholders = defaultdict(list)
             for body in bodies:
                 for placeholder, operand in body.feeds.items():
                     placeholders[operand].append(placeholder)
-            modules = {n: attribute_of(n) for n in user.all_input_nodes if n.op == "get_attr"}
-            call = self._calls[user] = _Call(user.args, modules, placeholders)
-        return call.placeholders[node]
+            call = self._calls[user] = _Call(
+                user.args,
+                {n: attribute_of(n) for n in user.all_input_nodes if n.op == "get_attr"},
+                placeholders,
+                {operand for body in bodies for operand in (body.operands or ())[: body.carried]},
+                has_separate_results(user, bodies),
+            )
+        return call
 
 
 def _is_current(call: _Call, user: Node, node: Node) -> bool:
@@ -91,11 +102,10 @@ def _is_current(call: _Call, user: Node, node: Node) -> bool:
 
 def _results_among(call: Node, aliases: set[Node], placeholder: Node) -> Iterator[Node]:
     """The nodes that take those results of `call` which are `aliases` in one of its bodies."""
-    if any(user.op == "output" for alias in aliases for user in alias.users):
-        results = outputs(placeholder.graph)
-        for user in call.users:
-            index = user.args[1] if user.target is operator.getitem else None
-            if not isinstance(index, int):
-                yield call
-            elif results[index] in aliases:
-                yield user
+    results = outputs(placeholder.graph)
+    for user in call.users:
+        index = user.args[1] if user.target is operator.getitem else None
+        if not isinstance(index, int):
+            yield call
+        elif results[index] in aliases:
+            yield user

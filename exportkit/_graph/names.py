@@ -41,7 +41,7 @@ class Namespace:
         name = base = identifier(wanted)
         while name in self._taken or _is_shadowing(name):
             self._counts[base] = self._counts.get(base, 0) + 1
-            name = f"{base}_{self._counts[base]}"
+            name = identifier(f"{base}_{self._counts[base]}")
         self._taken.add(name)
         return name
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
@@ -15,7 +14,11 @@ from exportkit._errors import GraphError
 from exportkit._graph.copy import copy_meta
 from exportkit._graph.fake import graph_module_of
 from exportkit._graph.walk import attribute_of, placeholders
+from exportkit._program.naming import PREFIXES
 from exportkit._program.state import state_specs
+from exportkit._torch.objects import object_class
+from exportkit._torch.shape_envs import mend_loaded_
+from exportkit._torch.storage import view_key
 
 Metadata = Mapping[str, Mapping[str, Any]]
 
@@ -94,6 +97,7 @@ def restore_metadata_(program: GraphModule | ExportedProgram, metadata: Metadata
     transient = {name for name, meta in metadata.items() if meta.get(_PERSISTENT) is False}
     if isinstance(program, ExportedProgram):
         _unsave_lifted_(program, transient)
+        mend_loaded_(program.graph_module)
     else:
         _unsave_owned_(program, transient)
 
@@ -110,16 +114,27 @@ def _state_nodes(source: GraphModule | ExportedProgram) -> list[tuple[str, Node]
     if isinstance(source, ExportedProgram):
         return [(str(spec.target), node) for node, spec in state_specs(source).items()]
     graph = graph_module_of(source).graph
-    if any(isinstance(node.meta.get("val"), nn.Parameter) for node in placeholders(graph)):
+    nodes = [
+        (node.target, node)
+        for node in graph.find_nodes(op="get_attr")
+        if _is_state(attribute_of(node, source))
+    ]
+    owns_nothing = not nodes and not source.state_dict()
+    if owns_nothing and any(map(_is_lifted_state, placeholders(graph))):
         raise GraphError(
             "this graph takes its weights as inputs, so it does not know their names. Pass the "
             "program itself, not its graph_module."
         )
-    return [
-        (node.target, node)
-        for node in graph.find_nodes(op="get_attr")
-        if isinstance(attribute_of(node, source), torch.Tensor | torch.ScriptObject)
-    ]
+    return nodes
+
+
+def _is_state(value: object) -> bool:
+    return isinstance(value, torch.Tensor) or object_class(value) is not None
+
+
+def _is_lifted_state(node: Node) -> bool:
+    # Only the name tells, because a loaded program's fake parameters are plain tensors.
+    return "val" in node.meta and node.name.startswith(tuple(PREFIXES.values()))
 
 
 def _weights_of_calls(module: GraphModule) -> Iterator[tuple[str, Node]]:
@@ -143,11 +158,11 @@ def _ties_without_nodes(
     if not isinstance(program, ExportedProgram):
         return {}
     values = {**program.constants, **program.state_dict}
-    absent: dict[int, list[str]] = {}
+    absent: dict[Hashable, list[str]] = {}
     for name, value in values.items():
         if name not in present:
-            absent.setdefault(id(value), []).append(name)
-    return {name: absent.get(id(value), []) for name, value in values.items()}
+            absent.setdefault(view_key(value), []).append(name)
+    return {name: absent.get(view_key(value), []) for name, value in values.items()}
 
 
 def _unsave_lifted_(program: ExportedProgram, names: set[str]) -> None:

@@ -21,8 +21,9 @@ from exportkit._errors import GraphError
 from exportkit._graph.names import identifier, is_usable, rename_placeholders_
 from exportkit._graph.walk import placeholders
 from exportkit._program.arguments import argument_names, repair_arguments_
-from exportkit._program.state import input_specs
+from exportkit._program.state_index import input_specs
 from exportkit._torch.pytree import pytree
+from exportkit._torch.shape_envs import mend_loaded_
 
 PREFIXES = {
     InputKind.PARAMETER: "p_",
@@ -66,6 +67,7 @@ def name_placeholders_(program: ExportedProgram, names: Mapping[str, str] | None
     for call in calls:
         call.inputs = [_follow(argument, renamed) for argument in call.inputs]
         call.outputs = [_follow(argument, renamed) for argument in call.outputs]
+    mend_loaded_(program.graph_module)
     repair_arguments_(program)
 
 

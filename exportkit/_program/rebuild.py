@@ -32,6 +32,7 @@ from exportkit._program.signature import sync_signature_
 from exportkit._torch.guards import guards_of, set_guards_
 from exportkit._torch.program_parts import with_parts
 from exportkit._torch.pytree import pytree
+from exportkit._torch.shape_envs import mend_loaded_
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -89,6 +90,7 @@ def copy_program(program: ExportedProgram) -> ExportedProgram:
     )
     set_guards_(result, guards_of(program))
     record_dim_names_(result)
+    mend_loaded_(result.graph_module)
     return result
 
 

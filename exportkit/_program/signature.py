@@ -30,6 +30,7 @@ from exportkit._errors import GraphError
 from exportkit._graph.values import symbolic_values, values_filled_in
 from exportkit._graph.walk import graph_modules, outputs, placeholders
 from exportkit._torch.program_parts import SpecViolationError, with_parts
+from exportkit._torch.shape_envs import mend_loaded_
 
 _ARGUMENTS: dict[type, Any] = {
     torch.Tensor: TensorArgument,
@@ -86,6 +87,7 @@ def sync_signature_(program: ExportedProgram) -> None:
         if node.target != node.name:
             node.target = node.name
     _refresh_(program.graph_module)
+    mend_loaded_(program.graph_module)
 
 
 def forget_value_(program: ExportedProgram, name: str | None) -> None:

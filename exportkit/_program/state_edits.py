@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import difflib
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
+from torch.export.graph_signature import CustomObjArgument, InputKind, InputSpec, TensorArgument
 from torch.fx import Node
 
 from exportkit._errors import GraphError
@@ -31,12 +31,13 @@ from exportkit._program.state import (
     input_specs,
     memory_of,
     state_specs,
-    value_of,
 )
+from exportkit._program.state_index import forget_index_
 from exportkit._program.state_names import StateNames
 from exportkit._torch.fake import FakeTensorMode, fake_like, unset_fake_temporarily
-from exportkit._torch.objects import object_argument
-from exportkit._torch.storage import storage_key
+from exportkit._torch.objects import is_traceable, object_class
+from exportkit._torch.shape_envs import mend_loaded_
+from exportkit._torch.storage import storage_key, view_key
 
 __all__ = ["NewState", "StateNames", "add_states_", "remove_states_", "set_states_"]
 
@@ -155,24 +156,23 @@ def add_states_(program: ExportedProgram, states: Sequence[NewState]) -> list[No
         node.target = node.name
         specs[node] = _hold_(program, node, state, fakes[index])
     program.graph_signature.input_specs[:] = [specs[node] for node in sorted(specs)]
+    _finish_(program)
     return [added[index] for index in range(len(states))]
 
 
 def set_states_(program: ExportedProgram, values: Mapping[str, Any]) -> None:
     """Replace all of these or none."""
-    specs = state_specs(program)
-    nodes = {str(spec.target): node for node, spec in specs.items()}
-    held = {**program.constants, **program.state_dict}
+    nodes = {spec.target: node for node, spec in state_specs(program).items()}
+    held = _held(program, values)
     sharing = defaultdict(list)
     for name, value in held.items():
         sharing[storage_key(value)].append(name)
     updates = {}
     for name, value in values.items():
-        old = value_of(program, specs[_node_named(name, nodes)])
-        new = _replacement(name, old, value)
-        neighbours = sharing[storage_key(old)]
-        tied = [other for other in neighbours if _window(held[other]) == _window(old)]
-        if tied != neighbours and memory_of(program).is_written(nodes[name]):
+        new = _replacement(name, held[name], value)
+        neighbours = sharing[storage_key(held[name])]
+        tied = [other for other in neighbours if view_key(held[other]) == view_key(held[name])]
+        if tied != neighbours and name in nodes and memory_of(program).is_written(nodes[name]):
             raise GraphError(
                 f"{neighbours} are views of one tensor that the program mutates, and replacing "
                 f"{name!r} would part them. Copy into its value in place instead."
@@ -180,21 +180,23 @@ def set_states_(program: ExportedProgram, values: Mapping[str, Any]) -> None:
         updates.update(_as_each_holds(new, {other: held[other] for other in tied}))
     for name, value in updates.items():
         (program.state_dict if name in program.state_dict else program.constants)[name] = value
+    _finish_(program)
 
 
 def remove_states_(program: ExportedProgram, names: Iterable[str]) -> None:
     """Remove all of these or none."""
-    specs = input_specs(program)
-    nodes = {str(spec.target): node for node, spec in specs.items() if spec.kind in KINDS}
-    doomed = {name: _node_named(name, nodes) for name in names}
+    specs, names = input_specs(program), set(names)
+    _held(program, names)
+    doomed = {spec.target: node for node, spec in specs.items() if spec.target in names}
     updated = {s.target for s in program.graph_signature.output_specs if "USER" not in s.kind.name}
     for name, node in doomed.items():
         if node.users or name in updated:
             users = ", ".join(user.name for user in node.users) or "an output that updates it"
             raise GraphError(f"{name!r} is still used by {users}. Replace those uses first.")
-    for name, node in doomed.items():
+    for node in doomed.values():
         del specs[node]
         program.graph.erase_node(node)
+    for name in names:
         forget_value_(program, name)
     program.graph_signature.input_specs[:] = specs.values()
     gone = {node.name for node in doomed.values()}
@@ -202,6 +204,12 @@ def remove_states_(program: ExportedProgram, names: Iterable[str]) -> None:
         call = entry.signature
         if call and any(argument.name in gone for argument in (*call.inputs, *call.outputs)):
             entry.signature = None
+    _finish_(program)
+
+
+def _finish_(program: ExportedProgram) -> None:
+    forget_index_(program)
+    mend_loaded_(program.graph_module)
 
 
 def _kind(state: NewState) -> InputKind:
@@ -214,10 +222,16 @@ def _checked(state: NewState) -> NewState:
         raise GraphError(f"kind must be one of {list(_INPUT_KINDS)}, not {state.kind!r}")
     if not state.persistent and state.kind != "buffer":
         raise GraphError(f"persistent=False needs kind='buffer', not {state.kind!r}")
-    if not isinstance(state.value, torch.ScriptObject if state.kind == "object" else torch.Tensor):
-        wanted = "a torch.ScriptObject" if state.kind == "object" else "a tensor"
+    subject, found = f"{state.kind} {state.name!r}", describe(state.value)
+    if state.kind != "object":
+        if not isinstance(state.value, torch.Tensor):
+            raise GraphError(f"{subject} must be a tensor, not {found}")
+    elif object_class(state.value) is None:
+        raise GraphError(f"{subject} must be of a class registered with torch, not {found}")
+    elif not is_traceable(state.value):
         raise GraphError(
-            f"{state.kind} {state.name!r} must be {wanted}, not {describe(state.value)}"
+            f"torch cannot trace {subject}. Give {object_class(state.value)} an __obj_flatten__ "
+            "method, and register a fake class for it."
         )
     return replace(state, value=_as_held(state.value, parameter=state.kind == "parameter"))
 
@@ -243,7 +257,9 @@ def _as_each_holds(new: Any, olds: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fake(value: Any, mode: FakeTensorMode) -> Any:
-    return fake_like(value, mode) if isinstance(value, torch.Tensor) else object_argument(value)
+    if isinstance(value, torch.Tensor):
+        return fake_like(value, mode)
+    return CustomObjArgument("", str(object_class(value)))
 
 
 def _anchors(program: ExportedProgram, specs: dict[Node, InputSpec]) -> dict[InputKind, Node]:
@@ -269,26 +285,20 @@ def _hold_(program: ExportedProgram, node: Node, state: NewState, fake: Any) -> 
     return InputSpec(_kind(state), TensorArgument(node.name), state.name, persistent)
 
 
-def _node_named(name: str, nodes: dict[str, Node]) -> Node:
-    if name not in nodes:
-        nearest = difflib.get_close_matches(str(name), nodes)
-        hint = f"Did you mean {' or '.join(map(repr, nearest))}?" if nearest else "See named_state."
-        raise GraphError(f"the program has no state named {name!r}. {hint}")
-    return nodes[name]
-
-
-def _window(value: Any) -> Hashable:
-    """Which part of its storage a value shows, and how."""
-    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
-        return None
-    return value.dtype, value.shape, value.stride(), value.storage_offset()
+def _held(program: ExportedProgram, needed: Iterable[str]) -> dict[str, Any]:
+    """Every value by name, even one that has no placeholder, as after a strict export."""
+    held = {**program.constants, **program.state_dict}
+    for name in needed:
+        if name not in held:
+            nearest = " or ".join(map(repr, difflib.get_close_matches(str(name), held)))
+            hint = f"Did you mean {nearest}?" if nearest else "See named_state."
+            raise GraphError(f"the program has no state named {name!r}. {hint}")
+    return held
 
 
 def _summary(value: Any) -> str:
-    if isinstance(value, torch.ScriptObject):
-        return object_argument(value).class_fqn
     if not isinstance(value, torch.Tensor):
-        return describe(value)
+        return object_class(value) or describe(value)
     layout = "" if value.layout is torch.strided else f" ({value.layout})"
     return f"{describe(value)} on {value.device}{layout}"
 
@@ -300,13 +310,13 @@ def _replacement(name: str, old: Any, new: Any) -> Any:
             f"{name!r} is {_summary(old)}, but the new value is {_summary(new)}. To change that, "
             "add it under another name with add_state_, and rewrite the nodes that use it."
         )
-    if _window(old) is None or new.stride() == old.stride():
+    strided = isinstance(old, torch.Tensor) and old.layout is torch.strided
+    if not strided or new.stride() == old.stride():
         return new
+    if any(step == 0 and size > 1 for size, step in zip(old.shape, old.stride(), strict=True)):
+        raise GraphError(
+            f"{name!r} is an expanded tensor with strides {old.stride()}, which the graph may "
+            "rely on. Give a value that is expanded in the same way."
+        )
     with unset_fake_temporarily(), torch.no_grad():
-        laid_out = old.new_empty_strided(old.shape, old.stride())
-        if any(step == 0 and size > 1 for size, step in zip(old.shape, old.stride(), strict=True)):
-            raise GraphError(
-                f"{name!r} is an expanded tensor with strides {old.stride()}, which the graph may "
-                "rely on. Give a value that is expanded in the same way."
-            )
-        return laid_out.copy_(new)
+        return old.new_empty_strided(old.shape, old.stride()).copy_(new)

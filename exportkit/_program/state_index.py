@@ -1,18 +1,22 @@
 """Finding a placeholder's spec and ties in constant time, in a program that others may edit.
 
 The index holds only hints. Each lookup checks the hints that it relies on against the program, and
-builds the index again if one is wrong.
+builds the index again if one is wrong. Whether state is mutated is read afresh from its uses.
+
+A "no" cannot be checked from one entry, so it also takes a quick pass over the outputs and over the
+state that is mutated. That does not grow with the number of weights.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
+from operator import is_
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
 from torch.fx import Node
 
 from exportkit._errors import GraphError
@@ -45,10 +49,16 @@ def value_of(program: ExportedProgram, spec: InputSpec) -> Any:
 def look_up(program: ExportedProgram, node: Node) -> tuple[InputSpec, bool]:
     """A placeholder's spec, and whether it is state that the program may mutate."""
     index = _INDEXES.get(program)
-    if index is None or not index.is_current(program, node):
+    mutated = None if index is None else index.is_mutated(program, node)
+    if index is None or mutated is None:
         index = _INDEXES[program] = _Index(program)
-    position = index.entries[node].position
-    return program.graph_signature.input_specs[position], index.is_mutated(program, node)
+        mutated = index.entries[node].storage in index.mutated
+    return program.graph_signature.input_specs[index.entries[node].position], mutated
+
+
+def forget_index_(program: ExportedProgram) -> None:
+    """Drop the hints, after an edit that may have tied or untied names."""
+    _INDEXES.pop(program, None)
 
 
 def look_up_all(program: ExportedProgram) -> list[tuple[Node, InputSpec, bool]]:
@@ -77,31 +87,49 @@ class _Index:
             if entry.storage is not None:
                 self._ties[entry.storage].append(entry)
         self._finder = MutationFinder()
-        updated = _updated(program)
-        self.mutated = {key for key, ties in self._ties.items() if self._any_mutated(ties, updated)}
+        self._updates = {
+            spec.target: position
+            for position, spec in enumerate(program.graph_signature.output_specs)
+            if spec.kind in STATE_MUTATIONS
+        }
+        self.mutated = {key for key, ties in self._ties.items() if self._is_written(program, ties)}
         # Tying mutated state to a weight changes the answer for that weight, though nothing of
-        # its own has changed. So every lookup checks that the mutated values are the same ones.
-        self._watched = [str(entry.target) for key in self.mutated for entry in self._ties[key]]
-        self._identities = self._watched_identities(program)
+        # its own has changed. So a "no" checks that the mutated values are still the same ones.
+        watched = {entry.target for key in self.mutated for entry in self._ties[key]}
+        self._watched = [
+            {name: value for name, value in values.items() if name in watched}
+            for values in (program.state_dict, program.constants)
+        ]
 
-    def is_current(self, program: ExportedProgram, node: Node) -> bool:
+    def is_mutated(self, program: ExportedProgram, node: Node) -> bool | None:
+        """Whether a placeholder is mutated state, or None if a hint is out of date."""
         entry = self.entries.get(node)
-        return (
-            entry is not None
-            and len(program.graph_signature.input_specs) == len(self.entries)
-            and all(_holds(program, tied) for tied in self._ties[entry.storage] or [entry])
-            and self._watched_identities(program) == self._identities
+        if entry is None or len(program.graph_signature.input_specs) != len(self.entries):
+            return None
+        ties = self._ties.get(entry.storage, [])
+        if not all(_holds(program, tied) for tied in ties or [entry]):
+            return None
+        if self._is_written(program, ties):
+            return True
+        return None if ties and self._has_news(program, ties) else False
+
+    def _is_written(self, program: ExportedProgram, ties: list[_Entry]) -> bool:
+        return any(self._is_updated(program, e) or self._finder.is_mutated(e.node) for e in ties)
+
+    def _is_updated(self, program: ExportedProgram, entry: _Entry) -> bool:
+        specs = program.graph_signature.output_specs
+        position = self._updates.get(entry.target, len(specs))
+        return any(_updates(spec, entry) for spec in specs[position : position + 1])
+
+    def _has_news(self, program: ExportedProgram, ties: list[_Entry]) -> bool:
+        """Whether an output now updates one of these, or mutated state has another value."""
+        specs = program.graph_signature.output_specs
+        targets = [spec.target for spec in specs]
+        named = [entry for entry in ties if entry.target in targets]
+        dictionaries = zip((program.state_dict, program.constants), self._watched, strict=True)
+        return any(_updates(spec, entry) for entry in named for spec in specs) or not all(
+            all(map(is_, map(now.get, then), then.values())) for now, then in dictionaries
         )
-
-    def is_mutated(self, program: ExportedProgram, node: Node) -> bool:
-        return self._any_mutated(self._ties[self.entries[node].storage], _updated(program))
-
-    def _any_mutated(self, ties: list[_Entry], updated: set[str | None]) -> bool:
-        return any(tied.target in updated or self._finder.is_mutated(tied.node) for tied in ties)
-
-    def _watched_identities(self, program: ExportedProgram) -> list[int]:
-        saved, constants = program.state_dict, program.constants
-        return list(map(id, map(saved.get, self._watched, map(constants.get, self._watched))))
 
 
 _INDEXES: WeakKeyDictionary[ExportedProgram, _Index] = WeakKeyDictionary()
@@ -124,6 +152,5 @@ def _storage(program: ExportedProgram, spec: InputSpec) -> int | None:
     return None if spec.kind in _STATELESS else storage_key(value_of(program, spec))
 
 
-def _updated(program: ExportedProgram) -> set[str | None]:
-    specs = program.graph_signature.output_specs
-    return {spec.target for spec in specs if spec.kind in STATE_MUTATIONS}
+def _updates(spec: OutputSpec, entry: _Entry) -> bool:
+    return spec.kind in STATE_MUTATIONS and spec.target == entry.target

@@ -47,6 +47,8 @@ class StateNames:
         self._modules.update(_parents(name))
 
     def _problem(self, name: str) -> str | None:
+        if not isinstance(name, str):
+            return "it is not a string"
         first, *rest = parts = name.split(".")
         if not all(re.fullmatch(r"[\w-]+", part) and not keyword.iskeyword(part) for part in parts):
             return "each dotted part must be letters, digits, '_' or '-', and not a Python keyword"

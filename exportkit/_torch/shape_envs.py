@@ -1,4 +1,4 @@
-"""Moving fake values to a shape environment that has forgotten the inputs of its trace."""
+"""Repairs of shape environments, which decide whether a program can be decomposed."""
 
 from __future__ import annotations
 
@@ -11,6 +11,20 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
 
 from exportkit._torch.fake import FakeTensorMode, fake_like, fake_mode_of
+
+
+def mend_loaded_(module: torch.fx.GraphModule) -> None:
+    """Let a loaded graph with a size such as `2*n` be decomposed.
+
+    `load` files the range of such a size among those of symbols, where no lookup reads it and
+    `run_decompositions` trips on it. The program's `range_constraints` still has it.
+    """
+    values = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
+    mode = next(filter(None, map(fake_mode_of, values)), None)
+    if mode is not None and mode.shape_env is not None:
+        ranges = mode.shape_env.var_to_range
+        for size in [size for size in ranges if not size.is_Symbol]:
+            del ranges[size]
 
 
 def mode_without_inputs(shape_env: ShapeEnv) -> FakeTensorMode:

@@ -1,5 +1,7 @@
 """The identity of a tensor's memory."""
 
+from collections.abc import Hashable
+
 import torch
 
 
@@ -8,3 +10,10 @@ def storage_key(value: object) -> int:
     if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
         return int(value.untyped_storage()._cdata)
     return id(value)
+
+
+def view_key(value: object) -> Hashable:
+    """What two live values have in common when they are the same elements of the same memory."""
+    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        return id(value)
+    return storage_key(value), value.dtype, value.shape, value.stride(), value.storage_offset()

@@ -75,6 +75,13 @@ def test_dim_names_survive_saving_a_copy():
     assert "custom" not in source.graph_module.meta
 
 
+def test_a_copy_of_a_loaded_program_with_derived_sizes_can_be_decomposed():
+    n = Dim("n", min=2, max=9)
+    model = module_of(lambda self, a, b: a + b[::2])
+    source = export(model, (torch.ones(3), torch.ones(6)), dynamic_shapes=[{0: n}, {0: 2 * n}])
+    assert_sound(ek.copy_program(reloaded(source)), like=source)
+
+
 def test_a_deep_copy_with_an_argument_named_input_is_repaired(program):
     copied = copy.deepcopy(export(nn.Linear(2, 2), (torch.ones(2),)))
     ek.sync_signature_(copied)

@@ -1,0 +1,53 @@
+import pytest
+import torch
+from torch._library import opaque_object
+from torch._opaque_base import OpaqueBase
+from torch.export import export
+
+import exportkit as ek
+from tests.support.programs import assert_same, assert_sound, module_of
+
+
+class Gain(OpaqueBase):
+    def __init__(self, factor):
+        self.factor = factor
+
+
+opaque_object.register_opaque_type(Gain, typ="reference")
+SCHEMA = f"({opaque_object.get_opaque_type_name(Gain)} gain, Tensor x) -> Tensor"
+torch.library.define("state_tests::amplify", SCHEMA)
+torch.library.impl("state_tests::amplify", "CPU", lambda gain, x: x * gain.factor)
+torch.library.register_fake("state_tests::amplify", lambda gain, x: torch.empty_like(x))
+
+
+@pytest.fixture
+def program():
+    model = module_of(lambda self, x: torch.ops.state_tests.amplify(self.gain, x), gain=Gain(2))
+    return export(model, (torch.ones(2),))
+
+
+def test_an_object_is_found_and_replaced(program):
+    (state,) = ek.named_state(program).values()
+    assert (state.kind, state.value.factor, state.mutated) == ("object", 2, True)
+    ek.set_state_(program, state.name, Gain(3))
+    assert_sound(program)
+    assert_same(program.module()(torch.ones(2)), torch.full((2,), 3.0))
+    with pytest.raises(ek.GraphError, match="Gain, but the new value is float32"):
+        ek.set_state_(program, state.name, torch.ones(2))
+
+
+def test_an_object_is_added_renamed_and_removed(program):
+    (old,) = ek.named_state(program).values()
+    node = ek.add_state_(program, "stage.gain", Gain(5), kind="object")
+    old.node.replace_all_uses_with(node)
+    ek.remove_state_(program, old.name)
+    assert node.name == "obj_stage_gain"
+    ek.name_placeholders_(program, {node.name: "gain"})
+    assert_sound(program)
+    assert_same(program.module()(torch.ones(2)), torch.full((2,), 5.0))
+
+
+def test_an_object_that_torch_cannot_trace_is_refused(program):
+    packed = torch.ops.quantized.linear_prepack_fp16(torch.ones(2, 2))
+    with pytest.raises(ek.GraphError, match="LinearPackedParamsBase an __obj_flatten__"):
+        ek.add_state_(program, "packed", packed, kind="object")

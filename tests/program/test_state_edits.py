@@ -1,0 +1,165 @@
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim, export
+
+import exportkit as ek
+from exportkit._graph.walk import placeholders
+from exportkit._program.state_edits import NewState, StateNames, add_states_, set_states_
+from tests.program.snapshots import snapshot
+from tests.support.programs import assert_same, assert_sound, module_of, reloaded
+
+
+def forward(self, x):
+    return self.head(self.body(x)) * self.table + self.offset
+
+
+def build_model():
+    model = module_of(forward, body=nn.Linear(2, 2), head=nn.Linear(2, 2), table=torch.ones(2))
+    model.head.weight = model.body.weight
+    model.offset = nn.Buffer(torch.ones(2))
+    return model
+
+
+@pytest.fixture(scope="module")
+def original():
+    return export(build_model(), (torch.ones(3, 2),), dynamic_shapes=[{0: Dim("batch")}])
+
+
+@pytest.fixture
+def program(original):
+    return ek.copy_program(original)
+
+
+@pytest.mark.parametrize("prepare", [ek.copy_program, reloaded], ids=["live", "loaded"])
+def test_new_state_follows_its_kind_and_adds_no_symbol(original, prepare):
+    program = prepare(original)
+    symbols = set(ek.detect_shape_env(program).var_to_range)
+    example = program.example_inputs[0][0]
+    nodes = [
+        ek.add_state_(program, "head.like_input", example),
+        ek.add_state_(program, "new.cache", torch.ones(4), kind="buffer", persistent=False),
+        ek.add_state_(program, "new.0.codes", torch.ones(5, dtype=torch.int8), kind="parameter"),
+    ]
+    assert [node.name for node in placeholders(program.graph)][4:] == [
+        *("p_new_0_codes", "b_offset", "b_new_cache", "c_table", "c_head_like_input", "x"),
+    ]
+    assert [str(node.meta["val"].shape[0]) for node in nodes] == ["3", "4", "5"]
+    assert set(ek.detect_shape_env(program).var_to_range) == symbols
+    assert set(program.constants) == {"table", "head.like_input", "new.cache"}
+    assert_sound(program, like=original)
+
+
+def test_state_can_be_added_to_a_program_without_inputs():
+    program = export(module_of(lambda self: torch.ones(2)), ())
+    node = ek.add_state_(program, "table", torch.zeros(2))
+    program.graph.output_node().args = ((node,),)
+    ek.sync_signature_(program)
+    assert_sound(program)
+    assert_same(program.module()(), torch.zeros(2))
+
+
+def test_edits_work_while_the_fake_mode_is_active(program):
+    value = torch.full((2, 2), 3.0).T
+    with ek.detect_fake_mode(program):
+        ek.add_state_(program, "extra", value, kind="parameter")
+        ek.set_state_(program, "head.weight", value)
+    assert_sound(program)
+    assert_same(program.state_dict["body.weight"].detach(), value)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda p: ek.add_state_(p, "table", torch.ones(2), kind="buffer"), "in use"),
+        (lambda p: ek.add_state_(p, "head", torch.ones(2)), "path of a module"),
+        (lambda p: ek.add_state_(p, "head.bias.scale", torch.ones(2)), "is a value"),
+        (lambda p: ek.add_state_(p, "head.forward", torch.ones(2)), "hide an attribute"),
+        (lambda p: ek.add_state_(p, "graph", torch.ones(2)), "hide an attribute"),
+        (lambda p: ek.add_state_(p, "a..b", torch.ones(2)), "each dotted part"),
+        (lambda p: ek.add_state_(p, "a.class", torch.ones(2)), "keyword"),
+        (lambda p: ek.add_state_(p, None, torch.ones(2)), "not a string"),
+        (lambda p: ek.add_state_(p, "a", [1.0]), "must be a tensor, not list"),
+        (lambda p: ek.add_state_(p, "a", torch.ones(2), kind="object"), "registered with torch"),
+        (lambda p: ek.add_state_(p, "a", torch.ones(2), kind="weight"), "one of"),
+        (lambda p: ek.add_state_(p, "a", torch.ones(2), persistent=False), "kind='buffer'"),
+        (lambda p: add_states_(p, [NewState("a", torch.ones(2))] * 2), "in use"),
+        (lambda p: ek.set_state_(p, "table", torch.ones(3)), r"float32\[2\].*float32\[3\]"),
+        (lambda p: ek.set_state_(p, "table", torch.ones(2).double()), "float64"),
+        (lambda p: ek.set_state_(p, "table", torch.ones(2, device="meta")), "on meta"),
+        (lambda p: ek.set_state_(p, "tabel", torch.ones(2)), "Did you mean 'table'"),
+        (lambda p: set_states_(p, {"table": torch.ones(2), "offset": 1}), "value is int"),
+        (lambda p: ek.remove_state_(p, "table"), "still used by mul"),
+        (lambda p: ek.remove_state_(p, "x"), "no state named 'x'"),
+    ],
+)
+def test_a_refused_edit_changes_nothing(program, edit, message):
+    before = snapshot(program)
+    with pytest.raises(ek.GraphError, match=message):
+        edit(program)
+    assert snapshot(program) == before
+
+
+@pytest.mark.parametrize("name", ["body.weight", "head.weight"])
+@pytest.mark.parametrize("origin", ["live", "loaded", "strict"])
+def test_replacing_keeps_a_tie_and_spares_the_old_tensor(origin, name):
+    model, x = build_model(), torch.randn(3, 2)
+    program = export(model, (x,), strict=origin == "strict")
+    program = reloaded(program) if origin == "loaded" else program
+    old, new = program.state_dict[name], torch.randn(2, 2)
+    ek.set_state_(program, name, new)
+    assert program.state_dict["body.weight"] is program.state_dict["head.weight"]
+    assert not torch.equal(old, new)
+    model.body.weight = model.head.weight = nn.Parameter(new)
+    assert_same(program.module()(x), model(x))
+    if name == "head.weight":
+        assert_sound(program)
+
+
+def test_a_replacement_takes_the_strides_that_the_graph_relies_on():
+    program = export(module_of(lambda self: self.w.view(-1) * 2, w=torch.ones(2, 3)), ())
+    new = torch.randn(3, 2).T
+    ek.set_state_(program, "w", new)
+    assert_sound(program)
+    assert_same(program.module()(), new.flatten() * 2)
+
+
+def test_an_expanded_tensor_is_not_replaced_by_a_dense_one():
+    program = export(module_of(lambda self: self.w * 2, w=torch.ones(1).expand(3)), ())
+    with pytest.raises(ek.GraphError, match="expanded"):
+        ek.set_state_(program, "w", torch.arange(3.0))
+
+
+def test_views_of_a_mutated_tensor_are_not_parted():
+    model = module_of(lambda self: self.whole.add_(1) + self.part)
+    model.whole = nn.Buffer(torch.zeros(2))
+    model.part = nn.Buffer(model.whole[:1])
+    with pytest.raises(ek.GraphError, match="views of one tensor"):
+        ek.set_state_(export(model, ()), "part", torch.ones(1))
+
+
+def test_state_that_only_an_output_updates_is_still_used():
+    model = module_of(lambda self, x: self.last.copy_(x) * 2, last=nn.Buffer(torch.zeros(2)))
+    program = export(model, (torch.ones(2),)).run_decompositions()
+    ek.named_state(program)["last"].node.replace_all_uses_with(placeholders(program.graph)[-1])
+    with pytest.raises(ek.GraphError, match="an output that updates it"):
+        ek.remove_state_(program, "last")
+
+
+def test_a_value_that_strict_export_left_without_a_placeholder_can_be_removed():
+    model = build_model()
+    model.unused = nn.Buffer(torch.ones(2))
+    program = export(model, (torch.ones(2),), strict=True)
+    ek.remove_state_(program, "unused")
+    assert "unused" not in program.state_dict
+    assert_sound(program)
+
+
+def test_fresh_names_can_all_be_added(program):
+    names = StateNames(program)
+    wanted = ["table", "table", "head", "head.bias.scale", "graph", "a b", "class", "free"]
+    fresh = [names.fresh(name) for name in wanted]
+    assert fresh[:2] + fresh[-1:] == ["table_1", "table_2", "free"]
+    add_states_(program, [NewState(name, torch.ones(1)) for name in fresh])
+    ek.sync_signature_(program)
+    assert_sound(program)
