@@ -12,20 +12,26 @@ from unittest import mock
 import sympy
 import torch
 from torch._export import non_strict_utils
+from torch._export.utils import _compiling_state_context
 from torch._library.utils import is_builtin
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import _MakefxTracer
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
+from torch.overrides import BaseTorchFunctionMode
 
 from exportkit._torch.custom_ops import OpCall
 from exportkit._torch.pytree import pytree
-from exportkit._torch.real_values import NoValueError, RealValues, eager
+from exportkit._torch.real_values import NoValueError, RealValues, eager, example_value
 
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 
 _ASSUMPTION_PREFIX = "propagate_real_tensors: "
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+
+
+class FalseCheckError(Exception):
+    """A condition that the program would assert is false on the example."""
 
 
 class Observer(Protocol):
@@ -72,6 +78,13 @@ def tracing_with_real_values(observer: Observer) -> Iterator[None]:
             mode.retire()
 
 
+@contextmanager
+def as_if_exporting() -> Iterator[None]:
+    """Make eager code take the paths that it takes under export."""
+    with _compiling_state_context(), BaseTorchFunctionMode():  # A mode turns off fused layers.
+        yield
+
+
 def is_op_boundary(frame: FrameType) -> bool:
     """Whether the frames below this one are the inside of an op."""
     return frame.f_code is _Mode.dispatch.__code__
@@ -81,6 +94,9 @@ class _Env(ShapeEnv):
     observer: Observer
 
     def guard_or_defer_runtime_assert(self, orig_expr: Any, msg: str, fx_node: Any = None) -> bool:
+        is_on_data = not orig_expr.free_symbols <= self.backed_var_to_val.keys()
+        if is_on_data and example_value(self, orig_expr) is sympy.false and not _in_subgraph():
+            raise FalseCheckError("a condition that this line checks is false on the example")
         # Plain export also turns a Python `assert` into a run-time assertion.
         if msg.startswith(_ASSUMPTION_PREFIX) and not self._is_python_assert():
             self.observer.assumed(orig_expr)
@@ -130,6 +146,11 @@ class _Mode(FakeTensorMode):
             fake = self.convert(mode, tensor, *args, **kw)
         self.values.stands_for(fake, tensor)
         return fake
+
+    def _make_cache_entry(self, *args: Any, **kwargs: Any) -> Any:
+        # torch asks about sizes to see if it may cache a result, and copes with having no answer.
+        with mock.patch.object(self.shape_env, "real_tensor_prop_unbacked_vals", {}):
+            return super()._make_cache_entry(*args, **kwargs)
 
     @contextmanager
     def _inside(self) -> Iterator[None]:

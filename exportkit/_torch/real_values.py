@@ -42,6 +42,14 @@ def eager() -> Iterator[None]:
         yield
 
 
+def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    """The memory of a dense tensor. A subclass that wraps tensors has them as attributes."""
+    is_wrapper = is_traceable_wrapper_subclass(tensor) or isinstance(tensor, FakeTensor)
+    if is_wrapper or tensor.is_meta or tensor.layout != torch.strided:
+        return []
+    return [tensor.untyped_storage()]
+
+
 def expression(value: Any) -> sympy.Basic:
     """The sympy form of a number that may be symbolic."""
     return value.node.expr if isinstance(value, SYMBOLIC) else sympy.sympify(value)

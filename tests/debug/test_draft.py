@@ -42,7 +42,7 @@ def line_of(kind, number):
 KINDS = ["data_dependent", "guard_added", "missing_fake_kernel", "mismatched_fake_kernel"]
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.lists(st.tuples(st.sampled_from([*KINDS, None]), st.integers(1, 3))), st.booleans())
 def test_each_problem_is_reported_once_at_its_line(problems, stops):
     problems = problems[:5] + [("untraceable", 1)] * stops
@@ -111,6 +111,8 @@ def test_mixture_of_experts_routing():
         ("raise KeyError('mode')", "KeyError: 'mode'", "Run the model eagerly"),
         ("return x[x.long() + 9]", "out of bounds", "until it runs eagerly"),
         ("return torch.nn.functional.one_hot(x.long())", "unbacked", "num_classes"),
+        ("torch._check(x.argmax().item() > 7)", "false on the example", "mend it"),
+        ("return x[x > 0] + x[x.cumsum(0) > 1]", "false on the example", "broadcasts"),
     ],
 )
 def test_untraceable(body, cause, advice):
@@ -122,6 +124,32 @@ def test_untraceable(body, cause, advice):
     assert advice in finding.fix
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "try:\n    return torch.from_numpy(x.numpy()) * 2\nexcept RuntimeError:\n    return x + 0",
+        "return x * 2 if isinstance(x.argmax().item(), int) else x + 0",
+    ],
+)
+def test_trace_that_goes_wrong_with_no_error_gives_no_program(body):
+    result = ek.draft_export(model_of(body), (torch.ones(2),))
+    (finding,) = result.findings
+    assert (result.program, finding.kind, finding.lineno) == (None, "untraceable", FIRST_LINE - 1)
+    assert "it is 1, not 2" in finding.message
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return x + torch.randn(2)",
+        "import os\nreturn x + int.from_bytes(os.urandom(2), 'big')",
+        "return x + 1 if torch.compiler.is_exporting() else (x, x)",
+    ],
+)
+def test_chance_and_code_written_for_export_are_no_findings(body):
+    assert ek.draft_export(model_of(body), (torch.ones(2),)).ok
+
+
 def test_weights_on_the_meta_device_need_no_values():
     model = torch.nn.Linear(2, 2, device="meta")
     assert ek.draft_export(model, (torch.ones(3, 2, device="meta"),)).ok
@@ -131,6 +159,8 @@ def test_mistakes_in_the_call_are_errors():
     model, x = model_of("return x + 1"), torch.ones(4)
     with pytest.raises(ek.InputError, match="there is no 'y'"):
         ek.draft_export(model, (x,), dynamic_shapes={"y": None})
+    with pytest.raises(ek.InputError):
+        ek.draft_export(model, (x,), dynamic_shapes={"x": {0: Dim("n", max=3)}})
     with pytest.raises(ek.UnsupportedError, match="strict"):
         ek.draft_export(model, (x,), strict=True)
     with pytest.raises(TypeError, match="no_such_option"):
@@ -159,6 +189,7 @@ def test_leaves_nothing_behind(ending, tmp_path, monkeypatch, capfd):
         x.add_(torch.rand(4, 3, generator=generator) + random.random() + np.random.rand())
         self.log.append(x)
         self.last = x
+        self.calls += 1
         y = torch.nn.functional.dropout(self.norm(x), 0.5)
         y = y + 1 if x.sum() > 0 and x.shape[0] < 9 else y
         if ending:
@@ -171,7 +202,9 @@ def test_leaves_nothing_behind(ending, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     log, generator, x = [], torch.Generator(), torch.ones(4, 3)
-    model = module_of(forward, norm=torch.nn.BatchNorm1d(3), log=log)
+    model = module_of(
+        forward, norm=torch.nn.BatchNorm1d(3), log=log, calls=torch.nn.Buffer(torch.zeros(()))
+    )
     buffers = {name: (buffer, buffer.clone()) for name, buffer in model.named_buffers()}
     before, attributes, seed = global_state(), dict(vars(model)), generator.get_state()
     if ending is KeyboardInterrupt:

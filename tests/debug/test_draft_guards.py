@@ -30,6 +30,13 @@ def inputs(a, b):
         ("return x if len(x) else y", "a is fixed at 6", (6, 4), (6, 9), (5, 4)),
         ("return x if x.shape[0] < 10 else y", "a must be at most 9", (6, 4), (9, 3), (10, 4)),
         ("return x if y.shape[0] // 2 > 1 else y", "b must be at least 4", (6, 5), (3, 4), (3, 3)),
+        (
+            "return x if x.shape[0] < y.shape[0] else y",
+            "a must be at most 63",
+            (4, 6),
+            (8, 9),
+            (9, 9),
+        ),
         ("return x + y", "b must be a and at most 64", (4, 4), (9, 9), (9, 8)),
         ("return torch.cat([x, x])[1:] + y", "b must be 2 * a - 1", (4, 7), (5, 9), (5, 8)),
         ("return x.reshape(-1, 3, 2), y", "a must be 3 * a_over_3", (12, 4), (9, 5), (10, 5)),

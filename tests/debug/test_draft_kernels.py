@@ -9,7 +9,7 @@ from torch.export import Dim
 import exportkit as ek
 from exportkit._debug.draft.kernels.formulas import formula
 from tests.debug.draft_support import FIRST_LINE, model_of, new_op, only_finding, pasted
-from tests.support.programs import assert_same, assert_sound
+from tests.support.programs import assert_same, assert_sound, module_of
 
 UNARY = "(Tensor x) -> Tensor"
 DYNAMIC = ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
@@ -123,11 +123,28 @@ def test_number_of_results_that_follows_the_data_gives_no_program():
     assert [finding.kind for finding in result.findings] == ["missing_fake_kernel", "untraceable"]
 
 
-def test_op_with_a_right_kernel_runs_once():
+def test_missing_kernel_inside_cond_stops_the_trace():
+    op = eval(new_op(UNARY, lambda x: x.sin()))
+    model = module_of(lambda self, x: torch.cond(x.sum() > 0, lambda: op(x), lambda: x + 1))
+    finding = only_finding(model, torch.ones(2))
+    assert finding.kind == "untraceable"
+    assert "does not support running with fake tensors" in finding.message
+    assert "needs a fake kernel" in finding.fix
+
+
+def test_no_kernel_is_suggested_that_would_fix_a_float():
+    op = new_op("(Tensor x) -> float", lambda x: float(x.sum()))
+    result = ek.draft_export(model_of(f"return x * {op}(x)"), (torch.ones(2),))
+    assert result.program is None
+    assert "register_fake" not in result.findings[0].fix
+    assert "return a tensor" in result.findings[0].fix
+
+
+def test_op_with_a_right_kernel_sees_only_the_example():
     calls = []
-    op = new_op(UNARY, lambda x: calls.append(1) or x + 1, torch.empty_like)
+    op = new_op(UNARY, lambda x: calls.append(x.tolist()) or x + 1, torch.empty_like)
     assert ek.draft_export(model_of(f"return {op}(x)"), (torch.ones(2),)).ok
-    assert len(calls) == 1
+    assert calls == [[1, 1]] * 3  # In the trace, the model and the program.
 
 
 @given(

@@ -49,12 +49,19 @@ def test_program_matches_eager_and_refuses_other_data(body):
     model = model_of(body)
     program = ek.draft_export(model, (X,)).program
     assert_sound(program)
-    assert_same(program.module()(X), model(X))
-    for variant in (program, reloaded(program), program.run_decompositions()):
-        with pytest.raises(RuntimeError, match="assertion failed"):
-            variant.module()(-X)
-    with pytest.raises(RuntimeError, match=rf"{model.path.name}:\d"):
-        program.module()(-X)
+    module = program.module()
+    assert_same(module(X), model(X))
+    with pytest.raises(RuntimeError, match=rf"assertion failed.*{model.path.name}:\d"):
+        module(-X)
+
+
+def test_assertions_survive_saving_and_decomposing():
+    model = model_of("return x * int(x.max()) if x.sum().item() > 0.5 else x + 1")
+    program = ek.draft_export(model, (X,)).program
+    for variant in (reloaded(program), program.run_decompositions()):
+        for other in (X * 2, X - torch.tensor([0, 0, 0, 9])):
+            with pytest.raises(RuntimeError, match="assertion failed"):
+                variant.module()(other)
 
 
 def test_checked_module_runs_a_draft():
@@ -83,6 +90,13 @@ def test_checked_module_runs_a_draft():
                 ("return x + 1 if x[x > 0].shape[0] > 2 else x", "value.shape[0] > 2"),
                 ("return [x, x + 1, x + 2][x.long()[0]]", "value == 1"),
                 ("return x if torch.equal(x, x.abs()) else x + 1", "torch.sym_not(value)"),
+                ("return x * len(x.long().unique())", "value.shape[0] == 4"),
+                (
+                    "return x + 1 if torch.where(x > 0)[0].numel() > 1 else x",
+                    "value[0].shape[0] > 1",
+                ),
+                ("return x + 1 if 2 in x else x", "value"),
+                ("return x + 1 if 0 not in x else x", "torch.sym_not(value)"),
                 ("assert x.sum() > 0\nreturn x + 1", "value"),
             ]
         ),
@@ -102,7 +116,7 @@ def test_suggested_check_makes_the_model_export(body, check):
         "if not x.sum() > 0:\n    return x\ny = x.sin()\nreturn y + 1",
         "y = x * 1\nif x.sum() > 0 and not x.min() > 0:\n    t = x + 1\n    y = t * t\n"
         "    z = y - 1\nelse:\n    z = x\nreturn y, z",
-        "return x.cos() if x.sum().item() > 0 else x",
+        "return x.float() if x.sum().item() > 0 else x.cos()",
     ],
 )
 def test_suggested_cond_keeps_both_branches(body):
@@ -111,6 +125,22 @@ def test_suggested_cond_keeps_both_branches(body):
     module = torch.export.export(fixed, (X,)).module()
     for x in (X, -X):
         assert_same(module(x.clone()), model(x.clone()))
+
+
+@needs_columns
+def test_suggested_check_keeps_a_test_for_none_before_the_tensor():
+    model = model_of("if mask is not None and mask.any():\n    x = x + 1\nreturn x * 2", "x, mask")
+    finding = only_finding(model, X, X > 9)
+    fixed = with_fixes(model, [option(finding, "If this holds")])
+    for mask in (X > 9, None):
+        assert_same(torch.export.export(fixed, (X, mask)).module()(X, mask), model(X, mask))
+    assert "both branches, replace" not in finding.fix
+
+
+@pytest.mark.parametrize("branch", ["scale = x.max(); x = x + 1", "x = x.clamp_(0)"])
+def test_no_cond_is_written_for_a_branch_that_it_would_change(branch):
+    model = model_of(f"scale = 1.0\nif x.sum() > 0:\n    {branch}\nreturn x * scale")
+    assert "both branches, move each" in only_finding(model, X).fix
 
 
 def test_no_check_is_suggested_for_a_test_that_goes_both_ways():
@@ -142,6 +172,7 @@ def test_values_follow_writes_through_views_once():
     [
         "n = x.long().max().item()\nassert n > 0\nreturn x + n",
         "return x[x > 0].sum() + x.long().max().item()",
+        "return x.expand(2, 4)[x[2:] > -9].view(2, -1, 4)[:, -1]",
         "n = x.long().max().item()\ntorch._check(n > 1)\nreturn x if n > 0 else -x",
     ],
 )

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from torch.export import ExportedProgram
 
-from exportkit._debug.draft.data_dependent import Assumption
+from exportkit._debug.draft.assumptions import Assumption
 from exportkit._graph.walk import graph_modules
 from exportkit._torch.real_tracing import ASSERT_SCALAR
 
+_NOTE = "This draft assumes that the data behaves like its example"
 _SYMBOL = re.compile(r"\b(?:u|zuf)\d+\b")
 
 
@@ -39,7 +40,6 @@ def explain_assertions_(
             symbols = _SYMBOL.findall(node.args[1])
             asserted.update(symbols)
             if lines := dict.fromkeys(line for s in symbols for line in places.get(s, ())):
-                note = f"This draft assumes that the data behaves like its example at {', '.join(lines)}."
-                node.update_arg(1, f"{node.args[1]}. {note}")
+                node.update_arg(1, f"{node.args[1]}. {_NOTE} at {', '.join(lines)}.")
         module.recompile()
     return [a for a in assumptions if asserted.isdisjoint(map(str, a.condition.free_symbols))]

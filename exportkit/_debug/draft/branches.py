@@ -4,38 +4,51 @@ from __future__ import annotations
 
 import ast
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 from exportkit._debug.draft import comparisons
 from exportkit._debug.draft.source import Statement, replaced
 
+_MAY_ALIAS = {
+    *("bfloat16", "bool", "double", "float", "half", "int", "long", "to", "type", "type_as"),
+    *("contiguous", "cpu", "cuda", "detach", "expand", "expand_as", "flatten", "movedim", "narrow"),
+    *("permute", "reshape", "reshape_as", "select", "squeeze", "t", "transpose", "unflatten"),
+    *("unsqueeze", "view", "view_as"),
+}
 
-def as_cond(statement: Statement, tensors: Collection[str]) -> tuple[int, str] | None:
+
+def as_cond(statement: Statement, variables: Mapping[str, bool]) -> tuple[int, str] | None:
     """The last line to replace, and the code to put there, if the branch is plain enough.
 
-    `tensors` are the variables that hold a tensor before the statement runs.
+    `variables` tells for each that is set before the statement runs whether it holds a tensor.
     """
     node = statement.node
     if isinstance(node, ast.If):
-        return None if statement.is_elif else _statement_as_cond(node, statement.following, tensors)
+        if statement.is_elif or not _is_plain(node.test):
+            return None
+        return _statement_as_cond(node, statement.following, variables)
     choices = [e for e in statement.expressions() if isinstance(e, ast.IfExp)]
     if len(choices) != 1 or not (_is_computed(choices[0].body) and _is_computed(choices[0].orelse)):
         return None
     (choice,) = choices
+    if not _is_plain(choice.test):
+        return None
     sides = [f"lambda: {ast.unparse(_fresh(side))}" for side in (choice.body, choice.orelse)]
     call = ast.parse(f"torch.cond({_arguments(choice.test, *sides)})", mode="eval")
     return statement.last_line_of_head, statement.head_with({choice: call.body})
 
 
 def _statement_as_cond(
-    node: ast.If, following: Sequence[ast.stmt], tensors: Collection[str]
+    node: ast.If, following: Sequence[ast.stmt], variables: Mapping[str, bool]
 ) -> tuple[int, str] | None:
     returns = isinstance(node.body[-1], ast.Return)
     blocks = [node.body, node.orelse or (list(following) if returns else [])]
     if not all(_is_straight(block, returns) for block in blocks):
         return None
     first, second = map(_assigned, blocks)
-    operands = [name for name in dict.fromkeys(first + second) if name in tensors]
+    operands = [name for name in dict.fromkeys(first + second) if name in variables]
+    if not all(variables[name] for name in operands):
+        return None
     results = [] if returns else [*operands, *(n for n in first if n in second)]
     results = list(dict.fromkeys(results))
     if not returns and not results:
@@ -51,6 +64,22 @@ def _statement_as_cond(
     return last.end_lineno or last.lineno, "\n".join([*functions, use])
 
 
+def _is_plain(test: ast.expr, alone: bool = True) -> bool:
+    """Whether `&` and `|` can join the parts of a test: each is a bool, and shields no other."""
+    match test:
+        case ast.BoolOp(_, parts):
+            return all(_is_plain(part, alone=False) for part in parts)
+        case ast.UnaryOp(ast.Not(), operand):
+            return _is_plain(operand, alone)
+        case ast.Compare(_, [ast.Is() | ast.IsNot() | ast.In() | ast.NotIn()]):
+            return alone
+        case ast.Compare(_, operators):
+            return len(operators) == 1
+        case ast.Call(ast.Attribute(_, "any" | "all" | "equal" | "allclose")):
+            return True
+    return alone
+
+
 def _is_straight(block: Sequence[ast.stmt], returns: bool) -> bool:
     """Whether a block only assigns variables, and then returns if `returns`."""
     if returns:
@@ -61,15 +90,19 @@ def _is_straight(block: Sequence[ast.stmt], returns: bool) -> bool:
 
 
 def _is_computed(value: ast.expr | None) -> bool:
-    """False for what is plainly no tensor."""
-    return not isinstance(value, ast.Constant | None)
+    """False for what is plainly no tensor, or changes one in place."""
+    return not (value is None or isinstance(value, ast.Constant) or _writes(value))
+
+
+def _writes(value: ast.expr) -> bool:
+    return any(isinstance(n, ast.Attribute) and n.attr.endswith("_") for n in ast.walk(value))
 
 
 def _target(line: ast.stmt) -> str | None:
     match line:
         case ast.Assign([ast.Name(name)], value) if _is_computed(value):
             return name
-        case ast.AugAssign(ast.Name(name)):
+        case ast.AugAssign(ast.Name(name), _, value) if not _writes(value):
             return name
     return None
 
@@ -96,7 +129,8 @@ def _body(block: Sequence[ast.stmt], results: Sequence[str]) -> str:
 def _fresh(value: ast.expr) -> ast.expr:
     if isinstance(value, ast.Tuple):
         return ast.Tuple([_fresh(part) for part in value.elts], ast.Load())
-    if isinstance(value, ast.Name | ast.Attribute | ast.Subscript):
+    is_view = isinstance(value, ast.Call) and getattr(value.func, "attr", None) in _MAY_ALIAS
+    if is_view or isinstance(value, ast.Name | ast.Attribute | ast.Subscript):
         return ast.Call(ast.Attribute(value, "clone"), [], [])
     return value
 

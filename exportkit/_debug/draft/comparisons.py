@@ -38,8 +38,13 @@ _REPLACEMENTS: dict[Any, Callable[..., bool]] = {
 
 
 def as_tensor(node: ast.expr | None) -> ast.expr | None:
-    """If `node` calls one of the two, the expression that gives its answer as a tensor."""
+    """If `node` asks tensors for a Python bool, the expression that gives it as a tensor."""
     match node:
+        case ast.Compare(item, [ast.In() | ast.NotIn() as operator], [owner]):
+            test, name = (ast.Eq(), "any") if isinstance(operator, ast.In) else (ast.NotEq(), "all")
+            return ast.Call(ast.Attribute(ast.Compare(owner, [test], [item]), name), [], [])
+        case ast.Call(ast.Attribute(owner, "is_nonzero"), []):
+            return ast.Call(ast.Attribute(owner, "bool"), [], [])
         case ast.Call(ast.Attribute(owner, "equal" | "allclose" as name), args, keywords):
             function = ast.Attribute(owner, "eq" if name == "equal" else "isclose")
             return ast.Call(ast.Attribute(ast.Call(function, args, keywords), "all"), [], [])

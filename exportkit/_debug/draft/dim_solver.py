@@ -78,9 +78,11 @@ class DimSolver:
         elif len(symbols) == 1:
             if not self._divide(condition, *symbols):
                 self._loosen(symbols)
-        # torch keeps other relations between dims as guards, and needs no declaration.
-        elif isinstance(condition, sympy.Eq) and not self._tie(condition, symbols):
-            self._loosen(symbols)
+        elif isinstance(condition, sympy.Eq):
+            if not self._tie(condition, symbols):
+                self._loosen(symbols)
+        elif isinstance(condition, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge):
+            self._trim(condition, symbols)
 
     def _range(self, symbol: sympy.Symbol) -> tuple[int, int | None]:
         root = self._roots[symbol]
@@ -115,6 +117,33 @@ class DimSolver:
         if not holds(start, high):
             above = range(root.example + 1, (high or _LARGEST) + 1)
             end = root.example + bisect.bisect(above, False, key=lambda n: not holds(start, n))
+        self._limit(symbol, start, end)
+
+    def _trim(self, condition: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> None:
+        """For `m < n`, drop the sizes of each that fail whatever the other is.
+
+        torch keeps the relation itself as a guard, and needs no declaration for it.
+        """
+        ranges = {symbol: self._range(symbol) for symbol in symbols}
+
+        def fails(symbol: sympy.Symbol, start: int, end: int | None) -> bool:
+            return always_holds(~condition, {**ranges, symbol: (start, end)})
+
+        def rest(symbol: sympy.Symbol) -> tuple[int, int | None]:
+            (low, high), example = ranges[symbol], self._roots[symbol].example
+            below, above = range(low, example), range(example + 1, (high or _LARGEST) + 1)
+            start = low + bisect.bisect(below, False, key=lambda n: not fails(symbol, low, n))
+            if not (above and fails(symbol, above[-1], high)):
+                return start, high
+            return start, example + bisect.bisect(
+                above, False, key=lambda n: fails(symbol, n, high)
+            )
+
+        for symbol in symbols:
+            self._limit(symbol, *rest(symbol))
+
+    def _limit(self, symbol: sympy.Symbol, start: int, end: int | None) -> None:
+        root, (low, _) = self._roots[symbol], self._range(symbol)
         if start != end:
             self._roots[symbol] = replace(root, low=start if start > low else root.low, high=end)
         else:

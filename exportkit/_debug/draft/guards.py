@@ -43,8 +43,8 @@ def narrow(
             solver.fix(axis)
             if axis in demanded:
                 sentence = (
-                    f"{axis.label} is {axis.size} in the example, and torch fixes sizes of 0 and 1. "
-                    "To keep it dynamic, give an example in which it is 2 or more."
+                    f"{axis.label} is {axis.size} in the example, and torch fixes sizes of 0 and "
+                    "1. To keep it dynamic, give an example in which it is 2 or more."
                 )
                 narrowings.append(Narrowing(definition, sentence, (axis,)))
     names = {axis.symbol: _name(axis) for axis in axes if axis.symbol.is_Symbol}

@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
+from exportkit._torch.real_values import storages_of
+
 _Container = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
 
 
 @contextmanager
 def restoring(*roots: Any) -> Iterator[None]:
-    """Restore the random generators, and the modules, tensor attributes and containers in `roots`.
-
-    The data of tensors needs no care, since a trace works on copies.
-    """
+    """Restore the global random generators, and the attributes and containers in `roots`."""
     with ExitStack() as stack:
-        for container in _containers(roots):
-            stack.callback(_refill, container, _contents(container))
+        for value in _reachable(roots):
+            if isinstance(value, list | dict | set | deque):
+                stack.callback(_refill, value, _contents(value))
         stack.callback(random.setstate, random.getstate())
         if numpy := sys.modules.get("numpy"):
             stack.callback(numpy.random.set_state, numpy.random.get_state())
@@ -31,19 +31,40 @@ def restoring(*roots: Any) -> Iterator[None]:
         yield
 
 
-def _containers(roots: Any) -> Iterator[_Container]:
+@contextmanager
+def restoring_data(*roots: Any) -> Iterator[None]:
+    """Restore the tensors and generators in `roots`. A trace needs none of this: it copies them."""
+    with ExitStack() as stack:
+        storages = set()
+        for value in _reachable(roots):
+            if isinstance(value, torch.Generator):
+                stack.callback(value.set_state, value.get_state())
+            elif isinstance(value, torch.Tensor):
+                if type(value) in (torch.Tensor, torch.nn.Parameter):
+                    stack.callback(setattr, value, "data", value.data)
+                storages.update(storages_of(value))
+        for storage in storages:
+            memory = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            stack.callback(_rewrite, memory, memory.clone())
+        yield
+
+
+def _rewrite(memory: torch.Tensor, saved: torch.Tensor) -> None:
+    if not torch.equal(memory, saved):  # It may be mapped from a file.
+        memory.copy_(saved)
+
+
+def _reachable(roots: Any) -> Iterator[Any]:
     pending, seen = [roots], set()
     while pending:
         value = pending.pop()
         if id(value) in seen:
             continue
         seen.add(id(value))
+        yield value
         if isinstance(value, torch.nn.Module | torch.Tensor):
             pending.append(vars(value))
-        elif isinstance(value, tuple):
-            pending.extend(value)
-        elif isinstance(value, list | dict | set | deque):
-            yield value
+        elif isinstance(value, tuple | list | dict | set | deque):
             pending.extend(value.values() if isinstance(value, dict) else value)
 
 

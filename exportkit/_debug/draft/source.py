@@ -78,6 +78,15 @@ class Statement:
         operand = next(i for i in reversed(earlier) if i.opname not in _BOOKKEEPING)
         return self._expression(operand)
 
+    def shields(self, node: ast.expr) -> list[ast.expr]:
+        """The operands before `node` in an `and`, which must hold for it to be computed."""
+        for parent in self.expressions():
+            if isinstance(parent, ast.BoolOp) and isinstance(parent.op, ast.And):
+                for index, operand in enumerate(parent.values):
+                    if node in ast.walk(operand):
+                        return parent.values[:index]
+        return []
+
     def head_with(self, replacements: Mapping[ast.expr, ast.expr]) -> str:
         """The source of the head, with some of its expressions replaced."""
         text = ast.unparse(replaced(self.node, replacements)).partition("\n")[0]
@@ -104,6 +113,10 @@ def _instructions_up_to(code: CodeType, offset: int) -> list[dis.Instruction]:
 @functools.lru_cache(maxsize=64)
 def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
     return tuple(dis.get_instructions(code))
+
+
+def line_range(first: int, last: int) -> str:
+    return f"line {first}" if first == last else f"lines {first}-{last}"
 
 
 def span(node: ast.expr) -> tuple[int, int, int | None, int | None]:

@@ -87,15 +87,6 @@ class Locator:
     def of_error(self, error: BaseException) -> Site:
         return self._site(walk_tb(error.__traceback__))
 
-    def definition(self) -> Site:
-        """The head of `forward`, for what belongs to no one line."""
-        forward = inspect.unwrap(self.model.forward)
-        code = getattr(getattr(forward, "func", forward), "__code__", self.entry)
-        lineno = code.co_firstlineno
-        while linecache.getline(code.co_filename, lineno).lstrip().startswith("@"):
-            lineno += 1
-        return Site((_frame(code, lineno),), code, 0)
-
     def _running(self) -> Iterator[tuple[FrameType, int]]:
         frames = []
         for frame, lineno in walk_stack(inspect.currentframe()):
@@ -119,7 +110,7 @@ class Locator:
     def _site(self, frames: Iterable[tuple[FrameType, int]]) -> Site:
         own, below = self._split(frames)
         if not own:
-            return self.definition()
+            return definition(self.model)
         frame, lineno = own[-1]
         return Site(
             stack=tuple(_frame(f.f_code, line) for f, line in own),
@@ -135,6 +126,16 @@ class Locator:
         names = statement.names() if statement else _names_on_line(frame.f_code, lineno)
         described = {name: describe(_look_up(name, frame.f_locals)) for name in names}
         return {name: text for name, text in described.items() if text}
+
+
+def definition(model: torch.nn.Module) -> Site:
+    """The head of `forward`, for what belongs to no one line."""
+    forward = inspect.unwrap(model.forward)
+    code = getattr(getattr(forward, "func", forward), "__code__", definition.__code__)
+    lineno = code.co_firstlineno
+    while linecache.getline(code.co_filename, lineno).lstrip().startswith("@"):
+        lineno += 1
+    return Site((_frame(code, lineno),), code, 0)
 
 
 def _is_own(frame: FrameType) -> bool:

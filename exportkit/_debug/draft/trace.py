@@ -12,12 +12,13 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from exportkit._debug.draft import data_dependent, untraceable
 from exportkit._debug.draft.assertions import explain_assertions_
+from exportkit._debug.draft.assumptions import Assumption, Origin, assumption
 from exportkit._debug.draft.comparisons import TraceableComparisons
-from exportkit._debug.draft.data_dependent import Assumption, Origin
 from exportkit._debug.draft.guards import Guard
 from exportkit._debug.draft.kernels.watch import OpWatch
 from exportkit._debug.draft.result import Finding
 from exportkit._debug.draft.stack import Locator
+from exportkit._errors import InputError
 from exportkit._torch.custom_ops import OpCall
 from exportkit._torch.declared_dims import is_about_the_call, is_dim_violation
 from exportkit._torch.real_tracing import tracing_with_real_values
@@ -43,7 +44,12 @@ class Trace:
             with tracing_with_real_values(self), TraceableComparisons():
                 program = export()
         except Exception as error:
-            if self.env is None or is_about_the_call(error):
+            if is_about_the_call(error):
+                reason = untraceable.summary(error)
+                raise InputError(
+                    f"torch refuses the example or its dynamic_shapes: {reason}"
+                ) from error
+            if self.env is None:
                 raise
             if is_dim_violation(error):
                 self.violation = untraceable.summary(error)
@@ -82,7 +88,7 @@ class Trace:
 
     def assumed(self, condition: sympy.Basic) -> None:
         site, frame = self.locator.here(), self.locator.frame()
-        assumed = data_dependent.assumption(condition, site, frame.f_locals if frame else {})
+        assumed = assumption(condition, site, frame.f_locals if frame else {})
         self._assumptions.setdefault(site.first_line(), []).append(assumed)
 
     def guarded(self, condition: sympy.Basic) -> None:

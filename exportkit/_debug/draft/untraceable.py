@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from exportkit._debug.draft.result import Finding
 from exportkit._debug.draft.stack import Site
 
@@ -20,15 +22,17 @@ _READS_VALUES = (
     "An op here reads a size from a tensor by itself. Give it the size as an argument, such as "
     "num_classes for one_hot, or move it into a function marked with @torch.library.custom_op."
 )
+_NEEDS_KERNEL = (
+    "A custom op needs a fake kernel here. Call it once outside torch.cond and the like, and a "
+    "draft will suggest one for torch.library.register_fake."
+)
 _ADVICE = {
     "numpy": _LEAVES_TORCH,
     "data pointer": _LEAVES_TORCH,
     "DataDependentOutputException": _LEAVES_TORCH,
     "DynamicOutputShapeException": _LEAVES_TORCH,
-    "no fake impl": (
-        "A custom op needs a fake kernel here. Call it once outside torch.cond and the like, and a "
-        "draft will suggest one for torch.library.register_fake."
-    ),
+    "no fake impl": _NEEDS_KERNEL,
+    "running with fake tensors": _NEEDS_KERNEL,
     "data-dependent": _NO_VALUE,
     "Data-dependent": _NO_VALUE,
     "UncapturedHigherOrderOpError": (
@@ -43,9 +47,18 @@ _ADVICE = {
     "Couldn't swap": (
         "A module cannot be moved or cast while it is traced. Call .to() on it once, before export."
     ),
-    "stand in": "Register the fake kernel that the finding for this op suggests, and draft again.",
+    "stand in": "Apply the fix in the finding for this op, and draft again.",
     "non-nested SymInt": "A traced number cannot be a key. Index a tensor, or fix it with int().",
-    "NaN comparison": "The value tested here is NaN on the example. Give an example where it is not.",
+    "NaN comparison": "The value tested here is NaN. Give an example in which it is a number.",
+    "__format__": "A traced value cannot be formatted. Skip this if torch.compiler.is_exporting().",
+    "fake tensor in the exported program": (
+        "A tensor reached the graph by a way that export does not record. Write .detach() for "
+        ".data, and do not keep tensors from one call to the next outside of buffers."
+    ),
+    "FalseCheckError": (
+        "If the check is the model's, mend it or the example. Otherwise an op broadcasts a size "
+        "that follows the data, which export never does: expand the tensor yourself, or index it."
+    ),
 }
 _GENERAL_ADVICE = (
     "Run the model eagerly on the example. If it fails there too, mend the model or the example. "
@@ -55,9 +68,8 @@ _GENERAL_ADVICE = (
 
 
 def summary(error: BaseException) -> str:
-    """The type and the first paragraph: torch goes on with pages of hints for its own developers."""
-    text = str(error).strip().partition("\n\n")[0]
-    text = text.partition("\nFor more help")[0]
+    """The type and the first paragraph: torch goes on with pages of hints for its developers."""
+    text = re.split(r"(?<!:)\n\n|\nFor more help|\n +Hint:", str(error).strip())[0]
     if len(text) > _LONGEST_SUMMARY:
         text = text[:_LONGEST_SUMMARY] + "..."
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
@@ -84,6 +96,16 @@ def of_unchecked(site: Site) -> Finding:
         "the draft assumed about them."
     )
     return site.finding("untraceable", message, _READS_VALUES)
+
+
+def of_wrong_result(difference: str, site: Site) -> Finding:
+    message = f"The traced program differs from the model on the example: {difference}."
+    advice = (
+        "Look for code that can tell a traced value from a real one: an `except` around a step "
+        "that export cannot trace, isinstance(n, int) or str(n) on a size or an .item(), or a "
+        "write through .data or .numpy()."
+    )
+    return site.finding("untraceable", message, advice)
 
 
 def of_violation(reason: str, site: Site) -> Finding:

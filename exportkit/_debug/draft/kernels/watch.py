@@ -20,6 +20,12 @@ from exportkit._torch.custom_ops import OpCall
 from exportkit._torch.pytree import pytree
 from exportkit._torch.real_values import eager
 
+_CHECK_IT = "# Inferred from real calls: check it against the op's code, and put it after the op."
+_RETURN_TENSORS = (
+    "# A fake kernel could only give one fixed float or bool, which the program would then use\n"
+    "# for every input. Make the op return a tensor in its place."
+)
+
 
 @dataclass
 class OpWatch:
@@ -75,11 +81,12 @@ class OpWatch:
         if others := list(dict.fromkeys(s.line for s, _ in self.faults if s.line != site.line)):
             places = (f"line {n}" if file == site.line[0] else f"{file}:{n}" for file, n in others)
             sentences.append(f"It is also called at {', '.join(places)}.")
-        fix = (
-            "# Inferred from real calls: check it against the op's code, and put it after the op.\n"
-        )
-        fix += kernel_source(self.name, self.parameters, self.samples)
-        return site.finding(kind, " ".join(sentences), fix, len(self.faults))
+        return site.finding(kind, " ".join(sentences), self._fix(), len(self.faults))
+
+    def _fix(self) -> str:
+        if any(isinstance(r, float | bool | complex) for s in self.samples for r in s.results):
+            return _RETURN_TENSORS
+        return f"{_CHECK_IT}\n{kernel_source(self.name, self.parameters, self.samples)}"
 
 
 def _stand_in_leaf(call: OpCall, real: Any, formulas: Sizes) -> Any:
