@@ -1,0 +1,81 @@
+"""Folding eval-mode batch norm into the layer before it."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from exportkit._passes.rewrite.calls import arguments_of, aten_name, tensor_of
+from exportkit._passes.rewrite.layers import LayerFolder, layer_of
+from exportkit._passes.rewrite.scope import Scope, rewritten
+
+BATCH_NORMS = frozenset(
+    {
+        *("batch_norm", "native_batch_norm", "cudnn_batch_norm", "_batch_norm_no_update"),
+        *("_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
+    }
+)
+
+
+def fold_batch_norm(program: ExportedProgram) -> ExportedProgram:
+    """Return a program whose convolutions and linear layers do the batch norm that follows them.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4)).eval()
+        >>> program = torch.export.export(model, (torch.ones(1, 3, 8, 8),))
+        >>> folded = ek.fold_batch_norm(program)
+        >>> [node.name for node in folded.graph.nodes if node.op == "call_function"]
+        ['conv2d']
+
+    A batch norm stays if it uses the statistics of the batch, if the program mutates its weights
+    or the layer's, or if something else reads the layer's result. Results change by rounding only.
+
+    Args:
+        program: The program, which is not changed.
+
+    Returns:
+        A program that holds the new weights as constants, under the names of the old ones.
+    """
+    return rewritten(program, fold_batch_norm_)
+
+
+def fold_batch_norm_(scope: Scope) -> None:
+    folder = LayerFolder(scope)
+    for node in list(scope.graph.nodes):
+        if aten_name(node) in BATCH_NORMS:
+            fold_one_batch_norm_(folder, node)
+
+
+def fold_one_batch_norm_(folder: LayerFolder, node: Node) -> None:
+    arguments = arguments_of(node)
+    layer = layer_of(arguments["input"])
+    operands = [arguments.get(k) for k in ("running_mean", "running_var", "eps", "weight", "bias")]
+    if layer is None or arguments.get("training") or None in operands[:2]:
+        return
+    ops = _with_result(node)
+    if ops and layer.node.meta["val"].ndim + layer.axis == 1:
+        folder.fold_(layer, ops, operands, _affine)
+
+
+def _with_result(node: Node) -> list[Node]:
+    """The call, and the node that picks its first result. Nothing if other results are used."""
+    if tensor_of(node) is not None:
+        return [node]
+    used = [user for user in node.users if user.users]
+    if [(user.target, user.args) for user in used] != [(operator.getitem, (node, 0))]:
+        return []
+    return [node, *(user for user in node.users if not user.users), *used]
+
+
+def _affine(
+    mean: torch.Tensor,
+    variance: torch.Tensor,
+    eps: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    scale = (1 if weight is None else weight) / (variance + eps).sqrt()
+    return scale, (0 if bias is None else bias) - mean * scale

@@ -1,0 +1,128 @@
+"""Computing, once, what depends on constants alone."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from exportkit._graph.copy import copy_meta
+from exportkit._passes.rewrite.calls import tensor_of
+from exportkit._passes.rewrite.evaluation import MAX_GROWTH, Evaluator
+from exportkit._passes.rewrite.scope import Scope, Step, TopLevel, Values, rewritten
+from exportkit._passes.rewrite.sharing import Sharing
+
+
+def fold_constants(program: ExportedProgram, *, max_growth: int = MAX_GROWTH) -> ExportedProgram:
+    """Return a program that stores the results of the ops which depend on no input.
+
+    Example:
+        >>> class Scaled(torch.nn.Module):
+        ...     def forward(self, x):
+        ...         return x * torch.arange(3).exp()
+        >>> folded = ek.fold_constants(torch.export.export(Scaled(), (torch.ones(3),)))
+        >>> folded.constants
+        {'folded_exp': tensor([1.0000, 2.7183, 7.3891])}
+
+    Every parameter and buffer that the program never mutates counts as a constant, inside control
+    flow too. Random ops, custom ops, broadcasts and ops that dequantize a weight are left to run,
+    and so is the op that makes an output or a tensor that is written later.
+
+    Args:
+        program: The program, which is not changed.
+        max_growth: How many bytes a new constant may take beyond those of the weights that it is
+            made from.
+
+    Returns:
+        A program without the weights that only the folded ops used.
+    """
+    return rewritten(program, folding(max_growth))
+
+
+def folding(max_growth: int) -> Step:
+    """The step that folds constants within this limit."""
+    if max_growth < 0:
+        raise ValueError(f"max_growth is a number of bytes, so it cannot be {max_growth}")
+    return partial(_fold_, max_growth=max_growth)
+
+
+def _fold_(scope: Scope, max_growth: int) -> None:
+    sharing = Sharing(scope)
+    evaluator = Evaluator(scope, sharing, max_growth)
+    wanted = _results(scope, sharing, evaluator)
+    copied = {node for node in wanted if _needs_own_memory(scope, sharing, node)}
+    stored: dict[Node, Values] = {node: [] for node in wanted if node.users}
+    done = []
+    for node, values in evaluator.values(wanted):
+        if values is not None:
+            done.append(node)
+            if node in stored:
+                stored[node] = [_packed(value, copy=node in copied) for value in values]
+    for node in done:
+        if node in stored:
+            _replace_(scope, node, stored[node], evaluator.sources[node])
+    evaluator.erase_unused_(done)
+
+
+def _results(scope: Scope, sharing: Sharing, evaluator: Evaluator) -> set[Node]:
+    """The last constants before the nodes that stay, and the assertions about constants."""
+    results: set[Node] = set()
+    folded: set[Node] = set()
+    for node in reversed(evaluator.sources):
+        if node.op != "call_function":
+            continue
+        if not folded.issuperset(node.users):
+            if not _can_store(scope, sharing, node):
+                continue
+            results.add(node)
+        elif not node.users:
+            results.add(node)
+        folded.add(node)
+    return results
+
+
+def _can_store(scope: Scope, sharing: Sharing, node: Node) -> bool:
+    value = tensor_of(node)
+    return (
+        value is not None
+        and not value.is_meta
+        and _keeps_order_when_packed(value)
+        and sharing.is_settled(node)
+        and not (sharing.is_returned(node) or sharing.is_read_raw(node))
+        # A view of a weight costs less to take than to copy.
+        and not (sharing.is_given(node) and _needs_own_memory(scope, sharing, node))
+    )
+
+
+def _needs_own_memory(scope: Scope, sharing: Sharing, node: Node) -> bool:
+    """Whether the constant will be an operand of a body, which may not alias another."""
+    return not isinstance(scope, TopLevel) or sharing.is_passed(node)
+
+
+def _keeps_order_when_packed(value: torch.Tensor) -> bool:
+    """Whether the tensor has no gaps, or is a row-major slice. A broadcast is neither."""
+    axes = [
+        (step, size) for step, size in zip(value.stride(), value.shape, strict=True) if size > 1
+    ]
+    span, gaps = 1, False
+    for step, size in sorted(axes):
+        if step < span:
+            return False
+        span, gaps = step * size, gaps or step > span
+    return not gaps or axes == sorted(axes, reverse=True)
+
+
+def _packed(value: torch.Tensor, *, copy: bool) -> torch.Tensor:
+    """The value on a storage that holds nothing else, in a form that can be saved."""
+    partial_view = value.nbytes != value.untyped_storage().nbytes()
+    return value.clone() if copy or partial_view or value.is_conj() or value.is_neg() else value
+
+
+def _replace_(scope: Scope, node: Node, values: Values, sources: frozenset[Node]) -> None:
+    beside = min(sources) if len(sources) == 1 else None
+    constant = scope.store(values, f"folded_{node.name}", beside)
+    if "custom" in node.meta:
+        constant.meta["custom"] = copy_meta(node.meta["custom"])
+    node.replace_all_uses_with(constant)

@@ -1,0 +1,41 @@
+"""Removing what does nothing."""
+
+from __future__ import annotations
+
+from torch.export import ExportedProgram
+
+from exportkit._passes.assertions import drop_proven_assertions_
+from exportkit._passes.no_ops import drop_no_ops_
+from exportkit._passes.rewrite.scope import Scope, TopLevel, rewritten
+
+
+def prune(program: ExportedProgram) -> ExportedProgram:
+    """Return a program without no-ops, proven assertions, dead code and unused weights.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.ReLU()).eval()
+        >>> program = torch.export.export(model, (torch.ones(3),))
+        >>> [node.name for node in ek.prune(program).graph.nodes]
+        ['input', 'relu', 'output']
+
+    Random ops stay even when nothing uses them, because they advance the generator. So do
+    mutations, effects, `detach`, and the assertions that check data or a caller's inputs.
+
+    Args:
+        program: The program, which is not changed.
+
+    Returns:
+        The new program. The parameters that it keeps are still parameters.
+    """
+    return rewritten(program, prune_)
+
+
+def prune_(scope: Scope) -> None:
+    drop_proven_assertions_(scope)
+    drop_no_ops_(scope)
+    for node in reversed(scope.graph.nodes):
+        if node.op not in ("placeholder", "output") and not node.users:
+            if scope.memory.effects[node].pure:
+                scope.graph.erase_node(node)
+    if isinstance(scope, TopLevel):
+        scope.remove_unused_()

@@ -1,0 +1,1 @@
+"""What the passes that freeze a program have in common."""

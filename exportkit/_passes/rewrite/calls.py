@@ -1,0 +1,79 @@
+"""Reading and editing one call of an ATen op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from exportkit._torch.operators import schema_of
+
+READS_SHAPE_ONLY = frozenset({"sym_size", "sym_numel"})
+"""Ops that see neither the values nor the strides of a tensor."""
+
+
+def aten_name(node: Node) -> str:
+    """The name of the node's ATen op without its overload, or "" for any other node."""
+    schema = schema_of(node.target)
+    return schema.name if schema is not None and schema.namespace == "aten" else ""
+
+
+def has_tag(node: Node, tag: torch.Tag) -> bool:
+    return tag in getattr(node.target, "tags", ())
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    """Every argument of an op by name, in the order of its schema, with defaults filled in."""
+    schema = schema_of(node.target)
+    defaults = {} if schema is None else schema.defaults
+    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+
+
+def first_argument(node: Node) -> Any:
+    return next(iter(arguments_of(node).values()), None)
+
+
+def set_argument_(node: Node, name: str, value: Any) -> None:
+    """Set a positional argument, whether or not the call spelled it out."""
+    arguments = {**arguments_of(node), name: value}
+    names = list(arguments)[: max(len(node.args), list(arguments).index(name) + 1)]
+    node.args = tuple(arguments[name] for name in names)
+    node.kwargs = {name: value for name, value in node.kwargs.items() if name not in names}
+
+
+def tensor_of(argument: Any) -> torch.Tensor | None:
+    """The fake value of a node that gives one plain strided tensor, or else None."""
+    value = argument.meta.get("val") if isinstance(argument, Node) else None
+    if not isinstance(value, torch.Tensor) or value.is_nested or value.is_quantized:
+        return None
+    return value if value.layout is torch.strided else None
+
+
+def expressions(sizes: Iterable[Any]) -> tuple[Any, ...]:
+    """Sizes in a form that can be compared without adding a guard."""
+    return tuple(size if isinstance(size, int) else size.node.expr for size in sizes)
+
+
+def example_sizes(sizes: Iterable[Any]) -> tuple[int | None, ...]:
+    """Sizes as they were in the example, with None for those that depend on data."""
+    return tuple(size if isinstance(size, int) else size.node.hint for size in sizes)
+
+
+def same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two fake tensors have one dtype, device, shape and strides."""
+    strides = example_sizes(first.stride())
+    return (
+        (first.dtype, first.device) == (second.dtype, second.device)
+        and expressions(first.shape) == expressions(second.shape)
+        and (
+            expressions(first.stride()) == expressions(second.stride())
+            or (None not in strides and strides == example_sizes(second.stride()))
+        )
+    )
+
+
+def replace_call_(old: Node, new: Node) -> None:
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)

@@ -1,0 +1,170 @@
+"""Folding `y * scale + shift` into the convolution or linear layer that made `y`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from exportkit._passes.rewrite.calls import (
+    READS_SHAPE_ONLY,
+    arguments_of,
+    aten_name,
+    same_layout,
+    set_argument_,
+    tensor_of,
+)
+from exportkit._passes.rewrite.evaluation import Evaluator
+from exportkit._passes.rewrite.scope import Scope, Values
+from exportkit._passes.rewrite.sharing import Sharing
+
+CONVOLUTIONS = frozenset(
+    {"convolution", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
+)
+
+Affine = Callable[..., tuple[torch.Tensor | None, torch.Tensor | None]]
+"""From the values of its operands to a scale and a shift, each for all channels or for each."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A call that multiplies by a weight, and adds a bias if it has an argument for one.
+
+    Attributes:
+        node: The call.
+        weight: The name of its weight argument.
+        bias: The name of its bias argument.
+        axis: The axis of the result that holds the channels, counted from the end.
+        groups: For a weight that has the output channels on its second axis, how many groups it
+            holds along the first. None if it has them on the first.
+    """
+
+    node: Node
+    weight: str
+    bias: str | None
+    axis: int = -1
+    groups: int | None = None
+
+    def scaled(self, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        """The weight that gives each channel `scale` times as large, with the same strides."""
+        if self.groups is not None:
+            per_group = weight.shape[0] // self.groups
+            scale = scale.reshape(self.groups, -1).repeat_interleave(per_group, dim=0)
+        scale = scale.reshape(*scale.shape, *[1] * (weight.ndim - scale.ndim))
+        return torch.mul(weight, scale, out=torch.empty_like(weight))
+
+
+def layer_of(node: Any) -> Layer | None:
+    """The layer that a node is, if it is one."""
+    if tensor_of(node) is None:
+        return None
+    name, arguments = aten_name(node), arguments_of(node)
+    weight = next((key for key in ("weight", "mat2", "other") if key in arguments), "")
+    value = tensor_of(arguments.get(weight))
+    if value is None or not value.is_floating_point() or value.dtype != node.meta["val"].dtype:
+        return None
+    if name in CONVOLUTIONS:
+        transposed = arguments.get("transposed", "transpose" in name)
+        return Layer(
+            node, weight, "bias", 1 - value.ndim, arguments["groups"] if transposed else None
+        )
+    if value.ndim != 2:
+        return None
+    if name == "linear":
+        return Layer(node, weight, "bias")
+    if name == "addmm" and arguments["alpha"] == arguments["beta"] == 1:
+        return Layer(node, weight, "self", groups=1)
+    return Layer(node, weight, None, groups=1) if name in ("mm", "matmul") else None
+
+
+class LayerFolder:
+    """Folds what follows a layer into its weights, in one graph."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._evaluator = Evaluator(scope, sharing := Sharing(scope))
+        self._sharing = sharing
+
+    def is_constant(self, argument: Any) -> bool:
+        if not isinstance(argument, Node) or argument in self._scope.constants:
+            return True
+        return argument in self._evaluator.sources and self._sharing.is_settled(argument)
+
+    def fold_(
+        self, layer: Layer, ops: Sequence[Node], operands: Sequence[Any], affine: Affine
+    ) -> None:
+        """Have the layer give the result of the last of `ops`, and erase them, if that is safe.
+
+        Args:
+            layer: The layer, whose result only the first of `ops` may read.
+            ops: The nodes to replace.
+            operands: The nodes and literals of which `affine` takes the values.
+            affine: What `ops` do to each channel.
+        """
+        arguments = arguments_of(layer.node)
+        inputs = [arguments[layer.weight], layer.bias and arguments[layer.bias], *operands]
+        readers = {user for user in layer.node.users if aten_name(user) not in READS_SHAPE_ONLY}
+        if not (
+            readers == {ops[0]}
+            and all(map(self.is_constant, inputs))
+            and same_layout(layer.node.meta["val"], ops[-1].meta["val"])
+        ):
+            return
+        nodes = {argument for argument in inputs if isinstance(argument, Node)}
+        new = self._new_arguments(layer, inputs, nodes, affine)
+        if new is None:
+            return
+        weight = inputs[0]
+        sources = self._evaluator.sources.get(weight, [weight])
+        beside = min(sources, default=None)
+        for name, values in new.items():
+            constant = self._scope.store(
+                values, "weight" if name == layer.weight else "bias", beside
+            )
+            set_argument_(layer.node, name, constant)
+        ops[-1].replace_all_uses_with(layer.node)
+        for node in reversed(ops):
+            node.graph.erase_node(node)
+        self._evaluator.erase_unused_(nodes)
+
+    def _new_arguments(
+        self, layer: Layer, inputs: list[Any], nodes: set[Node], affine: Affine
+    ) -> dict[str, Values] | None:
+        found = dict(self._evaluator.values(nodes))
+        columns = [found[a] if isinstance(a, Node) else [a] * self._scope.calls for a in inputs]
+        if any(column is None for column in columns):
+            return None
+        results = [_folded(layer, affine, *row) for row in zip(*columns, strict=True)]
+        if not all(results):
+            return None
+        return {name: [result[name] for result in results] for name in results[0]}
+
+
+def _folded(
+    layer: Layer, affine: Affine, weight: torch.Tensor, bias: torch.Tensor | None, *operands: Any
+) -> dict[str, torch.Tensor]:
+    """The arguments that change, or nothing if the layer cannot hold the new values."""
+    precise = torch.promote_types(weight.dtype, torch.float32)
+    channels = layer.node.meta["val"].shape[layer.axis]
+    scale, shift = affine(
+        *(
+            torch.as_tensor(o, dtype=precise, device=weight.device) if o is not None else o
+            for o in operands
+        )
+    )
+    new = {}
+    if scale is not None:
+        scale = scale.flatten().expand(channels)
+        new[layer.weight] = layer.scaled(weight, scale)
+        bias = None if bias is None else bias * scale
+    if shift is not None:
+        shift = shift.flatten().expand(channels)
+        bias = shift if bias is None else bias + shift
+    if bias is not None:
+        if layer.bias is None:
+            return {}
+        new[layer.bias] = bias.to(weight.dtype, copy=True)
+    return new if all(value.isfinite().all() for value in new.values()) else {}

@@ -1,0 +1,98 @@
+"""The operands that calls hand to their bodies unchanged, and adding or removing one."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from exportkit._graph.names import Namespace
+from exportkit._graph.walk import bodies_of, graph_modules, placeholders
+from exportkit._torch.operators import higher_order_name
+
+# These operands come last: in one tuple at this position, or one by one from this position on.
+_TUPLE_AT = {"cond": 3, "map_impl": 2, "scan": 3, "while_loop": 3}
+_SPREAD_FROM = {"invoke_subgraph": 2, "wrap_with_autocast": 5, "wrap_with_set_grad_enabled": 2}
+
+
+@dataclass(frozen=True)
+class CallSites:
+    """The nodes of one graph that call the same bodies, such as the two branches of a `cond`."""
+
+    calls: Sequence[Node]
+    bodies: Sequence[GraphModule]
+
+    def operands(self, body: GraphModule) -> dict[Node, list[Any]]:
+        """For each placeholder that is its operand, what each of the calls passes."""
+        columns = list(zip(*map(_operands, self.calls), strict=True))
+        nodes = placeholders(body.graph)
+        return dict(zip(nodes[len(nodes) - len(columns) :], map(list, columns), strict=True))
+
+    def append_(self, operands: Sequence[Node], value: Any) -> dict[GraphModule, Node]:
+        """Pass one more operand from each call, and return the placeholder in each body."""
+        for call, operand in zip(self.calls, operands, strict=True):
+            _set_operands_(call, [*_operands(call), operand])
+        return {body: _append_placeholder_(body, operands[0].name, value) for body in self.bodies}
+
+    def remove_unused_(self, removable: Set[Node]) -> None:
+        """Stop passing those of `removable` that no body reads."""
+        by_position = zip(*(self.operands(body).items() for body in self.bodies), strict=True)
+        kept = []
+        for position, pairs in enumerate(list(by_position)):
+            if any(node.users or not set(passed) <= removable for node, passed in pairs):
+                kept.append(position)
+                continue
+            for node, _ in pairs:
+                node.graph.erase_node(node)
+        for call in self.calls:
+            operands = _operands(call)
+            _set_operands_(call, [operands[position] for position in kept])
+
+
+def count_callers(root: GraphModule) -> Counter[GraphModule]:
+    """How many of the graphs' `CallSites` each body belongs to."""
+    groups = (sites for module in graph_modules(root) for sites in call_sites(module))
+    return Counter(body for sites in groups for body in sites.bodies)
+
+
+def call_sites(module: GraphModule) -> Iterator[CallSites]:
+    groups = defaultdict(list)
+    for node in module.graph.nodes:
+        if bodies := tuple(dict.fromkeys(body.module for body in bodies_of(node))):
+            groups[bodies].append(node)
+    return (CallSites(calls, bodies) for bodies, calls in groups.items())
+
+
+def has_known_operands(call: Node) -> bool:
+    known = higher_order_name(call.target) in {*_TUPLE_AT, *_SPREAD_FROM}
+    return known and all(body.operands is not None for body in bodies_of(call))
+
+
+def _operands(call: Node) -> list[Any]:
+    name = str(higher_order_name(call.target))
+    found: Any = (
+        call.args[_TUPLE_AT[name]] if name in _TUPLE_AT else call.args[_SPREAD_FROM[name] :]
+    )
+    return list(found)
+
+
+def _set_operands_(call: Node, operands: list[Any]) -> None:
+    name = str(higher_order_name(call.target))
+    if name in _TUPLE_AT:
+        sequence = tuple if isinstance(call.args[_TUPLE_AT[name]], tuple) else list
+        call.update_arg(_TUPLE_AT[name], sequence(operands))
+    else:
+        call.args = (*call.args[: _SPREAD_FROM[name]], *operands)
+
+
+def _append_placeholder_(body: GraphModule, name: str, value: Any) -> Node:
+    graph = body.graph
+    name = Namespace(node.name for node in graph.nodes).claim(name)
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        node = graph.placeholder(name)
+    node.target = node.name
+    node.meta["val"] = value
+    return node

@@ -1,0 +1,80 @@
+"""Computing each expression once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from exportkit._graph.values import symbolic_values
+from exportkit._passes.rewrite.calls import arguments_of, expressions, replace_call_
+from exportkit._passes.rewrite.scope import Scope, rewritten
+from exportkit._passes.rewrite.sharing import Sharing
+
+
+def eliminate_common_subexpressions(program: ExportedProgram) -> ExportedProgram:
+    """Return a program in which an op that repeats an earlier one uses that one's result.
+
+    Example:
+        >>> class Twice(torch.nn.Module):
+        ...     def forward(self, x):
+        ...         return x.sin() * x.sin()
+        >>> program = torch.export.export(Twice(), (torch.ones(3),))
+        >>> [node.name for node in ek.eliminate_common_subexpressions(program).graph.nodes]
+        ['x', 'sin', 'mul', 'output']
+
+    Two calls stay apart if they are random or have effects, if an input is written between them,
+    if either result is written later, or if merging them would make two outputs share memory.
+
+    Args:
+        program: The program, which is not changed.
+
+    Returns:
+        The new program.
+    """
+    return rewritten(program, merge_repeats_)
+
+
+def merge_repeats_(scope: Scope) -> None:
+    sharing = Sharing(scope)
+    latest: dict[Hashable, Node] = {}
+    for node in list(scope.graph.nodes):
+        effects = scope.memory.effects[node]
+        if effects.switches_mode:
+            latest.clear()
+        # Later sizes are written in terms of the symbol that a data-dependent op brings in.
+        if node.op != "call_function" or not effects.pure or node.meta.get("unbacked_bindings"):
+            continue
+        key = _key(node)
+        earlier = latest.get(key)
+        if (
+            earlier is not None
+            and not any(
+                sharing.is_written_after(value, earlier, node)
+                for value in (earlier, *node.all_input_nodes)
+            )
+            and sharing.merge(node, earlier)
+        ):
+            replace_call_(node, earlier)
+        else:
+            latest[key] = node
+
+
+def _key(node: Node) -> Hashable:
+    arguments = arguments_of(node) or (node.args, node.kwargs)
+    return node.target, _hashable(arguments), expressions(symbolic_values(node))
+
+
+def _hashable(argument: Any) -> Hashable:
+    if isinstance(argument, dict):
+        return _hashable(list(argument.items()))
+    if isinstance(argument, tuple | list):
+        return tuple(map(_hashable, argument))
+    if isinstance(argument, Node):
+        return (Node, argument.target) if argument.op == "get_attr" else argument
+    # Python holds 1, 1.0 and True to be equal, and 0.0 and -0.0 too. Ops do not.
+    if isinstance(argument, int | float | complex | slice):
+        return repr(argument)
+    return type(argument), argument if isinstance(argument, Hashable) else id(argument)
