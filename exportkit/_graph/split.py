@@ -6,10 +6,9 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from exportkit._graph.copy import copy_meta
+from exportkit._graph.copy import copy_graph, copy_meta
 from exportkit._graph.names import Namespace
 from exportkit._graph.splice import holds_state
 from exportkit._graph.walk import attribute_of
@@ -111,20 +110,34 @@ def _part(body: list[Node], root: GraphModule) -> tuple[GraphModule, list[Node],
     graph.output(values[results[0]] if len(results) == 1 else tuple(values[n] for n in results))
 
     named = [node for node in body if node.op in ("get_attr", "call_module")]
-    part = GraphModule({str(node.target): attribute_of(node, root) for node in named}, graph)
+    part = _disowned(_Part({str(node.target): attribute_of(node, root) for node in named}, graph))
     part.training = root.training
-    _disown_state_(part)
     if any(node.is_impure() for node in graph.nodes if node.op.startswith("call_")):
         keep_calls_(part)
     return part, inputs, results
 
 
-def _disown_state_(part: nn.Module) -> None:
+class _Part(GraphModule):
+    """A part whose copies leave their state to the root too. fx would register it again."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> GraphModule:
+        return _disowned(super().__deepcopy__(memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_part, (GraphModule(self, copy_graph(self.graph)),)
+
+
+def _unpickle_part(module: GraphModule) -> GraphModule:
+    return _disowned(_Part(module, module.graph))
+
+
+def _disowned(part: GraphModule) -> GraphModule:
     """Keep the modules that have state within reach, but in the root's `state_dict` alone."""
     for name, child in list(part.named_modules(remove_duplicate=False)):
         if name and "." not in name and holds_state(child):
             delattr(part, name)
             vars(part)[name] = child
+    return part
 
 
 def _call(graph: Graph, name: str, operands: list[Node], results: list[Node]) -> dict[Node, Node]:

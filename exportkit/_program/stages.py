@@ -1,0 +1,83 @@
+"""Splitting a program into the stages of a pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from exportkit._graph.fake import detect_fake_mode
+from exportkit._program.rebuild import Interface, build_program, interface_of
+from exportkit._program.stage_cuts import find_cuts
+from exportkit._program.stage_graph import StageGraph, example_size
+from exportkit._program.stage_guards import guards_for
+from exportkit._program.stage_plan import Plan, sizes_in
+from exportkit._torch.fake import FakeTensorMode
+
+
+def split_program(
+    program: ExportedProgram, at: Iterable[str] | Callable[[Node], object]
+) -> tuple[ExportedProgram, ...]:
+    """Split a program into stages that compute the same when each feeds the next.
+
+    The first stage takes the program's inputs, and the last returns the program's result. In
+    between, each stage takes the tuple of contiguous tensors that the one before it returns, as
+    `torch.distributed.pipelining` expects. A stage holds only the state that it uses.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 1))
+        >>> x = torch.ones(4, 2)
+        >>> first, second = ek.split_program(torch.export.export(model, (x,)), at=["1"])
+        >>> list(second.state_dict)
+        ['1.weight', '1.bias']
+        >>> torch.equal(second.module()(*first.module()(x)), model(x))
+        True
+
+    Args:
+        program: The program. It is neither changed nor run, and shares its tensors with the stages.
+        at: The names of submodules, each of which starts a stage at its first node. Or a function
+            that says whether a node starts a stage.
+
+    Returns:
+        The stages, in the order in which they run.
+
+    Raises:
+        GraphError: A name is unknown, or a cut would change what the program does, for instance
+            because a mutated buffer is used on both sides.
+    """
+    if not isinstance(program, ExportedProgram):
+        raise TypeError(
+            f"expected an ExportedProgram, got {type(program).__name__}. Export the model first, "
+            "or use split_sequential for a GraphModule."
+        )
+    plan = Plan(program, find_cuts(program, at))
+    names = [node.name for node in program.graph.nodes]
+    mode = detect_fake_mode(program) or FakeTensorMode()
+    return tuple(
+        _stage(program, plan, index, StageGraph(plan, index, names, mode))
+        for index in range(len(plan.stages))
+    )
+
+
+def _stage(program: ExportedProgram, plan: Plan, index: int, parts: StageGraph) -> ExportedProgram:
+    whole = interface = interface_of(program)
+    if index > 0:
+        example = tuple(_zeros_like(node.meta["val"]) for node in parts.inputs)
+        interface = Interface((example, {}), guards_for(program, plan.inputs, parts.inputs))
+    interface = replace(interface, out_spec=whole.out_spec if index == plan.cuts.last else None)
+    updates = [spec for spec, _ in plan.stages[index].updates]
+    stage = build_program(program, parts.graph, interface, updates=updates)
+    # torch traces as if no size were 1, so a bound that it derives, such as `a*b >= 4`, would
+    # refuse calls that the whole program takes.
+    ranges = stage.range_constraints
+    for size in {size for node in parts.inputs for size in sizes_in(node)}:
+        if size not in program.range_constraints:
+            ranges[size] = type(ranges[size])(0, ranges[size].upper)
+    return stage
+
+
+def _zeros_like(value: torch.Tensor) -> torch.Tensor:
+    return torch.zeros(list(map(example_size, value.shape)), dtype=value.dtype, device=value.device)
