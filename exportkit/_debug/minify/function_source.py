@@ -1,0 +1,144 @@
+"""Python source that defines a user's function again in another script."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import inspect
+import symtable
+import sys
+import textwrap
+from collections.abc import Collection, Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+from exportkit._debug.minify.graph_source import literal
+
+
+class _OutOfReachError(Exception):
+    """No source gives this value."""
+
+
+def source_of(function: Any, name: str, taken: Collection[str]) -> str | None:
+    """Statements that bind `name` to the function, and none of the `taken` names.
+
+    They are its own source with all that it uses, or else an import. None if neither would work.
+    """
+    for embed in (True, False):
+        try:
+            return _Definitions(function, name, taken, embed).text
+        except _OutOfReachError:
+            continue
+    return None
+
+
+class _Definitions:
+    def __init__(self, function: Any, name: str, taken: Collection[str], embed: bool) -> None:
+        module = getattr(function, "__module__", None) or ""
+        self._home = module if embed and not _is_installed(module) else None
+        self._values: dict[str, Any] = dict.fromkeys(taken, self) | {"torch": sys.modules["torch"]}
+        self._imports: list[str] = []
+        self._blocks: list[str] = []
+        self._bind(name, function)
+        self.text = "\n\n\n".join(filter(None, ["\n".join(self._imports), *self._blocks]))
+
+    def _bind(self, name: str, value: Any) -> None:
+        if name in self._values:
+            if self._values[name] is not value:
+                raise _OutOfReachError
+            return
+        self._values[name] = value
+        if isinstance(value, ModuleType):
+            self._imports.append(f"import {value.__name__}{_alias(value.__name__, name)}")
+        elif isinstance(value, FunctionType | type) and value.__module__ == self._home:
+            self._define(name, value)
+        elif _is_importable(value):
+            own = value.__name__
+            self._imports.append(f"from {value.__module__} import {own}{_alias(own, name)}")
+        else:
+            self._blocks.append(f"{name} = {_constant(value)}")
+
+    def _define(self, name: str, value: Any) -> None:
+        if value.__name__ not in (name, "<lambda>"):
+            self._bind(value.__name__, value)
+            self._blocks.append(f"{name} = {value.__name__}")
+            return
+        source = f"{name} = {_lambda(value)}" if value.__name__ == "<lambda>" else _source(value)
+        scope = _scope(value)
+        for used in _global_names(source):
+            if used in scope:
+                self._bind(used, scope[used])
+            elif used != name and not hasattr(builtins, used):
+                raise _OutOfReachError
+        self._blocks.append(source)
+
+
+def _alias(own: str, name: str) -> str:
+    return "" if own == name else f" as {name}"
+
+
+def _is_installed(module: str) -> bool:
+    return "site-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
+
+
+def _is_importable(value: Any) -> bool:
+    module, name = getattr(value, "__module__", None), getattr(value, "__name__", "")
+    found = getattr(sys.modules.get(module or ""), name, None)
+    return module != "__main__" and literal(value) is None and found is value
+
+
+def _constant(value: Any) -> str:
+    if type(value) is dict:
+        pairs = (f"{_constant(key)}: {_constant(item)}" for key, item in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if type(value) in (list, tuple, set, frozenset):
+        return f"{type(value).__name__}([{', '.join(map(_constant, value))}])"
+    if (text := literal(value)) is not None:
+        return text
+    if getattr(sys.modules["torch"], getattr(value, "__name__", ""), None) is value:
+        return f"torch.{value.__name__}"
+    raise _OutOfReachError
+
+
+def _source(value: Any) -> str:
+    try:
+        source = textwrap.dedent(inspect.getsource(value)).strip()
+        compile(source, "<source>", "exec")  # `nonlocal` cannot stand alone.
+    except (OSError, TypeError, SyntaxError):
+        raise _OutOfReachError from None
+    return source
+
+
+def _lambda(function: FunctionType) -> str:
+    try:
+        tree = ast.parse("".join(inspect.findsource(function)[0]))
+    except (OSError, SyntaxError):
+        raise _OutOfReachError from None
+    lambdas = [node for node in ast.walk(tree) if isinstance(node, ast.Lambda)]
+    code = function.__code__
+    found = [
+        node
+        for node in lambdas
+        if node.lineno == code.co_firstlineno
+        and tuple(argument.arg for argument in node.args.args)
+        == code.co_varnames[: code.co_argcount]
+    ]
+    if len(found) != 1:
+        raise _OutOfReachError
+    return ast.unparse(found[0])
+
+
+def _scope(value: Any) -> dict[str, Any]:
+    if isinstance(value, type):
+        return vars(sys.modules[value.__module__])
+    function = inspect.unwrap(value)
+    return {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
+
+
+def _global_names(source: str) -> Iterator[str]:
+    tables = [symtable.symtable(source, "<source>", "exec")]
+    for table in tables:
+        tables += table.get_children()
+        for symbol in table.get_symbols():
+            if symbol.is_referenced() and symbol.is_global():
+                yield symbol.get_name()

@@ -1,0 +1,175 @@
+"""Ready predicates for the two ways in which a back end fails."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from typing_extensions import Self
+
+from exportkit._debug.compare import Tolerance, compare
+from exportkit._debug.minify.eager import leaving_no_trace
+from exportkit._debug.minify.errors import Failure, outcome
+from exportkit._debug.minify.symbols import shape_symbols
+from exportkit._debug.minify.values import Copier
+from exportkit._errors import InputError
+from exportkit._graph.fake import graph_module_of
+from exportkit._graph.walk import placeholders
+from exportkit._inputs.text import clipped
+from exportkit._torch.pytree import pytree
+
+Candidate = GraphModule | ExportedProgram
+Backend = str | Callable[[Any, tuple[Any, ...]], Callable[..., Any]]
+Predicate = Callable[[Any, tuple[Any, ...]], bool]
+
+
+def raises_same_error(backend: Backend, *, match: str | None = None) -> Predicate:
+    """Make a predicate for `minify`: the back end raises the error that it raised on the subject.
+
+    Example:
+        >>> def backend(program, args):
+        ...     if any("tanh" in str(node.target) for node in program.graph.nodes):
+        ...         raise NotImplementedError("no kernel for tanh")
+        ...     return program.module()
+        >>> model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh(), torch.nn.ELU())
+        >>> program = torch.export.export(model, (torch.ones(2),))
+        >>> ek.minify(program, ek.raises_same_error(backend), progress=False).ops
+        1
+
+    Two errors are the same if their first causes have one type and, apart from numbers, one first
+    line. So the search does not slide from your error to another.
+
+    Args:
+        backend: `backend(candidate, args)` returns a function that is then called with `*args`.
+            Or the name of a `torch.compile` back end, such as `"inductor"`.
+        match: A regular expression to search for in `"Type: message"`, in place of that rule.
+
+    Raises:
+        InputError: `backend` is neither a function nor a known name, or `match` is malformed.
+    """
+    try:
+        pattern = None if match is None else re.compile(match)
+    except re.error as error:
+        raise InputError(f"match is not a regular expression ({error}); see re.escape") from None
+    return RaisesSameError(backend, pattern)
+
+
+def differs_from_eager(
+    backend: Backend, *, rtol: float | None = None, atol: float | None = None
+) -> Predicate:
+    """Make a predicate for `minify`: the back end runs, but gives another result than eager.
+
+    Example:
+        >>> def backend(program, args):
+        ...     for node in program.graph.nodes:
+        ...         if node.target is torch.ops.aten.tanh.default:
+        ...             node.target = torch.ops.aten.tan.default
+        ...     return program.module()
+        >>> model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh(), torch.nn.ELU())
+        >>> program = torch.export.export(model, (torch.ones(2),))
+        >>> ek.minify(program, ek.differs_from_eager(backend), progress=False).ops
+        1
+
+    The outputs are compared, and so are the inputs after the call. Both runs start from the same
+    weights and random state. A candidate on which either raises does not count as failing.
+
+    Args:
+        backend: As in `raises_same_error`.
+        rtol: The relative tolerance. By default it follows the dtype, as in `verify`.
+        atol: The absolute tolerance. By default it follows the size of the values.
+
+    Raises:
+        InputError: `backend` is neither a function nor a known name.
+    """
+    return DiffersFromEager(backend, Tolerance(rtol, atol))
+
+
+@dataclass
+class BackendPredicate:
+    """A predicate that `minify` and the repro can look into.
+
+    Attributes:
+        remark: Why the last candidate did not fail.
+    """
+
+    backend: Backend
+    remark: str = field(default="", init=False)
+
+    def __post_init__(self) -> None:
+        if not callable(self.backend) and self.backend not in torch.compiler.list_backends(()):
+            raise InputError(
+                "backend must be a function (candidate, args) -> callable, or a name in "
+                f"torch.compiler.list_backends(), but got {self.backend!r}"
+            )
+
+    def unused(self) -> Self:
+        """The same predicate, with no memory of another subject."""
+        return replace(self)
+
+    def _run(self, candidate: Candidate, args: tuple[Any, ...]) -> Any:
+        if not isinstance(self.backend, str):
+            return self.backend(candidate, args)(*args)
+        # Compiling the module itself would count every candidate against one recompile limit.
+        forward = _module(candidate).forward
+        options = {"backend": self.backend, "dynamic": is_dynamic(candidate), "fullgraph": True}
+        return torch.compile(forward, **options)(*args)
+
+
+@dataclass
+class RaisesSameError(BackendPredicate):
+    pattern: re.Pattern[str] | None
+    _first: Failure | None = field(default=None, init=False)
+
+    def __call__(self, candidate: Candidate, args: tuple[Any, ...]) -> bool:
+        _, failure = outcome(self._run, candidate, args)
+        if failure is None:
+            self.remark = "the back end raised nothing"
+            return False
+        if self.pattern is not None:
+            self.remark = f"the error does not match: {clipped(failure.text, 500)}"
+            return self.pattern.search(failure.text) is not None
+        self._first = self._first or failure
+        return failure == self._first
+
+
+@dataclass
+class DiffersFromEager(BackendPredicate):
+    tolerance: Tolerance
+
+    def __call__(self, candidate: Candidate, args: tuple[Any, ...]) -> bool:
+        module, eager_args = Copier()((_module(candidate), args))
+        with leaving_no_trace():
+            expected, failure = outcome(module.forward, *eager_args)
+        if failure is not None:
+            self.remark = f"the graph itself raised {clipped(failure.text, 500)}"
+            return False
+        actual, failure = outcome(self._run, candidate, args)
+        if failure is not None:
+            self.remark = (
+                f"use raises_same_error, as the back end raised {clipped(failure.text, 500)}"
+            )
+            return False
+        self.remark = "the back end agrees with eager; a smaller rtol and atol may show more"
+        return bool(compare(_leaves(actual, args), _leaves(expected, eager_args), self.tolerance))
+
+
+def is_dynamic(candidate: Candidate) -> bool:
+    """Whether the size of any input is symbolic."""
+    return any(map(shape_symbols, placeholders(graph_module_of(candidate).graph)))
+
+
+def _module(candidate: Candidate) -> Any:
+    if isinstance(candidate, ExportedProgram):
+        return candidate.module(check_guards=False)
+    return candidate
+
+
+def _leaves(results: Any, args: Sequence[Any]) -> list[Any]:
+    """A back end may return a list for a tuple."""
+    leaves: list[Any] = pytree.tree_leaves((results, args))
+    return leaves

@@ -1,0 +1,86 @@
+"""The real value of every node, as each of its users saw it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from exportkit._debug.compare import Tolerance, compare
+from exportkit._debug.minify.case import Case
+from exportkit._debug.minify.eager import EagerRun
+from exportkit._debug.minify.values import Copier, Load, Store, in_memory, without_history
+from exportkit._graph.effects import Memory
+from exportkit._graph.walk import placeholders
+from exportkit._torch.storage import storage_key
+
+_EXACT = Tolerance(rtol=0, atol=0)
+
+
+class Recording(EagerRun):
+    """The values of a case that could be inputs of a smaller one.
+
+    A value is copied only if something may write it, and once more each time that it has changed.
+    """
+
+    def __init__(self, case: Case, store: Store) -> None:
+        self._case = case
+        self._store = store
+        self._memory = _memory_of(case)
+        self._first: dict[Node, Load] = {}
+        self._latest: dict[Node, Load] = {}
+        self._seen: dict[tuple[Node, Node], Load] = {}
+        # What autograd saves would otherwise stay in memory until the run ends.
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: store(t.detach()), _load)
+        with nullcontext() if store is in_memory else hooks:
+            super().__init__(case.module, case.inputs)
+
+    def value(self, node: Node, user: Node | None, is_gone: Callable[[Node], bool]) -> Any:
+        """The input that gives `user` what `node` gave it, once some nodes are gone.
+
+        It is the recording's own, and must not be changed.
+        """
+        first = self._first[node]
+        seen = first if user is None else self._seen.get((node, user), first)
+        if node.op == "placeholder" and seen is not first:
+            # If the writes stay, so can the input, which may share memory with another.
+            writers = [writer for writer in self._memory.writers(node) if user and writer < user]
+            seen = seen if any(map(is_gone, writers)) else first
+        return seen()
+
+    def made(self, node: Node, value: Any) -> None:
+        if node.op == "placeholder":
+            self._latest[node] = in_memory(self._case.inputs[node.name])
+        elif node.op != "get_attr" and node in self._case.trial.plain:
+            self._keep(node, value)
+        if node in self._latest:
+            self._first[node] = self._latest[node]
+
+    def reading(self, node: Node, values: Mapping[Node, Any]) -> None:
+        for used in node.all_input_nodes:
+            if used in self._latest and self._may_change(used):
+                if compare(values[used], self._latest[used](), _EXACT):
+                    self._keep(used, values[used])
+                self._seen[used, node] = self._latest[used]
+
+    def _may_change(self, node: Node) -> bool:
+        return node in self._case.trial.plain and self._memory.is_written(node)
+
+    def _keep(self, node: Node, value: Any) -> None:
+        own = Copier()(value) if self._may_change(node) else without_history(value)
+        self._latest[node] = self._store(own)
+
+
+def _memory_of(case: Case) -> Memory:
+    sharing = defaultdict(list)
+    for node in placeholders(case.graph):
+        sharing[storage_key(case.inputs[node.name])].append(node)
+    return Memory(case.graph, shared=sharing.values())
+
+
+def _load(load: Load) -> Any:
+    return load()
