@@ -14,7 +14,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from exportkit._debug.compare import _limits as limits
+from exportkit._debug.compare import limits
 from exportkit._debug.minify.errors import outcome
 from exportkit._debug.minify.function_source import source_of
 from exportkit._debug.minify.graph_source import GraphSource
