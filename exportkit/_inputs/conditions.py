@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 
 from exportkit._inputs.expressions import Expr, Op, apply, is_whole, substitute, symbols
 from exportkit._inputs.guards import GuardReader
-from exportkit._inputs.intervals import ANY, TRUE, Interval, bounds
-from exportkit._inputs.parse import parse
+from exportkit._inputs.intervals import ANY, TRUE, Interval, bounds, finite
+from exportkit._inputs.parse import Parser
 from exportkit._inputs.spec import (
     Argument,
     Condition,
@@ -28,6 +28,14 @@ from exportkit._inputs.spec import (
     map_leaves,
     sizes_of,
 )
+
+UNCONDITIONAL_CALLS = (
+    "hints_wrapper",
+    "invoke_subgraph",
+    "wrap_with_autocast",
+    "wrap_with_set_grad_enabled",
+)
+"""The higher-order ops that always run their body, so that its assertions bind every call."""
 
 _SYMBOL = re.compile(r"\b[a-z]+\d+\b(?!\()")
 _ASSUMED_MIN = 2
@@ -58,7 +66,7 @@ class _System:
     def __init__(self, arguments: tuple[Argument, ...], recorded: Recorded) -> None:
         self._recorded = recorded
         self._set_arguments(arguments)
-        reader = GuardReader(arguments)
+        reader, parse = GuardReader(arguments), Parser().parse
         tests = [reader.read(guard) for guard in recorded.guards]
         tests += [parse(text) for text in recorded.assertions if self._is_about_inputs(text)]
         self._conditions = [Condition(part) for test in tests for part in _conjuncts(test)]
@@ -69,6 +77,7 @@ class _System:
         ]
         self._limits: dict[str, Interval] = {}
         self._assumed: set[str] = set()
+        self._in_formulas: set[str] = set()
 
     def _set_arguments(self, arguments: tuple[Argument, ...]) -> None:
         self._arguments = arguments
@@ -85,12 +94,15 @@ class _System:
     def eliminate_equal_symbols(self) -> None:
         """Where `z == x*y`, write `x*y` for `z`, as torch does in some modes and not in others."""
         while found := next(filter(None, map(self._definition, self._conditions)), None):
+            ((name, value),) = found.items()
+            if isinstance(value, Op) or name in self._in_formulas:
+                self._in_formulas.update(symbols(value))
             self._conditions = [
                 replace(condition, expr=substitute(condition.expr, found))
                 for condition in self._conditions
             ]
             self._ranges = [(substitute(size, found), limits) for size, limits in self._ranges]
-            if found.keys() <= self._symbols.keys():
+            if name in self._symbols:
                 self._set_arguments(_substitute_sizes(self._arguments, found, self._symbols))
         # The rest describes how the example lay in memory, which binds no caller.
         self._conditions = [
@@ -110,6 +122,8 @@ class _System:
     def _can_replace(self, name: str, value: Expr) -> bool:
         if name in self._recorded.names or name in symbols(value) or not is_whole(value):
             return False
+        if isinstance(value, Op) and name in self._in_formulas:
+            return False  # Formulas put into formulas would grow exponentially.
         known = self._sizes if name in self._symbols else self._symbols
         return all(symbol in known for symbol in symbols(value))
 
@@ -172,15 +186,18 @@ class _System:
     def spec(self) -> Spec:
         names = _distinct_names(self._symbols, self._recorded.names)
         widest = {**self._limits, **{n: (1, self._limits[n][1]) for n in self._assumed}}
-        conditions = {
-            replace(condition, expr=substitute(condition.expr, names)): None
+        # Ranges come last, so a bound that is a guard as well keeps the code "range".
+        codes = {
+            substitute(condition.expr, names): condition.code
             for condition in self._conditions
             if bounds(condition.expr, widest) != TRUE
         }
+        conditions = (Condition(test, code) for test, code in codes.items())
         dims = (
             Dim(
                 names[symbol],
-                *(None if math.isinf(end) else int(end) for end in self._limits[symbol]),
+                min=finite(self._limits[symbol][0]),
+                max=finite(self._limits[symbol][1]),
                 example=self._recorded.examples.get(symbol),
                 assumed=symbol in self._assumed,
             )

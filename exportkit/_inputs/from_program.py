@@ -16,9 +16,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, CustomObjArgument, InputKind
 
 from exportkit._errors import UnsupportedError
+from exportkit._graph.walk import bodies_of
 from exportkit._inputs import containers
 from exportkit._inputs.aliases import find_aliases
-from exportkit._inputs.conditions import Recorded, make_spec
+from exportkit._inputs.conditions import UNCONDITIONAL_CALLS, Recorded, make_spec
 from exportkit._inputs.expressions import Expr
 from exportkit._inputs.intervals import Interval
 from exportkit._inputs.parse import parse
@@ -38,6 +39,7 @@ from exportkit._program.dims import dim_names
 from exportkit._program.parameters import positional_names
 from exportkit._torch import nodes
 from exportkit._torch.guards import guards_of
+from exportkit._torch.operators import higher_order_name
 from exportkit._torch.symbols import first_expression
 
 
@@ -88,7 +90,9 @@ class _LeafReader:
         if isinstance(argument, ConstantArgument):
             return Constant.of(argument.value)
         if isinstance(argument, CustomObjArgument):
-            return Object(argument.class_fqn)
+            # Tracing fakes an object that the graph takes, and builds any other in, as an enum.
+            taken = nodes.is_object_stand_in(value) or isinstance(value, CustomObjArgument)
+            return Object(argument.class_fqn) if taken else Constant.of(value)
         if isinstance(value, torch.Tensor):
             return self._tensor(node.name, value)
         if isinstance(value, torch.SymInt):
@@ -146,7 +150,7 @@ class _TreeReader:
             for child, value in zip(tree.children(), examples, strict=True)
         )
         node = _container(tree, children)
-        if node.kind == "custom" and type(example) is tree.type:
+        if node.kind == "custom" and type(example) is tree.type and nodes.is_node(example):
             keys, attributes = nodes.child_keys(example) or (node.keys, False)
             if len(set(keys)) == len(children):
                 return replace(node, keys=keys, attributes=attributes)
@@ -165,6 +169,11 @@ def _children_of(example: Any, tree: Any) -> list[Any]:
 
 
 def _container(tree: Any, children: tuple[Node, ...]) -> Container:
+    if isinstance(tree.type, type) and issubclass(tree.type, torch.nn.Module):
+        raise UnsupportedError(
+            f"an input is a module, {tree.type.__name__}, whose code a contract cannot check; "
+            "make it a submodule of the model, or pass its tensors"
+        )
     if tree.type is collections.namedtuple:
         return containers.record(nodes.type_name(tree.context), tree.context._fields, children)
     name = containers.plain_name(nodes.type_name(tree.type))
@@ -192,3 +201,6 @@ def _assertions(module: fx.GraphModule) -> Iterator[str]:
             test = node.args[0].meta.get("val") if isinstance(node.args[0], fx.Node) else None
             if isinstance(test, torch.SymBool):
                 yield sympy.srepr(test.node.expr)
+        elif higher_order_name(node.target) in UNCONDITIONAL_CALLS:
+            for body in bodies_of(node):
+                yield from _assertions(body.module)

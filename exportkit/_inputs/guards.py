@@ -7,7 +7,7 @@ import json
 from collections.abc import Hashable, Sequence
 
 from exportkit._inputs.expressions import Expr
-from exportkit._inputs.parse import parse
+from exportkit._inputs.parse import Parser
 from exportkit._inputs.spec import (
     Argument,
     Constant,
@@ -34,9 +34,10 @@ class GuardReader:
         self._named = {argument.name: argument.value for argument in arguments}
         self._flat = [leaf for _, leaf in leaves(arguments) if is_graph_input(leaf)]
         self._positional = [argument.value for argument in arguments if not argument.keyword]
+        self._parser = Parser(self._resolve)
 
     def read(self, guard: str) -> Expr:
-        return parse(guard, self._resolve)
+        return self._parser.parse(guard)
 
     def _resolve(self, syntax: ast.expr) -> Expr | None:
         match syntax:

@@ -40,6 +40,11 @@ def bounds(expr: Expr, ranges: Mapping[str, Interval]) -> Interval:
     return ANY
 
 
+def finite(end: float) -> int | None:
+    """The end of an interval as an int, or None if it is open."""
+    return None if abs(end) == math.inf else int(end)
+
+
 def _multiply(left: Interval, right: Interval) -> Interval:
     corners = [a * b if a and b else 0 for a in left for b in right]
     return min(corners), max(corners)
@@ -55,8 +60,9 @@ def _floor_divide(left: Interval, right: Interval) -> Interval:
 def _modulo(left: Interval, right: Interval) -> Interval:
     if right[0] <= 0:
         return ANY
-    if left[0] == left[1] and right[0] == right[1]:
-        return left[0] % right[0], left[0] % right[0]
+    period = right[0]
+    if period == right[1] and left[0] // period == left[1] // period:  # NaN for an open end.
+        return left[0] % period, left[1] % period
     return 0, right[1] - 1
 
 

@@ -16,6 +16,7 @@ from exportkit._inputs.expressions import FUNCTIONS, UNDEFINED, Expr, Op, apply,
 
 MAX_LENGTH = 20_000
 MAX_DEPTH = 50
+MAX_TOTAL_LENGTH = 1_000_000
 
 Resolver = Callable[[ast.expr], Expr | None]
 """Gives the meaning of a piece of syntax that the grammar lacks, or None."""
@@ -137,6 +138,26 @@ def parse(text: str, resolve: Resolver | None = None) -> Expr:
     except (_NotAllowed, SyntaxError, RecursionError, MemoryError, *UNDEFINED) as cause:
         shown = text if len(text) <= 200 else reprlib.repr(text)
         raise UnsupportedError(f"cannot understand the size condition {shown}: {cause}") from None
+
+
+class Parser:
+    """Parses the expressions of one contract, each text once, and bounds their total length."""
+
+    def __init__(self, resolve: Resolver | None = None) -> None:
+        self._resolve = resolve
+        self._parsed: dict[str, Expr] = {}
+        self._length = 0
+
+    def parse(self, text: str) -> Expr:
+        if text not in self._parsed:
+            self._parsed[text] = parse(text, self._resolve)
+            self._length += len(text)
+        if self._length > MAX_TOTAL_LENGTH:
+            raise UnsupportedError(
+                f"the size conditions are longer than {MAX_TOTAL_LENGTH:,} characters in all, "
+                "which is the limit; export with fewer dynamic dims"
+            )
+        return self._parsed[text]
 
 
 def _symbol(node: ast.expr) -> Expr | None:

@@ -79,6 +79,10 @@ class Runner:
         for slot, order in self._orders:
             # The graph's views are only valid for the order of axes that the example had.
             operands[slot] = in_order(given[slot], order)
+        if self._updates and torch.is_grad_enabled():
+            # Autograd may save an operand, which the write-back must then leave alone.
+            for _, slot, _ in self._updates:
+                operands[slot] = operands[slot].clone()
         if self._written:
             self._refuse_overlap(given, operands)
         results = self._module.forward(*operands)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from exportkit._inputs.expressions import render
-from exportkit._inputs.intervals import Interval, bounds
+from exportkit._inputs.intervals import Interval, bounds, finite
 from exportkit._inputs.spec import Constant, Leaf, Number, Object, Tensor
 from exportkit._inputs.text import describe_range, short_type, tensor_type
 
@@ -107,7 +107,7 @@ InputSpec: TypeAlias = TensorSpec | NumberSpec | ConstantSpec | ObjectSpec
 
 
 def dim_range(name: str, limits: Interval) -> DimRange:
-    return DimRange(name, *map(_finite, limits))
+    return DimRange(name, *map(finite, limits))
 
 
 def input_spec(leaf: Leaf, ranges: Mapping[str, Interval]) -> InputSpec:
@@ -122,7 +122,7 @@ def input_spec(leaf: Leaf, ranges: Mapping[str, Interval]) -> InputSpec:
                 torch_value("layout", leaf.layout),
                 shape=tuple(size if isinstance(size, int) else render(size) for size in leaf.shape),
                 min_shape=tuple(int(max(low, 0)) for low, _ in limits),
-                max_shape=tuple(_finite(high) for _, high in limits),
+                max_shape=tuple(finite(high) for _, high in limits),
             )
         case Number():
             formula = None if leaf.size is None else render(leaf.size)
@@ -131,7 +131,3 @@ def input_spec(leaf: Leaf, ranges: Mapping[str, Interval]) -> InputSpec:
             return ConstantSpec(value_of(leaf))
         case Object():
             return ObjectSpec(leaf.type)
-
-
-def _finite(end: float) -> int | None:
-    return None if abs(end) == math.inf else int(end)

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch._library.fake_class_registry import FakeScriptObject
 
 from exportkit._torch.pytree import pytree
 
@@ -27,6 +28,11 @@ def has_type(value: object, name: str) -> bool:
         or name in (f"{cls.__module__}.{cls.__qualname__}", type_name(cls))
         or (isinstance(value, torch.ScriptObject) and name == script_type_name(value))
     )
+
+
+def is_object_stand_in(value: object) -> bool:
+    """Whether this is what a graph holds for an object that it takes as an input."""
+    return isinstance(value, FakeScriptObject | torch.ScriptObject)
 
 
 def script_type_name(value: Any) -> str:
@@ -53,8 +59,14 @@ def child_keys(value: object) -> tuple[tuple[Hashable, ...], bool] | None:
     if flatten is None:
         return None
     entries = [entry for entry, _ in flatten(value)[0]]
-    keys = tuple(next(iter(vars(entry).values())) for entry in entries)
+    keys = tuple(_key(entry, index) for index, entry in enumerate(entries))
     return keys, all(isinstance(entry, pytree.GetAttrKey) for entry in entries)
+
+
+def _key(entry: object, index: int) -> Hashable:
+    if isinstance(entry, pytree.GetAttrKey):
+        return entry.name
+    return entry.key if isinstance(entry, pytree.MappingKey) else index
 
 
 def saved_context(cls: type, context: Any) -> Any:

@@ -1,5 +1,6 @@
 """Tensors, ints and constants: type, rank, dtype, device, layout, value and aliasing."""
 
+import enum
 import math
 
 import numpy as np
@@ -194,3 +195,15 @@ def test_cuda_index_and_no_synchronization():
         contract.check(on_gpu)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_an_enum_input_is_a_constant():
+    Level = enum.Enum("Level", ["LOW", "HIGH"])
+    contract = contract_of(lambda self, x, level: x + level.value, X, Level.LOW)
+    assert problems(contract, X, Level.LOW) == []
+    assert problems(contract, X, Level.HIGH) == [("value", "level")]
+
+
+def test_a_module_input_is_refused():
+    with pytest.raises(ek.UnsupportedError, match="an input is a module, Linear"):
+        contract_of(lambda self, x, layer: layer(x), X, torch.nn.Linear(2, 2))

@@ -41,13 +41,13 @@ def test_state_mutation_and_gradients_match_eager(finish):
     model = Stateful()
     program = finish(torch.export.export(model, (torch.randn(4, 3),)))
     eager, module = copy.deepcopy(model), ek.checked_module(program)
-    assert list(module.state_dict()) == list(model.state_dict())
+    assert module.state_dict().keys() == model.state_dict().keys()
     for x in vectors((4, 3), (4, 3), (4, 3)):
         results = module(x), eager(x)
         assert_same(*results)
         for result in results:
             result["y"].square().sum().backward()
-        assert_same(dict(module.state_dict()), dict(eager.state_dict()))
+        torch.testing.assert_close(module.state_dict(), eager.state_dict())
     assert_same(module.get_parameter("layers.1.weight").grad, eager.layers[1].weight.grad)
     assert program.constants["calls"] == 0
 

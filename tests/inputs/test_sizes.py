@@ -119,19 +119,19 @@ def test_guards_hold_without_example_inputs():
 @every_form
 def test_guards_on_nested_variadic_and_int_inputs(form):
     def forward(self, batch, *rest, n):
-        first, second = batch["it's"][0], rest[0]
+        first, second = batch["image"][0], rest[0]
         return first + n if first.shape[0] < second.shape[0] and n % 2 == 0 else second
 
     contract = contract_in(
         form,
         forward,
-        {"it's": vectors(3)},
+        {"image": vectors(3)},
         *vectors(5),
         kwargs={"n": 4},
-        shapes={"batch": {"it's": [ROWS]}, "rest": (ROWS,), "n": DYNAMIC},
+        shapes={"batch": {"image": [ROWS]}, "rest": (ROWS,), "n": DYNAMIC},
     )
-    assert codes(contract, {"it's": vectors(4)}, *vectors(9), n=0) == []
-    assert problems(contract, {"it's": vectors(9)}, *vectors(4), n=3) == [
+    assert codes(contract, {"image": vectors(4)}, *vectors(9), n=0) == []
+    assert problems(contract, {"image": vectors(9)}, *vectors(4), n=3) == [
         ("guard", "rest_0"),
         ("guard", "n"),
     ]
