@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -62,9 +63,59 @@ class InputContract:
         """
         from exportkit._inputs.from_program import read_program
 
-        contract = cls(_with_options(read_program(program), strict, ignore))
+        contract = cls(with_options(read_program(program), strict, ignore))
         contract._accept  # noqa: B018  # Generated now, so that the first call does not wait.
         return contract
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """The contract that `to_json` wrote, in this or any earlier release.
+
+        Raises:
+            FormatError: The text is damaged, of another kind, past a limit, or too new.
+        """
+        from exportkit._inputs.files.read import read_contract
+
+        return cls(read_contract(text))
+
+    @classmethod
+    def from_file(
+        cls, path: str | os.PathLike[str], *, strict: bool = False, ignore: Iterable[str] = ()
+    ) -> Self:
+        """The contract in a file that holds `to_json()`, or in a `.pt2` from `torch.export.save`.
+
+        Of an archive, only the program's JSON is read: no weights are loaded, nothing is
+        unpickled or executed, and neither torch nor the model's code is imported. That JSON does
+        not say if two examples were one tensor, so such a contract never reports `aliased`.
+
+        Args:
+            path: The file. Its content decides how it is read, whatever its suffix.
+            strict: As in `from_program`. A contract that was stored strict stays strict.
+            ignore: Codes to pass over, besides those that were stored.
+
+        Raises:
+            FormatError: The file is damaged, of another kind, past a limit, or too new.
+            OSError: The file cannot be opened.
+        """
+        from exportkit._inputs.files.load import load
+
+        return cls(with_options(load(path).spec, strict, ignore))
+
+    def to_json(self) -> str:
+        """The contract as versioned JSON. The same contract always gives the same text.
+
+        >>> program = torch.export.export(torch.nn.Linear(8, 2), (torch.randn(4, 8),))
+        >>> text = ek.InputContract.from_program(program).to_json()
+        >>> print(ek.InputContract.from_json(text))
+        Inputs
+          input  f32[4, 8]  cpu
+
+        Raises:
+            UnsupportedError: A dict key, or the context of a custom class, cannot be stored.
+        """
+        from exportkit._inputs.files.write import write_contract
+
+        return write_contract(self._spec)
 
     @cached_property
     def inputs(self) -> Mapping[str, InputSpec]:
@@ -106,6 +157,29 @@ class InputContract:
         """
         return self._checker.bind(args, kwargs)
 
+    def sample(
+        self, sizes: Mapping[str, int] | None = None, *, seed: int = 0
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Arguments and keyword arguments that the contract accepts.
+
+        >>> shapes = [{0: torch.export.Dim("batch")}]
+        >>> model, example = torch.nn.Linear(8, 2), torch.randn(4, 8)
+        >>> program = torch.export.export(model, (example,), dynamic_shapes=shapes)
+        >>> (x,), _ = ek.InputContract.from_program(program).sample({"batch": 3})
+        >>> x.shape
+        torch.Size([3, 8])
+
+        Args:
+            sizes: The values of some dims, by name. The others are chosen, and stay small.
+            seed: The same seed gives the same inputs. torch's global generator is not used.
+
+        Raises:
+            ExportKitError: No inputs have these sizes. The message names the condition.
+        """
+        from exportkit._inputs.sample import sample
+
+        return sample(self._plan, sizes, seed)
+
     @cached_property
     def _checker(self) -> Checker:
         from exportkit._inputs.checker import Checker
@@ -127,7 +201,7 @@ class InputContract:
         return f"<InputContract of {inputs} and {dims}>"
 
 
-def _with_options(spec: Spec, strict: bool, ignore: Iterable[str]) -> Spec:
+def with_options(spec: Spec, strict: bool, ignore: Iterable[str]) -> Spec:
     codes = frozenset([ignore] if isinstance(ignore, str) else ignore)
     if unknown := sorted(map(repr, codes.difference(CODES))):
         raise UnsupportedError(f"cannot ignore {listed(unknown)}; the codes are {listed(CODES)}")

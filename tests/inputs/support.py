@@ -1,3 +1,6 @@
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
 from torch.export import Dim
@@ -19,13 +22,13 @@ def contract_of(forward, *args, **options):
 def problems(contract, /, *args, **kwargs):
     """(code, path) of each violation, once `check` and both engines are seen to agree."""
     violations = contract.violations(*args, **kwargs)
-    assert contract._checker.explain(args, kwargs).violations == violations
+    assert repr(contract._checker.explain(args, kwargs).violations) == repr(violations)
     if not contract._spec.ignore:
         assert (contract._accept(args, kwargs) is None) == bool(violations)
     if violations:
         with pytest.raises(ek.InputError) as error:
             contract.check(*args, **kwargs)
-        assert error.value.violations == violations
+        assert repr(error.value.violations) == repr(violations)
     else:
         assert contract.check(*args, **kwargs) is None
     return [(violation.code, violation.path) for violation in violations]
@@ -45,6 +48,12 @@ def vectors(*sizes):
     return [torch.randn(size) for size in sizes]
 
 
+def from_archive(program):
+    with tempfile.TemporaryDirectory() as folder:
+        torch.export.save(program, Path(folder, "model.pt2"))
+        return ek.InputContract.from_file(Path(folder, "model.pt2"))
+
+
 # Each way in which torch may hold the same program: how to export it, and what to do next.
 FORMS = {
     "live": ({}, lambda program: program),
@@ -54,12 +63,18 @@ FORMS = {
     "deferred": ({"prefer_deferred_runtime_asserts_over_guards": True}, lambda program: program),
     "deferred-loaded": ({"prefer_deferred_runtime_asserts_over_guards": True}, reloaded),
     "strict-loaded": ({"strict": True}, reloaded),
+    "archive": ({}, lambda program: program),
+    "strict-archive": ({"strict": True}, lambda program: program),
+    "deferred-archive": ({"prefer_deferred_runtime_asserts_over_guards": True}, lambda p: p),
 }
 every_form = pytest.mark.parametrize("form", FORMS)
 
 
 def contract_in(form, forward, *args, **options):
+    """The contract in this form, once its file and the program's archive are seen to agree."""
     export_options, finish = FORMS[form]
-    return ek.InputContract.from_program(
-        finish(exported(forward, *args, **options, **export_options))
-    )
+    program = exported(forward, *args, **options, **export_options)
+    contract = ek.InputContract.from_program(finish(program))
+    assert ek.InputContract.from_json(contract.to_json())._spec == contract._spec
+    # An archive is one more form, with the verdicts that the caller goes on to test.
+    return from_archive(program) if form.endswith("archive") else contract

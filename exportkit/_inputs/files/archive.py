@@ -1,0 +1,52 @@
+"""Taking the model's JSON out of a `.pt2` archive. No other member is opened."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+import zlib
+from pathlib import PurePosixPath
+from typing import IO, Any
+
+from exportkit._errors import FormatError
+from exportkit._inputs.files.kinds import guess_zip, wrong_kind
+from exportkit._inputs.text import listed
+
+MAX_UNPACKED_BYTES = 256 * 2**20
+
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
+"""What `zipfile` raises for a damaged or encrypted archive."""
+
+
+def read_model_json(file: IO[bytes]) -> Any:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            member = _find_model(archive)
+            if member.file_size > MAX_UNPACKED_BYTES:
+                raise FormatError(
+                    f"the program's JSON unpacks to more than {MAX_UNPACKED_BYTES >> 20} MiB, "
+                    "which is the limit; use InputContract.from_program"
+                )
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise FormatError("the archive is compressed in a way that torch cannot read")
+            with archive.open(member) as stream:
+                return json.loads(stream.read(member.file_size))
+    except ZIP_ERRORS as error:
+        raise FormatError(f"the archive is damaged or cut short: {error}") from None
+
+
+def _find_model(archive: zipfile.ZipFile) -> zipfile.ZipInfo:
+    paths = {PurePosixPath(member.filename): member for member in archive.infolist()}
+    models = {
+        path.stem: member
+        for path, member in paths.items()
+        if path.match("models/*.json") and not path.name.startswith(".")
+    }
+    if not models:
+        raise wrong_kind(guess_zip(archive.namelist()))
+    if len(models) > 1 and "model" not in models:
+        raise FormatError(
+            f"the archive holds several programs, {listed(sorted(models))}; "
+            "save the one that you mean with torch.export.save"
+        )
+    return models.get("model") or models.popitem()[1]

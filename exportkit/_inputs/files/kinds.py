@@ -1,0 +1,56 @@
+"""Saying what a file seems to be, when it is neither a contract nor a saved program."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from exportkit._errors import FormatError
+
+_STARTS = {
+    rb"\s*\Z": "empty",
+    rb"PK\x03\x04": "a zip archive, which from_file can open",
+    rb"version https://git-lfs": "a Git LFS pointer, for `git lfs pull` to replace",
+    rb"(?s)....\x00\x00\x00\x00\{": "a safetensors file",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"\x80[\x02-\x05]": "a pickle",
+    rb"\x08[\x01-\x20][\x12\x3a]": "an ONNX model",
+    rb"GGUF": "a GGUF model",
+    rb"(?s)....ET\d\d": "an ExecuTorch program",
+    rb"\x1f\x8b": "compressed with gzip",
+    rb"\s*<": "a web page or XML",
+}
+_MEMBERS = {
+    r"(^|/)data/aotinductor/": "an AOTInductor package",
+    r"^serialized_exported_program\.json$": "a program in torch's old format, to be saved again",
+    r"/constants\.pkl$": "a TorchScript module",
+    r"/data\.pkl$": "a checkpoint from torch.save",
+    r"\.npy$": "a NumPy .npz file",
+    r"(?i)\.(pt2|json)$": "a zip archive that has to be unpacked first",
+}
+
+
+def guess_kind(content: bytes) -> str | None:
+    """None if the content does not start as any known kind does."""
+    return next((kind for start, kind in _STARTS.items() if re.match(start, content)), None)
+
+
+def guess_zip(members: Iterable[str]) -> str:
+    names = "\n".join(members)
+    kinds = (kind for name, kind in _MEMBERS.items() if re.search(name, names, re.MULTILINE))
+    return next(kinds, "a zip archive with no program in it")
+
+
+def guess_json(document: object) -> str:
+    match document:
+        case {"graph_module": _}:
+            return "the model.json from inside a .pt2 archive"
+        case {"model_type": _}:
+            return "the configuration of a transformers model"
+    return 'JSON that lacks "format": "exportkit.contract"'
+
+
+def wrong_kind(kind: str) -> FormatError:
+    return FormatError(
+        f"it seems to be {kind}; expected a contract file or a .pt2 from torch.export.save"
+    )
