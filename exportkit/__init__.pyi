@@ -2,8 +2,11 @@ from ._debug.draft.api import draft_export as draft_export
 from ._debug.draft.result import DraftResult as DraftResult
 from ._debug.draft.result import Finding as Finding
 from ._debug.minify.api import minify as minify
+from ._debug.minify.predicates import differs_from_eager as differs_from_eager
+from ._debug.minify.predicates import raises_same_error as raises_same_error
 from ._debug.minify.result import MinifyResult as MinifyResult
 from ._debug.verify.api import verify as verify
+from ._debug.verify.result import Mismatch as Mismatch
 from ._debug.verify.result import VerifyResult as VerifyResult
 from ._errors import ExportKitError as ExportKitError
 from ._errors import FormatError as FormatError

@@ -5,14 +5,17 @@ import importlib
 import pkgutil
 import re
 import runpy
+import shlex
 import sys
 import types
 from pathlib import Path
 
 import pytest
 import torch
+from click.testing import CliRunner
 
 import exportkit
+from exportkit._cli.commands import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -22,7 +25,7 @@ MODULES = [
     for module in pkgutil.walk_packages(exportkit.__path__, "exportkit.")
     if not module.name.endswith("__main__")
 ]
-BLOCK = re.compile(r"^```(python|pycon)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```(python|pycon|console)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
@@ -37,9 +40,14 @@ def run_doctest(test, namespace):
     assert not runner.run(test, out=report.append, clear_globs=False).failed, "".join(report)
 
 
+def run_commands(session):
+    for command, output in re.findall(r"^\$ exportkit (.*)\n((?:(?!\$ ).*\n)*)", session, re.M):
+        assert CliRunner().invoke(main, shlex.split(command)).output == output
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, monkeypatch):
-    """A page's `python` blocks run, and its `pycon` blocks print what they show."""
+    """A page's `python` blocks run, and its `pycon` and `console` blocks print what they show."""
     module = types.ModuleType(page.stem.replace("-", "_") + "_page")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     text = page.read_text(encoding="utf-8")
@@ -47,6 +55,8 @@ def test_page(page, monkeypatch):
         line = text.count("\n", 0, block.start(2))
         if block[1] == "python":
             exec(compile("\n" * line + block[2], str(page), "exec"), vars(module))
+        elif block[1] == "console":
+            run_commands(block[2])
         else:
             test = doctest.DocTestParser().get_doctest(block[2], {}, page.name, str(page), line)
             run_doctest(test, vars(module))

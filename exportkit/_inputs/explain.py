@@ -211,6 +211,31 @@ class Explanation:
                 self._add("aliased", path, paths[0], path, message)
 
 
+class LeafExplanation(Explanation):
+    """What is wrong with inputs that come by path, without their containers.
+
+    A constant that is left out is taken to be as it was at export.
+    """
+
+    def __init__(self, plan: Plan, given: dict[str, Any]) -> None:
+        self._expected = plan.leaves
+        super().__init__(plan, (), given, any_spelling=True)
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        absent = [path for path in self._expected if path not in kwargs]
+        known = listed(list(self._expected)) or "no inputs"
+        for path in (path for path in kwargs if path not in self._expected):
+            hint = did_you_mean(path, absent) if len(self.found) < 100 else ""
+            message = f"unexpected argument; {hint or f'the program takes {known}'}"
+            self._add("signature", clipped(path, 200), None, path, message)
+        for path, leaf in self._expected.items():
+            if path in kwargs:
+                self._node(leaf, kwargs[path], path)
+            elif isinstance(leaf, Tensor | Number):
+                message = f"missing argument; expected {describe(leaf)}"
+                self._add("signature", path, path, None, message)
+
+
 def _name(value: object) -> str:
     return str(value).removeprefix("torch.")
 

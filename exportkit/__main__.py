@@ -1,0 +1,3 @@
+from exportkit._cli.commands import main
+
+main(prog_name="exportkit")

@@ -1,0 +1,116 @@
+"""The commands and their options. Only `check` imports torch."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+import exportkit
+from exportkit._errors import ExportKitError, Violation
+from exportkit._inputs.contract import with_options
+from exportkit._inputs.plan import make_plan
+from exportkit._inputs.spec import CODES
+from exportkit._inputs.text import summary
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_UNREAD = (
+    "The graph never reads a marked input. If its example was the same tensor as another's, the\n"
+    "program ignores it and gives wrong results; export again with a clone for each."
+)
+
+
+class _Refusal(click.ClickException):
+    exit_code = 2
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click exits quietly when a pipe closes early.
+        except (ExportKitError, OSError) as error:
+            raise _Refusal(str(error)) from None
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(exportkit.__version__, prog_name="exportkit")
+def main() -> None:
+    """Read and check the inputs of a program saved by torch.export.
+
+    Exits with 0 if all is well, 1 if inputs are refused, and 2 for wrong usage or a bad file.
+    """
+
+
+@main.command()
+@click.argument("file", type=_FILE)
+@click.option("--json", "as_json", is_flag=True, help="Print the contract file.")
+def inspect(file: Path, as_json: bool) -> None:
+    """Show the inputs, dims and conditions in FILE, a .pt2 or a contract file."""
+    from exportkit._inputs.files.load import load
+    from exportkit._inputs.files.write import write_contract
+
+    loaded = load(file)
+    if as_json:
+        click.echo(write_contract(loaded.spec), nl=False)
+        return
+    click.echo(summary(loaded.spec, dict.fromkeys(loaded.unread, "never read")))
+    if loaded.unread:
+        click.echo(f"\n{_UNREAD}")
+
+
+@main.command()
+@click.argument("file", type=_FILE)
+@click.argument("inputs", nargs=-1)
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@click.option("--strict", is_flag=True, help="Keep to torch's assumed lower bound of 2.")
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="CODE",
+    type=click.Choice(CODES, case_sensitive=False),
+    help="Pass over a violation code, such as dtype. Repeat it for several.",
+)
+def check(
+    file: Path, inputs: tuple[str, ...], as_json: bool, strict: bool, ignore: tuple[str, ...]
+) -> None:
+    """Check INPUTS against FILE, a .pt2 or a contract file.
+
+    Each input is PATH=SHAPE, PATH=VALUE, or a .safetensors or .npz file of tensors named by path.
+    A dtype or constant that is left out is taken as exported. Devices and layouts are not checked.
+
+    \b
+      exportkit check model.pt2 'input_ids=i64[4,600]' attention_mask=4x600
+      exportkit check model.pt2 batch.safetensors use_cache=False
+    """
+    from exportkit._inputs.files.load import load
+
+    spec = with_options(load(file).spec, strict, [*ignore, "device", "layout"])
+
+    from exportkit._cli.given import read_inputs
+    from exportkit._inputs.explain import LeafExplanation
+
+    plan = make_plan(spec)
+    given = read_inputs(inputs, plan.leaves)
+    # Tensors that are given by their shapes alone cannot be compared.
+    comparable = [alias for alias in spec.aliases if given.shapes_only.isdisjoint(alias.paths)]
+    plan = replace(plan, spec=replace(spec, aliases=tuple(comparable)))
+    explanation = LeafExplanation(plan, given.values)
+    violations = explanation.violations
+    if as_json:
+        result = {"ok": not violations, "violations": [_as_data(found) for found in violations]}
+        click.echo(json.dumps(result, indent=2))
+    else:
+        click.echo(explanation.error() if violations else "The inputs are valid.")
+    click.get_current_context().exit(1 if violations else 0)
+
+
+def _as_data(violation: Violation) -> dict[str, object]:
+    return {
+        field: value if isinstance(value, int | str | None) else str(value)
+        for field, value in vars(violation).items()
+    }
