@@ -4,7 +4,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
 
-.PHONY: demo test lint bench
+MATRIX ?= 2.13.0 2.14.1 2.15.0 2.16.0
+OLDEST_PYTHON ?= python3.10
+
+.PHONY: demo test lint docs bench models matrix
 
 demo: $(READY)
 	$(BIN)/python examples/validate.py
@@ -18,8 +21,20 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(READY)
+	$(BIN)/python -m pip install -q -e ".[docs]"
+	$(BIN)/mkdocs build --strict
+
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ONLY)
+
+models: $(READY)
+	$(BIN)/python -m pip install -q -e ".[models]"
+	$(BIN)/python -m pytest -v tests/pretrained.py
+
+matrix:
+	for torch in $(MATRIX); do $(MAKE) test TORCH=$$torch VENV=.venv-$$torch || exit; done
+	$(MAKE) test PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
