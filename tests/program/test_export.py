@@ -190,3 +190,8 @@ def test_mistakes_are_named():
         ek.export(torch.nn.ReLU(), torch.ones(1))
     with pytest.raises(ek.UnsupportedError, match=r"takes an nn\.Module"):
         ek.export(torch.relu, (torch.ones(1),))
+
+
+def test_constant_tensor_as_a_size_can_be_saved_and_loaded():
+    model = module_of(lambda self, x: x.view(torch.div(4, 2, rounding_mode="trunc"), -1))
+    assert_sound(ek.export(model, (torch.ones(4),)))
