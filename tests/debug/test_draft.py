@@ -79,9 +79,9 @@ def test_all_fixes_together_give_a_clean_export():
 
 def test_clean_model_gives_the_program_of_a_plain_export():
     case = models.build("llama", layers=1)
-    result = case.export(export=ek.draft_export)
+    result = case.export(dynamic=False, export=ek.draft_export)
     assert result.ok
-    assert str(result.program) == str(case.export(export=ek.export))
+    assert str(result.program) == str(case.export(dynamic=False, export=ek.export))
 
 
 def test_mixture_of_experts_routing():

@@ -38,7 +38,7 @@ def test_text():
 Draft export: 1 finding. The draft program checks what it assumed, and refuses other inputs.
 
 1. data_dependent at {model.path}:6, in forward
-     | return x.cos() if n > 0 else x.sin()
+   | return x.cos() if n > 0 else x.sin()
    This line depends on the values in a tensor. The draft assumes `n > 0`, as on the example.
    Locals:
      x: f32[3]

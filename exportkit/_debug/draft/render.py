@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import textwrap
 from importlib import resources
@@ -38,7 +39,7 @@ def result_text(result: DraftResult) -> str:
 def finding_text(finding: Finding) -> str:
     times = f" ({finding.count} times)" if finding.count > 1 else ""
     title = f"{finding.kind} at {finding.filename}:{finding.lineno}, in {finding.function}{times}"
-    body = [f"  | {finding.source}"] if finding.source else []
+    body = [f"| {finding.source}"] if finding.source else []
     body += _wrapped(finding.message)
     if finding.shapes:
         body += ["Locals:", *(f"  {name}: {shape}" for name, shape in finding.shapes.items())]
@@ -62,6 +63,7 @@ def page(result: DraftResult) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
+    environment.filters["basename"] = os.path.basename
     return environment.from_string(template).render(
         findings=result.findings, headline=headline(result), outlook=outlook(result)
     )
