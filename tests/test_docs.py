@@ -58,7 +58,9 @@ def test_page(page, monkeypatch):
         elif block[1] == "console":
             run_commands(block[2])
         else:
-            test = doctest.DocTestParser().get_doctest(block[2], {}, page.name, str(page), line)
+            # A page shows an empty line of output as it is, where doctest needs a marker.
+            session = re.sub(r"(?m)^\n(?!>>>)", "<BLANKLINE>\n", block[2])
+            test = doctest.DocTestParser().get_doctest(session, {}, page.name, str(page), line)
             run_doctest(test, vars(module))
 
 

@@ -206,4 +206,4 @@ def test_an_enum_input_is_a_constant():
 
 def test_a_module_input_is_refused():
     with pytest.raises(ek.UnsupportedError, match="an input is a module, Linear"):
-        contract_of(lambda self, x, layer: layer(x), X, torch.nn.Linear(2, 2))
+        contract_of(lambda self, x, layer: layer(x), X, torch.nn.Linear(3, 2))
