@@ -10,5 +10,4 @@ nodes play the same part.
     boundary   from columns to groups that a call can stand for
     search     choosing the groups that save most
     outline    replacing a group by calls
-    stacks     the `nn_module_stack` of calls and bodies
 """

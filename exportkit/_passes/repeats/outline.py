@@ -11,10 +11,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from exportkit._graph.copy import copy_meta, module_around
 from exportkit._graph.names import Namespace
+from exportkit._graph.stacks import Stack, body_stack, common_stack
 from exportkit._passes.repeats.boundary import Group
 from exportkit._passes.repeats.facts import Column
 from exportkit._passes.repeats.labels import operands_of
-from exportkit._passes.repeats.stacks import Stack, body_stack, common_stack
 from exportkit._torch.node_names import set_name_
 
 

@@ -9,10 +9,10 @@ from itertools import count
 
 from torch.fx import Graph, Node
 
+from exportkit._graph.stacks import common_stack
 from exportkit._passes.repeats.boundary import Group, groups_in
 from exportkit._passes.repeats.facts import Column, Facts
 from exportkit._passes.repeats.growth import Growth
-from exportkit._passes.repeats.stacks import common_stack
 
 # Nodes with one label are told apart by this many levels of their inputs, to make seeds.
 _SEED_DEPTH = 4
