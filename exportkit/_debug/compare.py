@@ -152,7 +152,7 @@ def _compare_tensors(
     got, wanted = _flat(actual), _flat(expected)
     if torch.equal(got, wanted):
         return None
-    rtol, atol = _limits(got, wanted, tolerance)
+    rtol, atol = limits(got, wanted, tolerance)
     worst, worst_at = 0.0, 0
     # In pieces, so that comparing large outputs takes little memory beside them.
     for start in range(0, len(wanted), _CHUNK):
@@ -182,7 +182,7 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
-def _limits(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) -> tuple[float, float]:
+def limits(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) -> tuple[float, float]:
     if _is_exact(wanted):
         return 0, 0
     rtol = tolerance.rtol
