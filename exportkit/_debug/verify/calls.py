@@ -15,6 +15,7 @@ from exportkit._inputs.sizes import Sizes
 from exportkit._inputs.solve import candidate
 from exportkit._inputs.spec import Leaf, Number, Tensor
 from exportkit._inputs.spelling import Call
+from exportkit._torch.fake import fake_mode_of
 
 # An additive mask blocks a position with -inf, or with a number at least this far below 0.
 _BLOCKED = -1e4
@@ -64,7 +65,7 @@ class Calls:
             if example is None or is_size:
                 return random_leaf(path, leaf, sizes, generator)
             return copy.deepcopy(example)
-        if not isinstance(example, torch.Tensor) or example.is_meta or example.numel() == 0:
+        if example is None or not _has_values(example):
             return random_leaf(path, leaf, sizes, generator)
         example, shape = example.detach().to_dense(), shape_at(leaf, sizes)
         if example.is_floating_point() or example.is_complex():
@@ -83,6 +84,10 @@ class Calls:
                     if 0 < new <= largest < old:
                         indices = indices % new
         return indices
+
+
+def _has_values(example: torch.Tensor) -> bool:
+    return example.numel() > 0 and not example.is_meta and fake_mode_of(example) is None
 
 
 def _is_mask(example: torch.Tensor) -> bool:

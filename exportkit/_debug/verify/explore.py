@@ -1,7 +1,8 @@
 """Choosing the sizes to try, within a budget of time and memory.
 
 A line is a set of dims that move together while the others stay near the example. Each line is
-climbed by a ladder of sizes, and bisected wherever two neighbours have different verdicts.
+climbed in long strides and then in short ones, and bisected wherever a size that agreed has a
+neighbour that failed.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from exportkit._debug.verify.runs import Failure
@@ -18,10 +20,11 @@ from exportkit._inputs.plan import Plan
 from exportkit._inputs.sizes import Sizes, SizeSearch
 
 # A size one past a power of two is the first to fail for most tables.
-_LADDER = sorted({*range(9), *(n for k in range(2, 62) for n in (2**k + 1, 3 * 2 ** (k - 1)))})
+_LONG_STRIDES = [3, 4, *(2**k + 1 for k in range(3, 62, 2))]
+_SHORT_STRIDES = sorted({5, 7, 8, *(n for k in range(2, 62) for n in (2**k + 1, 3 * 2**k // 2))})
 _MOST_PAIRS = 28
 # How far a dim with no limit follows the others when all grow together.
-_COMPANY = 33
+_COMPANY = 9
 # A step up may take this share of the time left, so that what it finds can be bisected.
 _CLIMBING_SHARE = 1 / 4
 
@@ -47,20 +50,20 @@ class Trial:
     bytes: int
 
 
-@dataclass
+@dataclass(eq=False)
 class _Line:
     tops: dict[str, int]
     """The dims that move, and the size at which each stops."""
-    rungs: list[int]
     trials: dict[int, Trial] = field(default_factory=dict)
+    rungs: list[int] = field(default_factory=list)
     seconds: float = 0
+    cut_by: str | None = None
 
     def gaps(self) -> Iterator[tuple[int, int]]:
-        """Each position that agreed and its neighbour that failed, with room between them."""
+        """Neighbours of which one agreed and one failed, with room between them."""
         for low, high in itertools.pairwise(sorted(self.trials)):
-            agreed = [position for position in (low, high) if not self.trials[position].failure]
-            if len(agreed) == 1 and high - low > 1:
-                yield agreed[0], low + high - agreed[0]
+            if high - low > 1 and bool(self.trials[low].failure) != bool(self.trials[high].failure):
+                yield low, high
 
 
 class _OverBudget(Exception):
@@ -94,62 +97,74 @@ class Exploration:
     def run(self, example: Sizes) -> None:
         """The example's sizes, which must be valid, are tried whatever they cost."""
         self._example = self._measure(example, self._bytes_at(example))
-        lines = {dim: self._line_of(dim) for dim in example}
-        for position in (1, 2, 0):
-            for line in lines.values():
-                self._step(line, position, share=1)
-        self._combine_small(lines)
-        if all(trial.failure for trial in self.trials.values()):
+        alone = {dim: self._line_of([dim]) for dim in example}
+        # Dims that are equal in the example, such as two batch sizes, are often meant to be.
+        equal = [[dim for dim in example if example[dim] == n] for n in set(example.values())]
+        lines = [*alone.values(), *(self._line_of(dims) for dims in equal if len(dims) > 1)]
+        for position, line in itertools.product((1, 2, 0), lines):
+            self._step(line, position, share=1)
+        for moved in self._combinations(alone):
+            with suppress(_OverBudget):
+                self._trial(moved, self._example, _CLIMBING_SHARE)
+        if not all(trial.failure for trial in self.trials.values()):
+            self._climb(lines, _LONG_STRIDES)
+            if len(example) > 1:
+                together = _Line({dim: self._company(dim, lines) for dim in example})
+                self._climb([together], _LONG_STRIDES)
+            self._climb(lines, _SHORT_STRIDES)
+        self.cut_short = {dim: line.cut_by for line in lines if line.cut_by for dim in line.tops}
+
+    def _top(self, dim: str) -> int:
+        high = self._ranges[dim][1]
+        return (
+            int(high) if high < math.inf else max(self._budget.max_size, self._example.sizes[dim])
+        )
+
+    def _line_of(self, dims: list[str]) -> _Line:
+        tops = {dim: self._top(dim) for dim in dims}
+        return _Line(tops, {self._example.sizes[dims[0]]: self._example})
+
+    def _combinations(self, alone: dict[str, _Line]) -> Iterator[Sizes]:
+        """All dims small, the example scaled, and two dims at a 0 or 1 that agreed for each."""
+        example = self._example.sizes
+        if len(example) < 2:
             return
-        self._climb(list(lines.values()))
-        if len(lines) > 1:
-            tops = {dim: self._company(dim, line) for dim, line in lines.items()}
-            top = max(tops.values())
-            self._climb([_Line(tops, [rung for rung in _LADDER if 2 < rung < top] + [top])])
-
-    def _line_of(self, dim: str) -> _Line:
-        size, (low, high) = self._example.sizes[dim], self._ranges[dim]
-        top = int(high) if high < math.inf else max(self._budget.max_size, size)
-        negative = [-1, -2, int(low) if low > -math.inf else -9] if low < 0 else []
-        rungs = [*negative, *(rung for rung in _LADDER if 2 < rung < top), top]
-        return _Line({dim: top}, rungs, {size: self._example})
-
-    def _combine_small(self, lines: dict[str, _Line]) -> None:
-        """Sizes 0 and 1 on two dims at once, and on all, where each agreed alone."""
+        yield from (dict.fromkeys(example, size) for size in (1, 2, 0))
+        for factor in (2, 3):
+            yield {dim: min(factor * size, self._top(dim)) for dim, size in example.items()}
         fine = {
-            dim: [n for n in (1, 0, 2) if n in line.trials and not line.trials[n].failure]
-            for dim, line in lines.items()
+            dim: [n for n in (1, 0) if n in line.trials and not line.trials[n].failure]
+            for dim, line in alone.items()
         }
-        wanted = [{dim: n for dim in fine if n in fine[dim]} for n in (1, 2, 0)]
         for pair in itertools.islice(itertools.combinations(fine, 2), _MOST_PAIRS):
-            both = itertools.product(*(fine[dim] for dim in pair))
-            wanted += [dict(zip(pair, each, strict=True)) for each in both if 2 not in each]
-        for moved in wanted:
-            try:
-                self._trial(moved, self._example, share=_CLIMBING_SHARE)
-            except _OverBudget as over:
-                self.cut_short |= dict.fromkeys(moved, str(over))
+            for sizes in itertools.product(*(fine[dim] for dim in pair)):
+                yield dict(zip(pair, sizes, strict=True))
 
-    def _company(self, dim: str, line: _Line) -> int:
-        """How far a dim goes when all grow together, as two may share one limit."""
-        agreed = [trial.sizes[dim] for trial in line.trials.values() if not trial.failure]
-        largest = max(agreed, default=self._example.sizes[dim])
-        limited = any(trial.sizes[dim] > largest for trial in line.trials.values())
-        return largest if limited or largest == self._ranges[dim][1] else min(largest, _COMPANY)
+    def _company(self, dim: str, lines: list[_Line]) -> int:
+        """How far a dim goes when all grow together: to its limit, as two may share one."""
+        largest = max(trial.sizes[dim] for trial in self.trials.values() if not trial.failure)
+        ends = [line.trials[max(line.trials)] for line in lines if dim in line.tops]
+        if all(end.failure for end in ends) or largest == self._ranges[dim][1]:
+            return largest
+        return min(largest, max(self._example.sizes[dim], _COMPANY))
 
-    def _climb(self, lines: list[_Line]) -> None:
+    def _climb(self, lines: list[_Line], ladder: list[int]) -> None:
         """The line that has used the least time goes next, so that each gets its share."""
-        while lines:
-            line = min(lines, key=lambda line: line.seconds)
+        for line in lines:
+            low, top = min(self._ranges[dim][0] for dim in line.tops), max(line.tops.values())
+            negative = [-1, -2, int(low) if low > -math.inf else -9] if low < 0 else []
+            line.rungs = [*negative, *(rung for rung in ladder if rung < top), top]
+            line.cut_by = None
+        waiting = list(lines)
+        while waiting:
+            line = min(waiting, key=lambda line: line.seconds)
             if not self._advance(line):
-                lines.remove(line)
+                waiting.remove(line)
 
     def _advance(self, line: _Line) -> bool:
         if gap := next(line.gaps(), None):
-            agreed, failed = gap
-            just_below = failed > agreed and failed in _LADDER and (failed - 1).bit_count() == 1
-            return self._step(line, failed - 1 if just_below else (agreed + failed) // 2, share=1)
-        return bool(line.rungs) and self._step(line, line.rungs.pop(0), share=_CLIMBING_SHARE)
+            return self._step(line, _between(*gap), share=1)
+        return bool(line.rungs) and self._step(line, line.rungs.pop(0), _CLIMBING_SHARE)
 
     def _step(self, line: _Line, position: int, share: float) -> bool:
         """Try a position on a line, and say whether the line can go on."""
@@ -160,9 +175,8 @@ class Exploration:
         try:
             trial = self._trial(moved, like, share)
         except _OverBudget as over:
-            past_a_limit = like.failure and not any(line.gaps())
-            if len(line.tops) == 1 and not past_a_limit:
-                self.cut_short |= dict.fromkeys(line.tops, str(over))
+            past_a_limit = like.failure and all(position > each for each in line.trials)
+            line.cut_by = line.cut_by if past_a_limit else str(over)
             return False
         line.seconds += time.monotonic() - started
         if trial is not None:
@@ -194,3 +208,11 @@ class Exploration:
         trial = Trial(sizes, failure, time.monotonic() - started, needed)
         self.trials[tuple(sizes.values())] = trial
         return trial
+
+
+def _between(low: int, high: int) -> int:
+    """Where to bisect. Most limits are a power of two, and are then found in a few runs."""
+    power = 1 << (high - 1).bit_length() >> 1
+    if low < power < high:
+        return power
+    return low + 1 if low.bit_count() == 1 else (low + high) // 2

@@ -67,6 +67,12 @@ def _candidates(failed: Sizes, moved: list[str], agreed: Sequence[Sizes]) -> Ite
         below = max(sizes[dim] for sizes in agreed if sizes[dim] <= failed[dim])
         above = min(sizes[dim] for sizes in agreed if sizes[dim] >= failed[dim])
         yield apply("or", apply("<=", dim, below), apply(">=", dim, above))
+    if len(moved) == 1:
+        # It failed with the other dims at their usual sizes, so it is kept only where it agreed.
+        other_size = apply("!=", moved[0], failed[moved[0]])
+        same = [sizes for sizes in agreed if not holds(other_size, sizes)]
+        for dim in failed if same else ():
+            yield from (apply("or", other_size, test) for test in _limits(dim, same))
     for dims in filter(None, (moved, list(failed))):
         tests = [apply("!=", dim, failed[dim]) for dim in dims]
         yield apply("or", *tests) if len(tests) > 1 else tests[0]

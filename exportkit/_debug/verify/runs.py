@@ -128,7 +128,8 @@ class Runs:
         with _out_of_memory_as_such():
             values = self.calls.values(sizes, cautious=cautious)
         args, kwargs = self.calls.call(values)
-        with restoring(module), restoring_data(self._volatile[module]), _comparable(seed):
+        attributes = [module] if module is self._model else []
+        with restoring(*attributes), restoring_data(self._volatile[module]), _comparable(seed):
             self._copy_objects(module)
             try:
                 with _out_of_memory_as_such():
@@ -145,7 +146,7 @@ class Runs:
     def _copy_objects(self, module: nn.Module) -> None:
         """A custom object cannot be put back as it was, so a run gets a copy."""
         for name in self._mutated:
-            if not isinstance(value := _find(module, name), torch.Tensor):
+            if not isinstance(value := _find(self._model, name), torch.Tensor):
                 owner, _, key = name.rpartition(".")
                 setattr(_find(module, owner) if owner else module, key, copy.deepcopy(value))
 
