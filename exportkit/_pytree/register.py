@@ -108,18 +108,27 @@ def register_dataclass(
     return register if cls is None else register(cls)
 
 
-def register_node(cls: type, functions: registry.NodeFunctions, options: Options) -> None:
-    """Put a dataclass in every registry, or raise `RegistrationError` and put it in none."""
+def register_node(
+    cls: type, functions: registry.NodeFunctions, options: Options, *, replace: bool = False
+) -> None:
+    """Put a dataclass in every registry, or raise `RegistrationError` and put it in none.
+
+    With `replace`, this takes the place of any earlier registration, and counts as one of torch's.
+    """
     with registry.LOCK:
-        if _REGISTERED.get(cls) == options:
-            return
-        _check_unregistered(cls, options)
+        if not replace:
+            if _REGISTERED.get(cls) == options:
+                return
+            _check_unregistered(cls, options)
         for name in (options.name, full_name(cls), *options.aliases):
             _check_name_is_free(name, cls)
         registry.add_node(cls, functions, options.name, options.aliases)
         allow_unpickling(cls, options.aliases)
-        mend_guards_for([field.name for field in dataclasses.fields(cls)])
-        _REGISTERED[cls] = options
+        if replace:
+            _REGISTERED.pop(cls, None)
+        else:
+            mend_guards_for([field.name for field in dataclasses.fields(cls)])
+            _REGISTERED[cls] = options
 
 
 def _node_functions(cls: type, static: frozenset[str]) -> registry.NodeFunctions:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,22 +21,29 @@ class NodeFunctions:
     Attributes:
         flatten: instance -> (children, context).
         unflatten: (children, context) -> instance.
-        child_names: context -> the attribute that holds each child.
+        child_names: context -> the attribute that holds each child. Children without names are
+            numbered.
         save: context -> JSON data, or None if the context is JSON data already.
         load: The inverse of `save`.
+        key: A child's name -> its entry in a key path.
     """
 
     flatten: Callable[[Any], tuple[list[Any], Any]]
     unflatten: Callable[[Iterable[Any], Any], Any]
-    child_names: Callable[[Any], Iterable[str]]
+    child_names: Callable[[Any], Sequence[str]]
     save: Callable[[Any], Any] | None
     load: Callable[[Any], Any] | None
+    key: Callable[[str], Any] = pytree.GetAttrKey
 
 
 def is_node(cls: type) -> bool:
     """Whether torch's Python pytree or its C++ pytree has a registration for this class."""
+    return cls in pytree.SUPPORTED_NODES or _is_optree_node(cls)
+
+
+def _is_optree_node(cls: type) -> bool:
     entry = optree.register_pytree_node.get(cls, namespace=_NAMESPACE)
-    return cls in pytree.SUPPORTED_NODES or (entry is not None and entry.namespace == _NAMESPACE)
+    return entry is not None and entry.namespace == _NAMESPACE
 
 
 def class_saved_as(name: str) -> type | None:
@@ -45,16 +52,21 @@ def class_saved_as(name: str) -> type | None:
 
 
 def add_node(cls: type, functions: NodeFunctions, name: str, aliases: Iterable[str]) -> None:
-    """Register a class that is no node yet. It takes these names from whoever held them."""
+    """Register a class, and give it these names, whoever held them.
+
+    torch warns if the class is a node already, and drops the earlier registration.
+    """
+
+    def flatten_with_entries(instance: Any) -> tuple[list[Any], Any, Sequence[str]]:
+        children, context = functions.flatten(instance)
+        names = functions.child_names(context)
+        if len(names) != len(children):
+            names = [str(index) for index in range(len(children))]
+        return children, context, names
 
     def flatten_with_keys(instance: Any) -> tuple[list[tuple[Any, Any]], Any]:
-        children, context = functions.flatten(instance)
-        keys = [pytree.GetAttrKey(field) for field in functions.child_names(context)]
-        return list(zip(keys, children, strict=True)), context
-
-    def flatten_with_entries(instance: Any) -> tuple[list[Any], Any, Iterable[str]]:
-        children, context = functions.flatten(instance)
-        return children, context, functions.child_names(context)
+        children, context, names = flatten_with_entries(instance)
+        return list(zip(map(functions.key, names), children, strict=True)), context
 
     pytree._private_register_pytree_node(
         cls,
@@ -65,6 +77,8 @@ def add_node(cls: type, functions: NodeFunctions, name: str, aliases: Iterable[s
         from_dumpable_context=functions.load,
         flatten_with_keys_fn=flatten_with_keys,
     )
+    if _is_optree_node(cls):
+        optree.unregister_pytree_node(cls, namespace=_NAMESPACE)
     optree.register_pytree_node(
         cls,
         flatten_with_entries,

@@ -1,0 +1,17 @@
+"""The parts of torch's exporter that the helpers in `compat` must share with it."""
+
+from __future__ import annotations
+
+from torch._export.passes.lift_constants_pass import ConstantAttrMap
+from torch._guards import TracingContext, active_fake_mode
+from torch.fx.proxy import _COPY_META_FIELDS as TRACED_META_KEYS
+
+from exportkit._torch.fake import FakeTensorMode
+
+__all__ = ["TRACED_META_KEYS", "ConstantAttrMap", "active_fake_mode", "tracing_fake_mode"]
+
+
+def tracing_fake_mode() -> FakeTensorMode | None:
+    """The fake mode of the export or compilation that is under way, if any is."""
+    context = TracingContext.try_get()
+    return None if context is None else context.fake_mode

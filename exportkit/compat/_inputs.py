@@ -1,0 +1,111 @@
+"""Checking flat inputs against placeholders: ranks, constants, and sizes by the contract's plan."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from exportkit._inputs.explain_sizes import explain_sizes
+from exportkit._inputs.expressions import apply, symbols
+from exportkit._inputs.parse import parse
+from exportkit._inputs.plan import Plan, make_plan
+from exportkit._inputs.solve import solve
+from exportkit._inputs.spec import Argument, Condition, Container, Dim, Number, Spec
+from exportkit._torch.pytree import pytree
+
+_ASSUMED_MIN = 2
+
+
+def _check_input_constraints_for_graph(
+    input_placeholders: list[Node],
+    flat_args_with_path: Sequence[tuple[tuple[Any, ...], Any]],
+    range_constraints: Mapping[Any, Any],
+) -> None:
+    """Raise `RuntimeError` unless the inputs have the placeholders' ranks, sizes and constants.
+
+    As in torch, a lower bound of 2 or less is not enforced, and a size that is itself symbolic is
+    not looked at, because that would add guards to the trace that it belongs to.
+
+    Args:
+        input_placeholders: The placeholders of the user inputs.
+        flat_args_with_path: What `tree_flatten_with_path((args, kwargs))` gives.
+        range_constraints: Those of the program.
+    """
+    if len(flat_args_with_path) != len(input_placeholders):
+        raise RuntimeError(
+            f"the graph takes {len(input_placeholders)} inputs, but got {len(flat_args_with_path)}"
+        )
+    expected, actual = [], {}
+    for node, (keys, value) in zip(input_placeholders, flat_args_with_path, strict=True):
+        for where, wanted, size in _sizes(_path(keys), node.meta.get("val"), value):
+            given = _expression(size)
+            if isinstance(given, int | sympy.Integer):
+                expected.append((where, _expression(wanted)))
+                actual[where] = int(given)
+    ranges = tuple((size, limits.lower, limits.upper) for size, limits in range_constraints.items())
+    if violations := explain_sizes(_plan(tuple(expected), ranges), actual):
+        raise RuntimeError("\n".join(f"{found.path} {found.message}" for found in violations))
+
+
+def _path(keys: tuple[Any, ...]) -> str:
+    """The positional arguments have no names here, so the first is `args[0]`."""
+    return ("kwargs" if keys[:1] == (pytree.SequenceKey(1),) else "args") + pytree.keystr(keys[1:])
+
+
+def _sizes(path: str, example: Any, value: Any) -> Iterator[tuple[str, Any, Any]]:
+    """The place, example and actual value of each size. Raises for any other difference."""
+    if isinstance(example, torch.SymInt):
+        yield path, example, value
+    elif isinstance(example, int | float | str):
+        both_nan = example != example and value != value
+        if type(value) is not type(example) or not (value == example or both_nan):
+            raise RuntimeError(f"{path} is {value!r}, but the graph has {example!r} built in")
+    elif isinstance(example, torch.Tensor) and not example.is_nested:
+        if not isinstance(value, torch.Tensor):
+            raise RuntimeError(f"{path} must be a tensor, but is a {type(value).__name__}")
+        if value.dim() != example.dim():
+            raise RuntimeError(f"{path} has rank {value.dim()}, but must have {example.dim()}")
+        for axis, (wanted, size) in enumerate(zip(example.shape, value.shape, strict=True)):
+            yield f"{path}.shape[{axis}]", wanted, size
+
+
+def _expression(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else size
+
+
+@lru_cache(maxsize=128)
+def _plan(expected: tuple[tuple[str, Any], ...], ranges: tuple[tuple[Any, Any, Any], ...]) -> Plan:
+    """The plan for the sizes whose every symbol can be read from one of them."""
+    sizes = {where: parse(sympy.srepr(size)) for where, size in expected}
+    alone = {size: symbols(size)[0] for size in sizes.values() if len(symbols(size)) == 1}
+    known = {name for size, name in alone.items() if solve(size, name) is not None}
+    numbers = {
+        where: Number("int", size) for where, size in sizes.items() if known >= set(symbols(size))
+    }
+    limits = {parse(sympy.srepr(size)): _enforced(low, high) for size, low, high in ranges}
+    dims = tuple(Dim(name, *limits.get(name, (None, None))) for name in known)
+    conditions = tuple(
+        Condition(apply(relation, size, bound), "range")
+        for size in alone
+        if size not in known
+        for relation, bound in zip((">=", "<="), limits.get(size, ()), strict=False)
+        if bound is not None
+    )
+    flat = Argument("sizes", False, _ByPath("mapping", "", (*numbers,), (*numbers.values(),)))
+    return make_plan(Spec((flat,), dims=dims, conditions=conditions))
+
+
+class _ByPath(Container):
+    """A container whose keys are whole paths."""
+
+    def path_to(self, path: str, key: Hashable) -> str:
+        return str(key)
+
+
+def _enforced(low: Any, high: Any) -> tuple[int | None, int | None]:
+    return int(low) if low > _ASSUMED_MIN else None, int(high) if high.is_Integer else None
