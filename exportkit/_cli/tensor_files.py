@@ -26,7 +26,7 @@ def read_tensors(path: Path) -> dict[str, Any]:
     try:
         return _read_npz(path) if suffix == ".npz" else safetensors.torch.load_file(path)
     except (safetensors.SafetensorError, MemoryError, *ZIP_ERRORS) as error:
-        raise FormatError(f"cannot read {path}: {error}") from None
+        raise FormatError(f"cannot read {path}: {error!s:.200}") from None
 
 
 def _read_npz(path: Path) -> dict[str, Any]:

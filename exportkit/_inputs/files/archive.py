@@ -32,7 +32,7 @@ def read_model_json(file: IO[bytes]) -> Any:
             with archive.open(member) as stream:
                 return json.loads(stream.read(member.file_size))
     except ZIP_ERRORS as error:
-        raise FormatError(f"the archive is damaged or cut short: {error}") from None
+        raise FormatError(f"the archive is damaged or cut short: {error!s:.200}") from None
 
 
 def _find_model(archive: zipfile.ZipFile) -> zipfile.ZipInfo:
