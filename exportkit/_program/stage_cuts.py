@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import operator
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,8 +13,12 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from exportkit._errors import GraphError
+from exportkit._graph.stacks import Stack, stack_in_call, stack_of
 from exportkit._graph.walk import bodies_of
-from exportkit._torch.operators import switches_mode
+from exportkit._program.inline_calls import inline_calls_, lift_tensors_
+from exportkit._program.rebuild import copy_program
+from exportkit._program.signature import sync_signature_
+from exportkit._torch.operators import higher_order_name, switches_mode
 
 aten = torch.ops.aten
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -54,7 +58,18 @@ class Cuts:
         return GraphError(f"cannot cut at '{self.labels[cut - 1]}': {reason}")
 
 
-def find_cuts(program: ExportedProgram, at: Iterable[str] | Callable[[Node], object]) -> Cuts:
+def opened_at(program: ExportedProgram, names: Sequence[str]) -> ExportedProgram:
+    """The program with those `invoke_subgraph` calls inlined that a submodule starts inside."""
+    if _calls_cut_by(program.graph, names):
+        program = copy_program(program)
+        while calls := _calls_cut_by(program.graph, names):
+            inline_calls_(program.graph_module, calls)
+        lift_tensors_(program)
+        sync_signature_(program)
+    return program
+
+
+def find_cuts(program: ExportedProgram, at: Sequence[str] | Callable[[Node], object]) -> Cuts:
     """Raises `GraphError` for a name that starts no stage, or a cut inside a mode such as vmap."""
     starts = _starts_where(program.graph, at) if callable(at) else _starts_named(program, at)
     firsts = sorted(starts)
@@ -93,26 +108,19 @@ def _starts_where(graph: Graph, is_boundary: Callable[[Node], object]) -> dict[N
     return starts
 
 
-def _starts_named(program: ExportedProgram, names: Iterable[str]) -> dict[Node, str]:
-    firsts: dict[str, tuple[Node, bool]] = {}
-    working = list(filter(_does_work, program.graph.nodes))
-    for node in working:
-        for path, inside in _modules_at(node):
-            firsts.setdefault(path, (node, inside))
+def _starts_named(program: ExportedProgram, names: Sequence[str]) -> dict[Node, str]:
+    firsts = _first_nodes(program.graph)
     starts: dict[Node, str] = {}
-    for name in [names] if isinstance(names, str) else names:
-        if not isinstance(name, str):
-            raise TypeError(f"`at` takes submodule names or a function of a node, got {name!r}")
+    for name in names:
         if name not in firsts:
             raise GraphError(_unknown(name, program, firsts))
         node, inside = firsts[name]
         if inside:
             raise GraphError(
                 f"cannot cut at '{name}': it starts inside the subgraph that '{node.name}' calls. "
-                "run_decompositions() opens no_grad and autocast blocks, and inline_subgraphs "
-                "opens deduplicated ones."
+                "For a no_grad or autocast block, call run_decompositions() first."
             )
-        if node is working[0] or node in starts:
+        if node in starts or node is next(filter(_does_work, program.graph.nodes)):
             other = f"'{starts[node]}'" if node in starts else "the program"
             raise GraphError(
                 f"cannot cut at '{name}': it starts where {other} does, so a stage would be empty"
@@ -121,22 +129,42 @@ def _starts_named(program: ExportedProgram, names: Iterable[str]) -> dict[Node, 
     return starts
 
 
-def _modules_at(node: Node) -> Iterator[tuple[str, bool]]:
-    """The modules that run at a node, and whether each starts only part of the way into it."""
-    for path, _ in (node.meta.get("nn_module_stack") or {}).values():
+def _first_nodes(graph: Graph) -> dict[str, tuple[Node, bool]]:
+    """Where each submodule starts, and whether that is only part of the way into the node."""
+    firsts: dict[str, tuple[Node, bool]] = {}
+    for node in filter(_does_work, graph.nodes):
+        for path, inside in _modules_at(node, {}):
+            firsts.setdefault(path, (node, inside))
+    return firsts
+
+
+def _modules_at(node: Node, call: Stack) -> Iterator[tuple[str, bool]]:
+    """The modules that run at a node, given the stack of the shared body's call that it is in."""
+    stack = stack_in_call(stack_of(node), call) if call else stack_of(node)
+    for path, _ in stack.values():
         steps = path.partition("@")[0].split(".") if path else []
         # A container such as ModuleList is never called, so it is in no stack.
         yield from ((".".join(steps[: end + 1]), False) for end in range(len(steps)))
     for body in bodies_of(node):
         for index, inner in enumerate(filter(_does_work, body.module.graph.nodes)):
-            yield from ((path, inside or index > 0) for path, inside in _modules_at(inner))
+            modules = _modules_at(inner, stack if _calls_shared_body(node) else call)
+            yield from ((path, inside or index > 0) for path, inside in modules)
+
+
+def _calls_shared_body(node: Node) -> bool:
+    return higher_order_name(node.target) == "invoke_subgraph"
+
+
+def _calls_cut_by(graph: Graph, names: Sequence[str]) -> list[Node]:
+    starts = filter(None, map(_first_nodes(graph).get, names))
+    return sorted({node for node, inside in starts if inside and _calls_shared_body(node)})
 
 
 def _unknown(name: str, program: ExportedProgram, known: Iterable[str]) -> str:
     if name and any(entry.fqn == name for entry in program.module_call_graph):
         return (
             f"cannot cut at '{name}': it has no node of its own. It computes nothing, was folded "
-            "away, or runs inside a shared subgraph, which inline_subgraphs opens."
+            "into a neighbour, or lost its place to deduplication. Split before such passes."
         )
     nearest = difflib.get_close_matches(name, list(known), cutoff=0)
     if not nearest:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from exportkit._graph.names import Namespace, is_usable
 from exportkit._graph.split import copy_node
 from exportkit._program.stage_cuts import is_number
+from exportkit._program.stage_layout import is_contiguous, memory_order
 from exportkit._program.stage_plan import Plan, constant_of, is_arithmetic
 from exportkit._torch.fake import FakeTensorMode
 
@@ -85,7 +84,7 @@ class StageGraph:
     def _unpacked(self, node: Node) -> Node:
         """A received tensor with its axes in their old order in memory, which views rely on."""
         tensor = self._received[node]
-        order = _memory_order(node.meta["val"])
+        order = memory_order(node.meta["val"])
         if order is not None:
             tensor = self._contiguous(self._permuted(tensor, order))
             return self._permuted(tensor, [order.index(axis) for axis in range(len(order))])
@@ -111,7 +110,9 @@ class StageGraph:
             plan.memory.is_written(node) and plan.outlives_the_call(node) is not None
         )
         tensor: Node = self._values[node]
-        return self._contiguous(tensor) if is_state or not _is_dense(node.meta["val"]) else tensor
+        return (
+            self._contiguous(tensor) if is_state or not is_contiguous(node.meta["val"]) else tensor
+        )
 
     def _size(self, size: torch.SymInt) -> Node:
         expression = size.node.expr
@@ -175,30 +176,3 @@ class _Values(dict[Node, Any]):
     def __missing__(self, node: Node) -> Any:
         self[node] = self._make(node)
         return self[node]
-
-
-def example_size(size: int | torch.SymInt) -> int:
-    """A size as it was in the program's example."""
-    return size if isinstance(size, int) else int(size.node.hint)
-
-
-def _is_dense(value: torch.Tensor) -> bool:
-    """Whether a tensor is contiguous at every size. Asking torch would add a guard."""
-    return all(
-        statically_known_true(size == 1)
-        or statically_known_true(value.stride(axis) == math.prod(value.shape[axis + 1 :]))
-        for axis, size in enumerate(value.shape)
-    )
-
-
-def _memory_order(value: torch.Tensor) -> list[int] | None:
-    """The axes from outermost in memory to innermost, or None if that is their own order."""
-    steps = {
-        axis: example_size(step)
-        for axis, (size, step) in enumerate(zip(value.shape, value.stride(), strict=True))
-        if example_size(size) != 1 and example_size(step) != 0
-    }
-    order = sorted(steps, key=lambda axis: -steps[axis])
-    if order == list(steps):
-        return None
-    return [*(axis for axis in range(value.dim()) if axis not in steps), *order]

@@ -7,7 +7,6 @@ again from the axes of what it receives.
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +20,7 @@ from exportkit._errors import GraphError
 from exportkit._graph.values import symbolic_values
 from exportkit._graph.walk import outputs
 from exportkit._program.stage_cuts import NUMBERS, Cuts, is_number
+from exportkit._program.stage_layout import example_size, is_contiguous
 from exportkit._program.state import input_specs, memory_of, state_specs
 from exportkit._program.state_index import STATE_MUTATIONS
 
@@ -87,6 +87,7 @@ class Plan:
         self._refuse_split_state()
         for cut in range(1, cuts.last + 1):
             self._refuse_lost_writes(cut)
+            self._refuse_raw_reads(cut)
         self._add_sizes()
 
     def stage_of(self, node: Node) -> int:
@@ -180,8 +181,22 @@ class Plan:
                 raise self.cuts.refusal(
                     cut,
                     f"'{node.name}' may share memory with '{other}', and '{writers[0].name}' "
-                    "writes to it after the cut. Cut elsewhere, or call run_decompositions() first.",
+                    "writes to it after the cut. Cut elsewhere, or call run_decompositions first.",
                 )
+
+    def _refuse_raw_reads(self, cut: int) -> None:
+        """`as_strided` addresses a tensor's storage, and a contiguous copy has another."""
+        stage = self.stages[cut]
+        for reader in (call for call in stage.calls if "as_strided" in str(call.target)):
+            for node in stage.received:
+                value = node.meta["val"]
+                whole = is_contiguous(value) and example_size(value.storage_offset()) == 0
+                if not whole and self.memory.may_share(node, reader.all_input_nodes[0]):
+                    raise self.cuts.refusal(
+                        cut,
+                        f"'{reader.name}' depends on how '{node.name}' lies in memory, which "
+                        "changes when it is sent. Cut elsewhere.",
+                    )
 
     def _add_sizes(self) -> None:
         """Give each stage an axis for each of its symbols, as the program's own inputs have."""

@@ -11,9 +11,10 @@ from torch.fx import Node
 
 from exportkit._graph.fake import detect_fake_mode
 from exportkit._program.rebuild import Interface, build_program, interface_of
-from exportkit._program.stage_cuts import find_cuts
-from exportkit._program.stage_graph import StageGraph, example_size
+from exportkit._program.stage_cuts import find_cuts, opened_at
+from exportkit._program.stage_graph import StageGraph
 from exportkit._program.stage_guards import guards_for
+from exportkit._program.stage_layout import example_size
 from exportkit._program.stage_plan import Plan, sizes_in
 from exportkit._torch.fake import FakeTensorMode
 
@@ -53,6 +54,11 @@ def split_program(
             f"expected an ExportedProgram, got {type(program).__name__}. Export the model first, "
             "or use split_sequential for a GraphModule."
         )
+    if not callable(at):
+        at = [at] if isinstance(at, str) else list(at)
+        if not all(isinstance(name, str) for name in at):
+            raise TypeError(f"`at` takes submodule names or a function of a node, got {at!r}")
+        program = opened_at(program, at)
     plan = Plan(program, find_cuts(program, at))
     names = [node.name for node in program.graph.nodes]
     mode = detect_fake_mode(program) or FakeTensorMode()
