@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
@@ -29,8 +29,9 @@ def deduplicate_subgraphs(program: ExportedProgram) -> ExportedProgram:
         >>> shared = ek.deduplicate_subgraphs(program)
         >>> len(shared.graph.find_nodes(op="get_attr", target="repeated"))
         6
-        >>> [str(n.target) for n in shared.graph_module.repeated.graph.nodes if n.op == "call_function"]
-        ['aten.layer_norm.default', 'aten.linear.default', 'aten.gelu.default']
+        >>> body = shared.graph_module.repeated.graph
+        >>> [node.name for node in body.nodes if node.op == "call_function"]
+        ['layer_norm', 'linear', 'gelu']
 
     Regions are found from the graph's structure. They match when their ops, wiring, constants,
     dtypes, shapes and strides do, and are replaced when that leaves fewer ops. Each call is an
@@ -48,14 +49,20 @@ def deduplicate_subgraphs(program: ExportedProgram) -> ExportedProgram:
         which calls the bodies directly.
     """
     result = copy_program(program)
-    _outline_repeats_(result.graph_module)
+    _outline_repeats_(result.graph_module, _in_signatures(result))
     _share_bodies_(result.graph_module)
     sync_signature_(result)
     return result
 
 
-def _outline_repeats_(module: GraphModule) -> None:
-    outline_(module, find_groups(module.graph))
+def _in_signatures(program: ExportedProgram) -> set[str]:
+    """The nodes that preserved signatures name. torch loses track of a call's results."""
+    calls = [entry.signature for entry in program.module_call_graph[1:] if entry.signature]
+    return {argument.name for call in calls for argument in (*call.inputs, *call.outputs)}
+
+
+def _outline_repeats_(module: GraphModule, pinned: Collection[str] = ()) -> None:
+    outline_(module, find_groups(module.graph, pinned))
     blocks = (node for node in module.graph.nodes if higher_order_name(node.target) in _BLOCKS)
     for block in dict.fromkeys(body.module for node in blocks for body in bodies_of(node)):
         _outline_repeats_(block)

@@ -74,6 +74,10 @@ def copy_program(program: ExportedProgram) -> ExportedProgram:
     Returns:
         The copy.
     """
+    if not isinstance(program, ExportedProgram):
+        raise TypeError(
+            f"expected an ExportedProgram, got {type(program).__name__}. Export the model first."
+        )
     signature = program.graph_signature
     result = with_parts(
         program,

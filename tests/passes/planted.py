@@ -13,12 +13,14 @@ INVOKE = torch.ops.higher_order.invoke_subgraph
 
 def _without_grad(a, b, w, c):
     with torch.no_grad():
-        return a * b
+        product = a * b
+    return product + 1  # torch cannot load a block whose results are all unused.
 
 
 def _in_autocast(a, b, w, c):
     with torch.autocast("cpu", torch.bfloat16):
-        return (a @ w).float()
+        product = a @ w
+    return product.float()
 
 
 # Each takes two earlier values, a weight and a constant, and gives a value of the same shape.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Collection
+from itertools import pairwise
 
 import torch
 from torch.fx import Graph, Node
@@ -21,6 +23,9 @@ Column = tuple[Node, ...]
 class Facts:
     """A graph as it was when this was made.
 
+    Args:
+        pinned: The names of nodes that no body may hold.
+
     Attributes:
         position: The place of each node in the graph.
         labels: For each node that a body may hold, a number that its likes share.
@@ -32,7 +37,7 @@ class Facts:
         following: The node after each one, among the same.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, pinned: Collection[str]) -> None:
         # A caller may pass one tensor for two inputs.
         self.memory = Memory(graph, shared=[placeholders(graph)])
         self.position = {node: index for index, node in enumerate(graph.nodes)}
@@ -44,12 +49,11 @@ class Facts:
         numbers: dict[str, int] = {}
         for node in graph.nodes:
             depth += nesting_change(node.target)
-            if depth == 0 and self._fits_in_body(node):
+            if depth == 0 and node.name not in pinned and self._fits_in_body(node):
                 self.labels[node] = numbers.setdefault(labels.label(node), len(numbers))
             self.origin[node] = self._origin(node, labels)
-        members = list(self.labels)
-        self.previous = dict(zip(members[1:], members, strict=False))
-        self.following = dict(zip(members, members[1:], strict=False))
+        self.following = dict(pairwise(self.labels))
+        self.previous = {second: first for first, second in self.following.items()}
 
     def inputs(self, column: Column) -> list[Column]:
         """The columns that a column reads. Their nodes need not be alike."""

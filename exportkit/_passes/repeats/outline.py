@@ -68,7 +68,7 @@ class _Outline:
                 )
                 body.meta = _place(region[-1], stack)
                 values = tuple(result.meta["val"] for result in results)
-                call.meta = {**_place(region[-1], stack), "val": values}
+                call.meta = {**_place(region[-1], stack), **_annotations(region), "val": values}
                 for index, result in enumerate(results):
                     if not inside.issuperset(result.users):
                         item = replaced[result] = graph.call_function(
@@ -100,6 +100,13 @@ class _Outline:
 
 def _inputs(column: Column) -> list[Column]:
     return list(zip(*map(operands_of, column), strict=True))
+
+
+def _annotations(region: Sequence[Node]) -> dict[str, Any]:
+    """The `custom` metadata, which back ends partition by, that the whole region has."""
+    first, *others = (node.meta.get("custom", {}).items() for node in region)
+    common = dict(item for item in first if all(item in other for other in others))
+    return copy_meta({"custom": common}) if common else {}
 
 
 def _place(node: Node, stack: Stack) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from itertools import count
 
 from torch.fx import Graph, Node
@@ -18,9 +18,9 @@ from exportkit._passes.repeats.growth import Growth
 _SEED_DEPTH = 4
 
 
-def find_groups(graph: Graph) -> list[Group]:
-    """Groups that share no node and that each save ops. The graph is not changed."""
-    facts = Facts(graph)
+def find_groups(graph: Graph, pinned: Collection[str] = ()) -> list[Group]:
+    """Groups that each save ops, share no node, and hold none whose name is in `pinned`."""
+    facts = Facts(graph, pinned)
     free = set(facts.labels)
     groups: list[Group] = []
     while found := list(_take_groups(facts, free)):
