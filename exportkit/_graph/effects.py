@@ -113,7 +113,8 @@ class Memory:
     def _add(self, node: Node) -> None:
         bodies = bodies_of(node)
         effects = self.effects[node] = _effects(node, bodies, self._analyses)
-        source, index = node.args if node.target is operator.getitem else (None, None)
+        item: Any = node.args if node.target is operator.getitem else (None, None)
+        source, index = item
         if isinstance(source, Node) and source in self._items:
             self._join(node, (source, index))
         elif has_separate_results(node, bodies):

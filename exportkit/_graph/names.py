@@ -92,7 +92,7 @@ def _rename_(
 ) -> dict[str, str]:
     namespace = Namespace()
     others = {node: node.name for node in module.graph.nodes if node not in wanted}
-    names = {}
+    names: dict[Node, str] = {}
     for wishes in ({node: wanted[node] for node in (*first, *wanted)}, others):
         names |= namespace.claim_all(wishes)
     renamed = {node.name: name for node, name in names.items()}

@@ -35,7 +35,8 @@ from exportkit._program.state import (
 from exportkit._program.state_index import forget_index_
 from exportkit._program.state_names import StateNames
 from exportkit._torch.fake import FakeTensorMode, fake_like, unset_fake_temporarily
-from exportkit._torch.objects import is_traceable, object_class
+from exportkit._torch.node_names import set_name_
+from exportkit._torch.objects import object_class, why_not_addable
 from exportkit._torch.shape_envs import mend_loaded_
 from exportkit._torch.storage import storage_key, view_key
 
@@ -151,9 +152,10 @@ def add_states_(program: ExportedProgram, states: Sequence[NewState]) -> list[No
     added = {}
     for index in sorted(range(len(states)), key=lambda i: _ORDER.index(_kind(states[i]))):
         state, kind = states[index], _kind(states[index])
+        name = namespace.claim(lifted_name(kind, state.name))
         with graph.inserting_before(anchors[kind]):
-            node = added[index] = graph.placeholder(namespace.claim(lifted_name(kind, state.name)))
-        node.target = node.name
+            node = added[index] = graph.placeholder(name)
+        set_name_(node, name)  # fx would avoid the name of an erased node too.
         specs[node] = _hold_(program, node, state, fakes[index])
     program.graph_signature.input_specs[:] = [specs[node] for node in sorted(specs)]
     _finish_(program)
@@ -228,11 +230,8 @@ def _checked(state: NewState) -> NewState:
             raise GraphError(f"{subject} must be a tensor, not {found}")
     elif object_class(state.value) is None:
         raise GraphError(f"{subject} must be of a class registered with torch, not {found}")
-    elif not is_traceable(state.value):
-        raise GraphError(
-            f"torch cannot trace {subject}. Give {object_class(state.value)} an __obj_flatten__ "
-            "method, and register a fake class for it."
-        )
+    elif reason := why_not_addable(state.value):
+        raise GraphError(f"cannot add {subject}: {reason}.")
     return replace(state, value=_as_held(state.value, parameter=state.kind == "parameter"))
 
 

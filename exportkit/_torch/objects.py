@@ -6,19 +6,26 @@ import torch
 from torch._library.fake_class_registry import has_fake_class, tracing_with_real
 from torch._library.opaque_object import get_opaque_type_name
 
+KEEPS_PYTHON_OBJECT_NAMES = torch.__version__ >= "2.16.0.dev0"
+
 
 def object_class(value: Any) -> str | None:
     """The name under which torch knows the class of a custom object, or None for anything else."""
     if isinstance(value, torch.ScriptObject):
-        return str(value._type().qualified_name())  # type: ignore[attr-defined]
+        return str(value._type().qualified_name())
     try:
         return get_opaque_type_name(type(value))
     except ValueError:
         return None
 
 
-def is_traceable(value: Any) -> bool:
-    """Whether torch can decompose or retrace a program that holds this custom object."""
-    if not isinstance(value, torch.ScriptObject) or tracing_with_real(value):
-        return True
-    return hasattr(value, "__obj_flatten__") and has_fake_class(object_class(value))
+def why_not_addable(value: Any) -> str | None:
+    """Why a program that is given this custom object could not be decomposed, and the way out."""
+    name = object_class(value)
+    if not isinstance(value, torch.ScriptObject):
+        if KEEPS_PYTHON_OBJECT_NAMES:
+            return None
+        return f"this torch loses the name of a Python object such as {name}. Use torch 2.16"
+    if tracing_with_real(value) or (hasattr(value, "__obj_flatten__") and has_fake_class(name)):
+        return None
+    return f"torch cannot trace it. Give {name} an __obj_flatten__ method and a fake class"

@@ -58,24 +58,29 @@ METAS = st.fixed_dictionaries(
 
 
 @pytest.mark.parametrize("trip", TRIPS)
-@settings(max_examples=3)
-@given(tags=st.fixed_dictionaries(dict.fromkeys(NAMES, METAS)), unlifted=st.booleans())
-def test_metadata_survives_a_round_trip(trip, tags, unlifted):
-    program = tagged(tags)
-    before = snapshot(program)
-    metadata = ek.collect_metadata(program.module() if unlifted else program)
-    assert snapshot(program) == before
+def test_metadata_survives_a_round_trip(trip):
     target = TRIPS[trip](tagged({}))
     nodes = nodes_of(target)
-    values = {name: node.meta["val"] for name, node in nodes.items()}
-    ek.restore_metadata_(target, metadata)
-    for name, meta in tags.items():
-        assert {key: nodes[name].meta[key] for key in meta} == meta
-        assert nodes[name].meta["val"] is values[name]
+    blank = {name: node.meta for name, node in nodes.items()}
+
+    @settings(max_examples=5)
+    @given(tags=st.fixed_dictionaries(dict.fromkeys(NAMES, METAS)), unlifted=st.booleans())
+    def carry(tags, unlifted):
+        source = tagged(tags)
+        before = snapshot(source)
+        for name, node in nodes.items():
+            node.meta = dict(blank[name])
+        ek.restore_metadata_(target, ek.collect_metadata(source.module() if unlifted else source))
+        assert snapshot(source) == before
+        for name, meta in tags.items():
+            assert {key: nodes[name].meta[key] for key in meta} == meta
+            assert nodes[name].meta["val"] is blank[name]["val"]
+
+    carry()
     if trip == "unlift":
         assert "cache" not in target.state_dict()
     else:
-        assert_sound(target, like=program)
+        assert_sound(target, like=original())
 
 
 def test_source_collection_and_target_share_no_tags():

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch._library import opaque_object
@@ -5,7 +7,10 @@ from torch._opaque_base import OpaqueBase
 from torch.export import export
 
 import exportkit as ek
+from exportkit._torch.objects import KEEPS_PYTHON_OBJECT_NAMES
 from tests.support.programs import assert_same, assert_sound, module_of
+
+TORCHBIND = Path(torch.__file__).parent / "lib" / "libtorchbind_test.so"
 
 
 class Gain(OpaqueBase):
@@ -36,6 +41,13 @@ def test_an_object_is_found_and_replaced(program):
         ek.set_state_(program, state.name, torch.ones(2))
 
 
+@pytest.mark.skipif(KEEPS_PYTHON_OBJECT_NAMES, reason="this torch can add it")
+def test_a_python_object_is_refused_where_it_would_break_decomposing(program):
+    with pytest.raises(ek.GraphError, match=r"Use torch 2\.16"):
+        ek.add_state_(program, "stage.gain", Gain(5), kind="object")
+
+
+@pytest.mark.skipif(not KEEPS_PYTHON_OBJECT_NAMES, reason="needs torch 2.16")
 def test_an_object_is_added_renamed_and_removed(program):
     (old,) = ek.named_state(program).values()
     node = ek.add_state_(program, "stage.gain", Gain(5), kind="object")
@@ -51,3 +63,21 @@ def test_an_object_that_torch_cannot_trace_is_refused(program):
     packed = torch.ops.quantized.linear_prepack_fp16(torch.ones(2, 2))
     with pytest.raises(ek.GraphError, match="LinearPackedParamsBase an __obj_flatten__"):
         ek.add_state_(program, "packed", packed, kind="object")
+
+
+@pytest.mark.skipif(not TORCHBIND.exists(), reason="this torch ships no sample TorchBind class")
+def test_a_torchbind_object_is_added_renamed_and_removed():
+    from torch.testing._internal.torchbind_impls import register_fake_classes
+
+    torch.ops.load_library(TORCHBIND)
+    register_fake_classes()
+    make = torch.classes._TorchScriptTesting._Foo
+    model = module_of(lambda self, x: self.foo.add_tensor(x), foo=make(1, 1))
+    program = export(model, (torch.ones(2),))
+    node = ek.add_state_(program, "stage.foo", make(2, 3), kind="object")
+    ek.named_state(program)["foo"].node.replace_all_uses_with(node)
+    ek.remove_state_(program, "foo")
+    assert node.name == "obj_stage_foo"
+    ek.name_placeholders_(program, {node.name: "foo"})
+    assert_sound(program)
+    assert_same(program.module()(torch.ones(2)), torch.full((2,), 5.0))

@@ -50,6 +50,13 @@ def test_new_state_follows_its_kind_and_adds_no_symbol(original, prepare):
     assert_sound(program, like=original)
 
 
+def test_the_name_of_removed_state_is_free_again(program):
+    ek.add_state_(program, "extra", torch.ones(1))
+    ek.remove_state_(program, "extra")
+    assert ek.add_state_(program, "extra", torch.ones(2)).name == "c_extra"
+    assert_sound(program)
+
+
 def test_state_can_be_added_to_a_program_without_inputs():
     program = export(module_of(lambda self: torch.ones(2)), ())
     node = ek.add_state_(program, "table", torch.zeros(2))

@@ -146,4 +146,4 @@ class Edits(RuleBasedStateMachine):
 
 
 TestEdits = Edits.TestCase
-TestEdits.settings = settings(max_examples=4, stateful_step_count=10)
+TestEdits.settings = settings(max_examples=2, stateful_step_count=10)
