@@ -61,7 +61,8 @@ def _named_tuple(node: Container) -> type | None:
 
 
 def _subclasses(cls: type) -> Iterator[type]:
-    for subclass in reversed(type.__subclasses__(cls)):
+    direct: list[type] = type.__subclasses__(cls)
+    for subclass in reversed(direct):
         yield subclass
         yield from _subclasses(subclass)
 

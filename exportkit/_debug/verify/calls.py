@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from exportkit._errors import GraphError
 from exportkit._inputs.assemble import assemble
 from exportkit._inputs.contract import InputContract
 from exportkit._inputs.sample import arranged, random_leaf, shape_at
@@ -19,6 +20,7 @@ from exportkit._torch.fake import fake_mode_of
 
 # An additive mask blocks a position with -inf, or with a number at least this far below 0.
 _BLOCKED = -1e4
+_KINDS = ("type", "rank", "dtype")
 
 
 class Calls:
@@ -28,7 +30,11 @@ class Calls:
         self._plan = contract._plan
         self._example: dict[str, Any] = {}
         if program.example_inputs is not None:
-            self._example = contract._checker.explain(*program.example_inputs).leaves
+            explanation = contract._checker.explain(*program.example_inputs)
+            self._example = explanation.leaves
+            # A narrowed contract may refuse the example's sizes, which does no harm.
+            if unfit := [each for each in explanation.found if each.code in _KINDS]:
+                raise GraphError(f"the contract does not fit the program's example: {unfit[0]}")
 
     def example_sizes(self) -> Sizes:
         sizes: Sizes = {}

@@ -55,6 +55,8 @@ class _Line:
     tops: dict[str, int]
     """The dims that move, and the size at which each stops."""
     trials: dict[int, Trial] = field(default_factory=dict)
+    others: Sizes = field(default_factory=dict)
+    """Where the other dims stay, if not at the example."""
     rungs: list[int] = field(default_factory=list)
     seconds: float = 0
     cut_by: str | None = None
@@ -109,8 +111,7 @@ class Exploration:
         if not all(trial.failure for trial in self.trials.values()):
             self._climb(lines, _LONG_STRIDES)
             if len(example) > 1:
-                together = _Line({dim: self._company(dim, lines) for dim in example})
-                self._climb([together], _LONG_STRIDES)
+                self._climb(self._joint_lines(lines), _LONG_STRIDES)
             self._climb(lines, _SHORT_STRIDES)
         self.cut_short = {dim: line.cut_by for line in lines if line.cut_by for dim in line.tops}
 
@@ -140,13 +141,18 @@ class Exploration:
             for sizes in itertools.product(*(fine[dim] for dim in pair)):
                 yield dict(zip(pair, sizes, strict=True))
 
-    def _company(self, dim: str, lines: list[_Line]) -> int:
-        """How far a dim goes when all grow together: to its limit, as two may share one."""
-        largest = max(trial.sizes[dim] for trial in self.trials.values() if not trial.failure)
-        ends = [line.trials[max(line.trials)] for line in lines if dim in line.tops]
-        if all(end.failure for end in ends) or largest == self._ranges[dim][1]:
-            return largest
-        return min(largest, max(self._example.sizes[dim], _COMPANY))
+    def _joint_lines(self, lines: list[_Line]) -> list[_Line]:
+        """Dims may share a limit: all grow together, and each with a limit grows beside 1s."""
+        agreed = [trial.sizes for trial in self.trials.values() if not trial.failure]
+        together, least, limited = {}, {}, []
+        for dim, usual in self._example.sizes.items():
+            sizes = [each[dim] for each in agreed]
+            least[dim], together[dim] = max(min(sizes), 1), max(sizes)
+            if all(line.trials[max(line.trials)].failure for line in lines if dim in line.tops):
+                limited.append(dim)
+            elif together[dim] < self._ranges[dim][1]:
+                together[dim] = min(together[dim], max(usual, _COMPANY))
+        return [_Line(together), *(_Line({dim: self._top(dim)}, others=least) for dim in limited)]
 
     def _climb(self, lines: list[_Line], ladder: list[int]) -> None:
         """The line that has used the least time goes next, so that each gets its share."""
@@ -171,6 +177,7 @@ class Exploration:
         below = max((each for each in line.trials if each < position), default=None)
         like = self._example if below is None else line.trials[below]
         moved = {dim: min(position, top) for dim, top in line.tops.items()}
+        moved |= {dim: size for dim, size in line.others.items() if dim not in moved}
         started = time.monotonic()
         try:
             trial = self._trial(moved, like, share)

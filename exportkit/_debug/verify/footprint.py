@@ -33,7 +33,9 @@ class Footprint:
     def __init__(self, program: ExportedProgram, plan: Plan) -> None:
         self._graph = program.graph
         specs = zip(placeholders(program.graph), program.graph_signature.input_specs, strict=True)
-        values = [node.meta.get("val") for node, spec in specs if spec.kind is InputKind.USER_INPUT]
+        values = [
+            node.meta.get("val", 0) for node, spec in specs if spec.kind is InputKind.USER_INPUT
+        ]
         leaves = filter(is_graph_input, plan.leaves.values())
         # For each input, its dynamic sizes in torch's symbols and in the contract's dims.
         self._inputs = [

@@ -1,0 +1,84 @@
+"""The sizes that `verify` tries and the conditions that it draws, against known truths."""
+
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from exportkit._debug.verify.explore import Budget, Exploration
+from exportkit._debug.verify.narrow import narrowed, separating
+from exportkit._debug.verify.runs import Failure
+from exportkit._inputs.expressions import holds, render
+from exportkit._inputs.parse import parse
+from exportkit._inputs.plan import make_plan, ranges_of
+from exportkit._inputs.spec import Argument, Condition, Dim, Spec, Tensor
+
+
+def spec_of(dims, *conditions):
+    return Spec(
+        (Argument("x", False, Tensor("float32", "cpu", "strided", tuple(dims))),),
+        dims=tuple(Dim(name, 0, None) for name in dims),
+        conditions=tuple(Condition(parse(text)) for text in conditions),
+    )
+
+
+def accepts(spec, sizes):
+    in_range = all(low <= sizes[dim] <= high for dim, (low, high) in ranges_of(spec).items())
+    return in_range and all(holds(condition.expr, sizes) for condition in spec.conditions)
+
+
+def explore(spec, truth, example):
+    """The conditions drawn for a program that is right where `truth` holds, and the trials."""
+
+    def failure_at(sizes):
+        assert accepts(spec, sizes)
+        return None if eval(truth, {}, sizes) else Failure(None, None, "wrong")
+
+    exploration = Exploration(make_plan(spec), Budget(600, 1, 5000), failure_at, lambda sizes: 0)
+    exploration.run(example)
+    trials = exploration.trials.values()
+    agreed = [trial.sizes for trial in trials if not trial.failure]
+    failed = [trial.sizes for trial in trials if trial.failure]
+    return separating(agreed, failed, example), trials
+
+
+@settings(max_examples=50)
+@given(st.integers(1, 5), st.integers(6, 600), st.sampled_from([1, 2, 8]))
+def test_limits_are_exact(low, high, step):
+    spec = spec_of("n", f"n % {step} == 0")
+    truth = f"{low * step} <= n < {(high + 1) * step}"
+    tests, trials = explore(spec, truth, {"n": 6 * step})
+    assert ranges_of(narrowed(spec, tests)) == {"n": (low * step, high * step)}
+    assert len(trials) < 50
+
+
+@pytest.mark.parametrize("example", [{"a": 4, "b": 6}, {"a": 5, "b": 5}], ids=str)
+@pytest.mark.parametrize(
+    "truth",
+    [
+        "a <= 20 and b <= 31",
+        "a + b <= 37",
+        "a * b <= 37",
+        "a <= b",
+        "a != 1",
+        "a != 1 or b != 1",
+        "a >= 1 and b >= 2",
+        "a <= 7 or a >= 19",
+    ],
+)
+def test_the_narrowed_contract_is_the_truth(truth, example):
+    tests, _ = explore(spec_of("ab"), truth, example)
+    spec = narrowed(spec_of("ab"), tests)
+    for a, b in itertools.product(range(41), repeat=2):
+        sizes = {"a": a, "b": b}
+        assert accepts(spec, sizes) == eval(truth, {}, sizes), (sizes, set(map(render, tests)))
+
+
+@settings(max_examples=100)
+@given(st.dictionaries(st.tuples(*[st.integers(0, 4)] * 3), st.booleans(), min_size=1))
+def test_any_verdicts_are_told_apart(verdicts):
+    points = [(dict(zip("abc", point, strict=True)), ok) for point, ok in verdicts.items()]
+    agreed, failed = ([sizes for sizes, ok in points if ok is side] for side in (True, False))
+    spec = narrowed(spec_of("abc"), separating(agreed, failed, example=points[0][0]))
+    assert [accepts(spec, sizes) for sizes, _ in points] == list(verdicts.values())
