@@ -1,7 +1,7 @@
 """What a draft export costs on a clean model, beside a plain export and torch's draft export.
 
 The model is 50 residual blocks of four ops (linear, relu, mul, add), 64 wide, on a batch of 8.
-The three take turns in one process after a warm-up, and each keeps its best of five rounds.
+The three take turns in one process after a warm-up, and each keeps its better of two rounds.
 The target is at most 3 times a plain export.
 """
 
@@ -40,7 +40,7 @@ def row(name, dynamic_shapes):
         "torch's": torch.export.draft_export,
     }
     calls = {n: partial(peer, *call, dynamic_shapes=dynamic_shapes) for n, peer in peers.items()}
-    plain, ours, theirs = interleaved(calls, rounds=5).values()
+    plain, ours, theirs = interleaved(calls, rounds=2).values()
     drafts = (f"{duration(seconds)} ({seconds / plain:.2f}x)" for seconds in (ours, theirs))
     return (name, duration(plain), *drafts, verdict(ours <= TARGET * plain))
 

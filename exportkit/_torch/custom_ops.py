@@ -95,10 +95,6 @@ class OpCall:
         self.mode.shape_env.pending_fresh_unbacked_symbols.clear()
 
 
-def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)
-
-
 def _identifier(name: str) -> str:
     return f"{name}_" if keyword.iskeyword(name) or name == "torch" else name
 

@@ -93,7 +93,9 @@ def is_op_boundary(frame: FrameType) -> bool:
 class _Env(ShapeEnv):
     observer: Observer
 
-    def guard_or_defer_runtime_assert(self, orig_expr: Any, msg: str, fx_node: Any = None) -> bool:
+    def guard_or_defer_runtime_assert(  # type: ignore[override]
+        self, orig_expr: Any, msg: str, fx_node: Any = None
+    ) -> bool:
         is_on_data = not orig_expr.free_symbols <= self.backed_var_to_val.keys()
         if is_on_data and example_value(self, orig_expr) is sympy.false and not _in_subgraph():
             raise FalseCheckError("a condition that this line checks is false on the example")

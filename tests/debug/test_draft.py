@@ -16,7 +16,6 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import exportkit as ek
 from tests.debug.draft_support import FIRST_LINE, model_of, new_op, option, pasted, with_fixes
-from tests.support import models
 from tests.support.programs import assert_same, assert_sound, module_of
 
 UNARY = "(Tensor x) -> Tensor"
@@ -78,10 +77,10 @@ def test_all_fixes_together_give_a_clean_export():
 
 
 def test_clean_model_gives_the_program_of_a_plain_export():
-    case = models.build("llama", layers=1)
-    result = case.export(dynamic=False, export=ek.draft_export)
+    call = torch.nn.TransformerEncoderLayer(4, 2, 4), (torch.randn(3, 2, 4),)
+    result = ek.draft_export(*call)
     assert result.ok
-    assert str(result.program) == str(case.export(dynamic=False, export=ek.export))
+    assert str(result.program) == str(ek.export(*call))
 
 
 def test_mixture_of_experts_routing():

@@ -53,11 +53,11 @@ def test_corrected_shapes_are_as_wide_as_the_code_allows(body, words, example, t
         torch.export.export(model, example, dynamic_shapes=shapes)
         for shapes in (result.dynamic_shapes, pasted(finding.fix)["dynamic_shapes"])
     ]
-    for program in (result.program, *programs):
+    for module in (program.module() for program in (result.program, *programs)):
         args = inputs(*taken)
-        assert_same(program.module()(*args), model(*args))
+        assert_same(module(*args), model(*args))
         with pytest.raises((AssertionError, RuntimeError)):
-            program.module()(*inputs(*refused))
+            module(*inputs(*refused))
 
 
 def test_only_lines_that_break_the_declaration_are_blamed():

@@ -34,5 +34,5 @@ def _number(number: Any) -> str:
     expr = expression(number)
     value = example_value(number.node.shape_env, expr)
     text = "?" if value.free_symbols else str(number.node.pytype(value))
-    name = traced_dim_names(number).get(str(expr))
+    name = traced_dim_names(number).get(str(expr)) if isinstance(number, torch.SymInt) else None
     return f"{name}={text}" if name else text

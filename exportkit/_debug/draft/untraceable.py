@@ -48,6 +48,7 @@ _ADVICE = {
         "A module cannot be moved or cast while it is traced. Call .to() on it once, before export."
     ),
     "stand in": "Apply the fix in the finding for this op, and draft again.",
+    "uninitialized parameter": "Call the model once before export, so that lazy layers are built.",
     "non-nested SymInt": "A traced number cannot be a key. Index a tensor, or fix it with int().",
     "NaN comparison": "The value tested here is NaN. Give an example in which it is a number.",
     "__format__": "A traced value cannot be formatted. Skip this if torch.compiler.is_exporting().",

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from exportkit._torch.custom_ops import shares_memory
+from exportkit._torch.storage import storage_key
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,8 @@ def template(result: Any) -> str:
 
 
 def alias_of(tensor: torch.Tensor, others: Mapping[str, Any]) -> str | None:
-    tensors = ((name, other) for name, other in others.items() if isinstance(other, torch.Tensor))
-    return next((name for name, other in tensors if shares_memory(tensor, other)), None)
+    key = storage_key(tensor)
+    return next((name for name, other in others.items() if storage_key(other) == key), None)
 
 
 def _metadata(tensor: torch.Tensor, alias: str | None = None) -> Metadata:
