@@ -12,10 +12,10 @@ from torch.export import AdditionalInputs, ExportedProgram
 from exportkit._debug.draft import guards, untraceable
 from exportkit._debug.draft.corrections import corrections
 from exportkit._debug.draft.replay import disagreement
-from exportkit._debug.draft.restore import restoring
 from exportkit._debug.draft.result import DraftResult, Finding
 from exportkit._debug.draft.stack import definition
 from exportkit._debug.draft.trace import Trace
+from exportkit._debug.restore import restoring
 from exportkit._errors import UnsupportedError
 from exportkit._program.export import PreparedCall, finish_, prepared
 from exportkit._pytree.signatures import as_call

@@ -12,8 +12,8 @@ import torch
 from torch.export import ExportedProgram
 
 from exportkit._debug.compare import compare
-from exportkit._debug.draft.restore import restoring, restoring_data
 from exportkit._debug.draft.untraceable import summary
+from exportkit._debug.restore import restoring, restoring_data
 from exportkit._program.examples import independent_copy
 from exportkit._torch.pytree import pytree
 from exportkit._torch.real_tracing import as_if_exporting

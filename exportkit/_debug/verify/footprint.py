@@ -92,7 +92,7 @@ def _scratch(node: Node, measure: _Measure) -> Iterator[int]:
     """What a node may need while it runs, beside its result."""
     for body in bodies_of(node):
         yield _peak(body.module.graph, measure)
-    if "scaled_dot_product" in str(node.target):
+    if str(node.target).startswith(("aten.scaled_dot_product", "aten._scaled_dot_product")):
         # Not every kernel can do without the matrix of scores.
         query, key = (used.meta["val"] for used in flatten(node.args[:2]))
         yield _bytes((*query.shape[:-1], key.shape[-2]), query.dtype, measure)

@@ -17,7 +17,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from exportkit._debug.compare import Difference, Tolerance, compare
-from exportkit._debug.draft.restore import restoring, restoring_data
+from exportkit._debug.restore import reachable, restoring, restoring_data
 from exportkit._debug.verify.calls import Calls
 from exportkit._graph.effects import effects_of
 from exportkit._inputs.contract import InputContract
@@ -165,8 +165,8 @@ def _is_like(value: object, other: object) -> bool:
 
 
 def _beside_parameters(model: nn.Module) -> list[Any]:
-    values = (value for module in model.modules() for value in vars(module).values())
-    return [*model.buffers(), *(v for v in values if isinstance(v, torch.Tensor | torch.Generator))]
+    values = (v for v in reachable(model) if isinstance(v, torch.Tensor | torch.Generator))
+    return [value for value in values if not isinstance(value, nn.Parameter)]
 
 
 def _kept(result: Any, volatile: list[Any]) -> Any:

@@ -14,15 +14,16 @@ import torch
 from exportkit._torch.real_values import storages_of
 
 _Container = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
+_CONTAINERS = (list, dict, set, deque)
 
 
 @contextmanager
 def restoring(*roots: Any) -> Iterator[None]:
     """Restore the global random generators, and the attributes and containers in `roots`."""
     with ExitStack() as stack:
-        for value in _reachable(roots):
-            if isinstance(value, list | dict | set | deque):
-                stack.callback(_refill, value, _contents(value))
+        containers = [value for value in reachable(roots) if isinstance(value, _CONTAINERS)]
+        # One callback for all: a module has over a dozen containers, mostly empty ones for hooks.
+        stack.callback(_refill_all, containers, {id(c): _contents(c) for c in containers if c})
         stack.callback(random.setstate, random.getstate())
         if numpy := sys.modules.get("numpy"):
             stack.callback(numpy.random.set_state, numpy.random.get_state())
@@ -36,7 +37,7 @@ def restoring_data(*roots: Any) -> Iterator[None]:
     """Restore the tensors and generators in `roots`. A trace needs none of this: it copies them."""
     with ExitStack() as stack:
         storages = set()
-        for value in _reachable(roots):
+        for value in reachable(roots):
             if isinstance(value, torch.Generator):
                 stack.callback(value.set_state, value.get_state())
             elif isinstance(value, torch.Tensor):
@@ -54,7 +55,8 @@ def _rewrite(memory: torch.Tensor, saved: torch.Tensor) -> None:
         memory.copy_(saved)
 
 
-def _reachable(roots: Any) -> Iterator[Any]:
+def reachable(roots: Any) -> Iterator[Any]:
+    """Each value that containers and the attributes of modules and tensors lead to, once."""
     pending, seen = [roots], set()
     while pending:
         value = pending.pop()
@@ -72,6 +74,12 @@ def _contents(container: _Container) -> list[Any]:
     if isinstance(container, dict):
         return [part for item in container.items() for part in item]
     return list(container)
+
+
+def _refill_all(containers: list[_Container], contents: dict[int, list[Any]]) -> None:
+    for container in containers:
+        if container or id(container) in contents:
+            _refill(container, contents.get(id(container), []))
 
 
 def _refill(container: _Container, contents: list[Any]) -> None:
