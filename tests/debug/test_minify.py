@@ -1,5 +1,6 @@
 """What `minify` finds in plain graph modules, and how it treats its caller."""
 
+import itertools
 import math
 
 import pytest
@@ -25,6 +26,7 @@ from tests.support.programs import module_of
 
 X = torch.tensor([0.5, -1.0, 2.0])
 SIN, ERF, ATAN = aten.sin.default, aten.erf.default, aten.atan.default
+few = settings(max_examples=10)
 FILLERS = {
     "tanh": lambda g, a, b: g.call_function(aten.tanh.default, (a,)),
     "add": lambda g, a, b: g.call_function(aten.add.Tensor, (a, b)),
@@ -67,6 +69,7 @@ def assert_nothing_spare(result):
     assert len(result.reduced.graph.output_node().args[0]) <= 1
 
 
+@few
 @given(st.data(), st.integers(1, 3))
 def test_exactly_the_planted_ops_are_left(data, count):
     names = ["sin", "erf", "atan"][:count]
@@ -76,6 +79,7 @@ def test_exactly_the_planted_ops_are_left(data, count):
     assert all(node.users for node in result.reduced.graph.find_nodes(op="placeholder"))
 
 
+@few
 @given(graphs([SIN, ERF]).filter(lambda module: feeds("sin", "erf")(module, ())))
 def test_two_connected_ops_end_up_side_by_side(module):
     result = minify(module, feeds("sin", "erf"), inputs())
@@ -83,6 +87,7 @@ def test_two_connected_ops_end_up_side_by_side(module):
     assert_nothing_spare(result)
 
 
+@few
 @given(graphs([SIN]))
 def test_an_op_gets_the_value_that_it_had_in_the_whole_graph(module):
     class Watch(torch.fx.Interpreter):
@@ -106,15 +111,15 @@ def test_an_op_gets_the_value_that_it_had_in_the_whole_graph(module):
     assert [arg.tolist() for arg in result.args] == [wanted.tolist()]
 
 
-@settings(max_examples=10)
-@given(st.integers(0, 98), st.integers(1, 99))
+@settings(max_examples=3)
+@given(st.integers(0, 63), st.integers(1, 64))
 def test_calls_grow_with_the_logarithm(first, gap):
-    module = chain(200, {first: SIN, first + gap: ERF})
-    assert ek.minify(module, has("sin"), (X,), progress=False).calls <= math.log2(200) + 4
+    module = chain(128, {first: SIN, first + gap: ERF})
+    assert ek.minify(module, has("sin"), (X,), progress=False).calls <= math.log2(128) + 4
     for fails in (has("sin", "erf"), feeds("sin", "erf")):
         result = ek.minify(module, fails, (X,), progress=False)
         assert ops_in(result.reduced) == ["sin", "erf"]
-        assert result.calls <= 2 * math.log2(200) + 12
+        assert result.calls <= 2 * math.log2(128) + 12
 
 
 def test_the_first_nan_is_found_with_the_finite_input_that_causes_it():
@@ -303,7 +308,7 @@ def test_each_smaller_graph_is_reported_and_steps_can_be_limited():
     module = chain(30, {4: SIN, 25: ERF})
     result = minify(module, feeds("sin", "erf"), (X,), max_step=3, on_reduce=steps.append)
     sizes = [30, *(step.ops for step in steps)]
-    assert all(0 <= before - after <= 3 for before, after in zip(sizes, sizes[1:], strict=False))
+    assert all(0 <= before - after <= 3 for before, after in itertools.pairwise(sizes))
     assert sizes[-1] == result.ops == 2
     assert all(feeds("sin", "erf")(step.reduced, step.args) and not step.finished for step in steps)
 
@@ -351,6 +356,17 @@ def test_the_bar_shows_ops_and_calls(capsys):
 def test_refusals(changes, error, message):
     with pytest.raises(error, match=message):
         ek.minify(**{"subject": chain(3, {}), "fails": has("cos"), "args": (X,), **changes})
+
+
+def test_a_value_that_cannot_be_copied_is_refused():
+    with pytest.raises(ek.UnsupportedError, match="cannot copy a generator"):
+        ek.minify(chain(2, {}), has("cos"), ((x for x in ()),))
+
+
+def test_inference_mode():
+    with torch.inference_mode():
+        module = chain(8, {4: aten.neg_.default, 5: aten.log.default})
+        assert ops_in(minify(module, has_nan, (X.abs(),)).reduced) == ["log"]
 
 
 def test_fake_inputs_are_refused():

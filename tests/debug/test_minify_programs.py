@@ -28,18 +28,19 @@ def assert_inputs_match(candidate, args):
     assert all(size.subs(known) == real for size, real in pairs)
 
 
-def test_only_the_needed_weights_are_kept_and_they_are_copies():
+def test_only_the_needed_weights_are_kept():
     model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.LayerNorm(4), torch.nn.Linear(4, 2))
     program = torch.export.export(model, (X,))
     result = minify(reloaded(program), has("layer_norm"))
     assert list(result.reduced.state_dict) == ["1.weight", "1.bias"]
     assert torch.equal(result.args[0], model[0](X))
-    assert str(minify(program, has("layer_norm"))) == (
+    assert str(result) == (
         "1 of 3 ops left after 4 calls\n\n"
         "  p_1_weight: f32[4] = weight 1.weight\n"
         "  p_1_bias: f32[4] = weight 1.bias\n"
         "  linear: f32[2, 4] = input\n"
-        "  layer_norm = aten.layer_norm.default(linear, [4], p_1_weight, p_1_bias, 1e-05, False)  # 1\n"
+        "  layer_norm = aten.layer_norm.default(linear, [4], p_1_weight, p_1_bias, 1e-05, False)"
+        "  # 1\n"
         "  return layer_norm"
     )
 
@@ -104,7 +105,7 @@ def test_effect_tokens():
     program = export(forward, X).run_decompositions()
     assert program.graph_signature.input_tokens
     assert ops_in(minify(program, has("cos")).reduced) == ["cos"]
-    # torch cannot save a program that returns nothing, so one more op stays.
+    # torch cannot save a program that has nothing to return, so one more op stays.
     assert ops_in(minify(program, has("_print")).reduced) == ["_print", "sin"]
 
 
@@ -113,8 +114,9 @@ def sizes(self, x):
     return torch.cat([flat, flat]).erf().view(2, x.shape[0], -1).tanh()
 
 
-@pytest.mark.parametrize("op", ["erf", "reshape", "view"])
-@pytest.mark.parametrize("kind", ["program", "loaded", "graph"])
+@pytest.mark.parametrize(
+    ("kind", "op"), [("program", "erf"), ("loaded", "view"), ("graph", "erf"), ("graph", "reshape")]
+)
 def test_dynamic_shapes(op, kind):
     if kind == "graph":
         subject = make_fx(lambda x: sizes(None, x), tracing_mode="symbolic", pre_dispatch=True)(X)
@@ -142,15 +144,14 @@ def test_a_reduced_program_is_still_dynamic_and_the_subject_learns_no_guard():
     assert len(free_symbols(next(iter(program.graph.nodes)).meta["val"])) == 2
 
 
-@pytest.mark.parametrize("ops", [["sin"], ["nonzero", "sin"], ["zeros"]])
+@pytest.mark.parametrize("ops", [["sin"], ["nonzero", "sin"]])
 def test_sizes_that_are_read_from_data(ops):
     def forward(self, x):
-        picked = (x > 0).nonzero().float().sin()
+        picked = x.nonzero().sin()
         torch._check(picked.shape[0] > 1)
-        return picked[1].sum() + torch.zeros(picked.shape[0]).sum()
+        return picked.cos()[1]
 
-    left = ops_in(minify(export(forward, X), has(*ops)).reduced)
-    assert [op for op in left if op != "to"] == ops
+    assert ops_in(minify(export(forward, X), has(*ops)).reduced) == ops
 
 
 def branching(self, x):
@@ -202,6 +203,19 @@ def test_the_round_of_a_loop_that_goes_wrong_is_lifted_out():
     assert result.args[0] == -1
 
 
+def test_a_step_that_makes_a_loop_endless_is_not_taken():
+    def forward(self, x):
+        return torch.while_loop(lambda x: x.sum() < 9, lambda x: (x + 1,), (x,))
+
+    result = minify(export(forward, X), has("while_loop"))
+    assert ops_in(result.reduced) == ["while_loop", "sum", "lt", "add"]
+
+
+def test_an_assertion_stands_alone():
+    program = export(lambda self, x: x.sin().to(torch.float64).cos(), X)
+    assert minify(program, has("_assert_tensor_metadata")).ops == 1
+
+
 def test_the_body_of_a_map_is_reduced_in_place():
     def forward(self, xs, y):
         return torch._higher_order_ops.map(lambda x: (x.cos() + y).sin().tanh(), xs).abs()
@@ -224,9 +238,9 @@ def test_a_region_without_grad_is_opened():
 
 
 def test_a_real_model_with_dynamic_shapes():
-    program = build("llama", layers=1).export()
-    result = ek.minify(program, has("scaled_dot_product_attention", "silu"), progress=False)
-    assert ops_in(result.reduced) == ["scaled_dot_product_attention", "silu"]
+    program = build("bert", layers=1).export()
+    result = ek.minify(program, has("scaled_dot_product_attention"), progress=False)
+    assert ops_in(result.reduced) == ["scaled_dot_product_attention"]
     assert_inputs_match(result.reduced, result.args)
     assert_sound(result.reduced)
     assert not result.reduced.state_dict

@@ -73,7 +73,7 @@ def minify(
 
     Raises:
         InputError: The subject does not fail, the inputs do not fit it, or a limit is not positive.
-        UnsupportedError: The subject is of another kind.
+        UnsupportedError: The subject is of another kind, or holds an object that cannot be copied.
     """
     for name, limit in {"max_calls": max_calls, "timeout": timeout, "max_step": max_step}.items():
         _check_limit(name, limit)

@@ -181,13 +181,13 @@ def _append_inputs_(module: GraphModule, like: list[Node]) -> list[Node]:
 
 
 def _drop_unread_results_(call: Node, bodies: tuple[Body, ...]) -> None:
-    picks = {user: user.args[1] for user in call.users if user.users}
-    read = sorted({index for index in picks.values() if isinstance(index, int)})
+    picks: dict[Node, Any] = {user: user.args[1] for user in call.users if user.users}
+    read = sorted(set(picks.values()))
     if not read or any(map(symbols.symbols_read_from_data, (call, *call.users))):
         return
     for user in list(call.users):
         if user in picks:
-            user.update_arg(1, read.index(user.args[1]))
+            user.update_arg(1, read.index(picks[user]))
         else:
             call.graph.erase_node(user)
     for body in bodies:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from exportkit._debug.draft.restore import restoring
 from exportkit._debug.minify.errors import Failure, outcome
 from exportkit._debug.minify.values import Copier, attributes_of
+from exportkit._debug.restore import restoring
 
 
 @contextmanager
@@ -37,6 +37,7 @@ class EagerRun:
         attributes = {name: copier(value) for name, value in attributes_of(module).items()}
         last_user = {used: node for node in module.graph.nodes for used in node.all_input_nodes}
         values: dict[Node, Any] = {}
+        self.starting(attributes)
         with leaving_no_trace():
             for node in module.graph.nodes:
                 if node.op == "placeholder":
@@ -48,6 +49,9 @@ class EagerRun:
                 for used in (*node.all_input_nodes, node):
                     if last_user.get(used, node) is node:
                         values.pop(used, None)
+
+    def starting(self, attributes: Mapping[str, Any]) -> None:
+        """Called with the run's own copies of the attributes."""
 
     def made(self, node: Node, value: Any) -> None:
         """Called with each value that comes to exist."""

@@ -95,8 +95,6 @@ def _constant(value: Any) -> str:
         return f"{type(value).__name__}([{', '.join(map(_constant, value))}])"
     if (text := literal(value)) is not None:
         return text
-    if getattr(sys.modules["torch"], getattr(value, "__name__", ""), None) is value:
-        return f"torch.{value.__name__}"
     raise _OutOfReachError
 
 

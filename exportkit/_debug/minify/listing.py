@@ -17,7 +17,7 @@ from exportkit._inputs.text import clipped, tensor_type
 from exportkit._program.state import state_specs
 
 _MAX_LINES = 60
-_FRAME = re.compile(r'File "([^"]*)", line (\d+)')
+_FRAME = re.compile(r'File "([^"<]*)", line (\d+)')
 
 
 def listing(reduced: GraphModule | ExportedProgram, args: Sequence[Any]) -> str:

@@ -116,8 +116,8 @@ class BackendPredicate:
             return self.backend(candidate, args)(*args)
         # Compiling the module itself would count every candidate against one recompile limit.
         forward = _module(candidate).forward
-        options = {"backend": self.backend, "dynamic": is_dynamic(candidate), "fullgraph": True}
-        return torch.compile(forward, **options)(*args)
+        dynamic = is_dynamic(candidate)
+        return torch.compile(forward, backend=self.backend, dynamic=dynamic, fullgraph=True)(*args)
 
 
 @dataclass

@@ -192,8 +192,13 @@ class _Rewrite:
                 results.append(source)
         returned = {value for value in results if isinstance(value, Node)}
         results += [node for node in self._calls if node not in returned and self._is_exposed(node)]
-        tensors = [node for node in self._calls if case.may_be_tensor(node)]
-        return results or tensors[-1:], tuple(updated)
+        return results or self._last_tensor(), tuple(updated)
+
+    def _last_tensor(self) -> list[Node]:
+        """Something to return from a graph that is all assertions or dead code."""
+        nodes = [*self._first_users, *self._calls]
+        found = (node for node in reversed(nodes) if node.op != "get_attr")
+        return [node for node in found if self._case.may_be_tensor(node)][:1]
 
     def _is_exposed(self, node: Node) -> bool:
         """Only tensors become outputs, as those are what a predicate expects."""

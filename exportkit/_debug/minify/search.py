@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from torch.fx import Node
 
-from exportkit._debug.minify import bodies
+from exportkit._debug.minify import bodies, loops
 from exportkit._debug.minify.case import Case
 from exportkit._debug.minify.recording import Recording
 from exportkit._debug.minify.removal import Removal, bypassing, cutting, dropping_outputs, without
@@ -38,6 +38,7 @@ class Search:
         self._accepts = accepts
         self._store = store
         self._max_step = max_step
+        self._patience = loops.patience_for(case)
         self._recording: Recording | None = None
 
     def run(self) -> None:
@@ -62,7 +63,9 @@ class Search:
     def _attempt(self, case: Case | None) -> bool:
         """Move to `case` if it is well formed and fails."""
         current = self._case
-        if case is None or not case.ops or case.fingerprint == current.fingerprint:
+        if case is None or case.fingerprint == current.fingerprint:
+            return False
+        if not loops.ends(case, self._patience) or not case.ops:
             return False
         if self._raises_anew(case):
             case = case.without_grad()  # An op may write what has become a leaf.
@@ -130,8 +133,9 @@ class Search:
             for inputs in bodies.rounds(self._case, name, index)[:1]:
                 body = bodies.known_bodies(self._case.nodes[name])[index]
                 inner = Case(body.module, inputs, is_body=True)
-                accepts = partial(self._attempt_body, name, index)
-                Search(inner, accepts, self._store, self._max_step).run()
+                if loops.ends(inner, self._patience):  # It may be a branch that is not taken.
+                    accepts = partial(self._attempt_body, name, index)
+                    Search(inner, accepts, self._store, self._max_step).run()
 
     def _attempt_body(self, name: str, index: int, body: Case) -> bool:
         return self._attempt(bodies.with_body(self._case, name, index, body))

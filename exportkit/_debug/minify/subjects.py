@@ -20,6 +20,7 @@ from exportkit._debug.minify.removal import add_input
 from exportkit._debug.minify.values import Copier
 from exportkit._errors import InputError
 from exportkit._graph.copy import copy_graph
+from exportkit._graph.fake import detect_shape_env
 from exportkit._graph.names import Namespace
 from exportkit._graph.values import forget_inputs_
 from exportkit._graph.walk import all_nodes, flatten, outputs, placeholders
@@ -70,6 +71,7 @@ class GraphSubject:
 class ProgramSubject:
     def __init__(self, program: ExportedProgram, call: Call | None) -> None:
         self._program = program
+        self._shape_env = detect_shape_env(program)
         specs = input_specs(program)
         given = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
         state = state_specs(program)
@@ -114,7 +116,8 @@ class ProgramSubject:
             updates=[self._updates[name] for name in case.updates],
             root=case.module,
         )
-        forget_inputs_(program.graph_module)
+        if detect_shape_env(program) is self._shape_env:
+            forget_inputs_(program.graph_module)
         for name in case.state.intersection(inputs):
             target = self._state[name].target
             holder = program.state_dict if target in program.state_dict else program.constants

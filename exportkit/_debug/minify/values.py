@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
+from exportkit._errors import UnsupportedError
 from exportkit._graph.copy import copy_graph_module
 from exportkit._graph.walk import attribute_of, graph_modules
 from exportkit._torch.pytree import pytree
@@ -46,11 +47,19 @@ class Copier:
         if isinstance(value, GraphModule):
             return self._graph_module(value)
         if not isinstance(value, torch.Tensor):
-            return copy.deepcopy(value, self._memo)
+            return self._object(value)
         tensor = copy.deepcopy(value.detach(), self._memo)
         if isinstance(value, nn.Parameter):
             return nn.Parameter(tensor, value.requires_grad)
         return tensor.requires_grad_(value.requires_grad)
+
+    def _object(self, value: Any) -> Any:
+        try:
+            return copy.deepcopy(value, self._memo)
+        except (TypeError, RuntimeError) as error:
+            raise UnsupportedError(
+                f"minify runs on copies, but cannot copy a {type(value).__name__}: {error}"
+            ) from error
 
     def _graph_module(self, module: GraphModule) -> GraphModule:
         result = copy_graph_module(module)
