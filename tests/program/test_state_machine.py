@@ -21,6 +21,7 @@ KINDS = st.sampled_from(
     [("parameter", True), ("buffer", True), ("buffer", False), ("constant", True)]
 )
 NUMBERS = st.integers(-9, 9)
+PICKS = st.integers(0, 7)
 
 
 @dataclass
@@ -45,6 +46,10 @@ def start(functionalized):
 
 def filled(number):
     return torch.full((2,), float(number))
+
+
+def picked(items, pick):
+    return items[pick % len(items)]
 
 
 def clash(first, second):
@@ -97,29 +102,30 @@ class Edits(RuleBasedStateMachine):
         ek.sync_signature_(self.program)
         self.terms.pop()
 
-    @rule(data=st.data(), number=NUMBERS)
-    def replace(self, data, number):
-        name = data.draw(st.sampled_from(list(self.held)))
+    @rule(pick=PICKS, number=NUMBERS)
+    def replace(self, pick, number):
+        name = picked(list(self.held), pick)
         self.refused(ek.set_state_, name, torch.ones(3))
         self.refused(ek.set_state_, name, filled(number).long())
         ek.set_state_(self.program, name, filled(number))
         self.held[name].number = number
 
-    @rule(data=st.data())
-    def remove(self, data):
-        name = data.draw(st.sampled_from([*reversed(self.held), "missing"]))
+    @rule(pick=PICKS)
+    def remove(self, pick):
+        name = picked([*reversed(self.held), "missing"], pick)
         if name in ("inner.gain", "calls", "missing", *self.terms):
             self.refused(ek.remove_state_, name)
         else:
             ek.remove_state_(self.program, name)
             del self.held[name]
 
-    @rule(data=st.data(), name=st.sampled_from(["x", "add", "c_a", "b_calls"]))
-    def rename(self, data, name):
-        node = data.draw(st.sampled_from(placeholders(self.program.graph)))
+    @rule(pick=PICKS, name=st.sampled_from(["x", "add", "c_a", "b_calls"]))
+    def rename(self, pick, name):
+        node = picked(placeholders(self.program.graph), pick)
         ek.name_placeholders_(self.program, {node.name: name})
         assert node.name == name
 
+    @precondition(lambda self: len(self.held) > 2)
     @rule(how=st.sampled_from([ek.copy_program, reloaded]))
     def continue_with_a_copy(self, how):
         self.program = how(self.program)
@@ -146,4 +152,24 @@ class Edits(RuleBasedStateMachine):
 
 
 TestEdits = Edits.TestCase
-TestEdits.settings = settings(max_examples=2, stateful_step_count=10)
+TestEdits.settings = settings(max_examples=3, stateful_step_count=6)
+
+
+def test_a_run_through_every_rule():
+    """A short random run may miss a rule."""
+    machine = Edits()
+    machine.begin(functionalized=True)
+    for step, *arguments in [
+        (machine.add, "a.b", ("buffer", False), 3, True),
+        (machine.add, "a", ("constant", True), 1, True),
+        (machine.continue_with_a_copy, reloaded),
+        (machine.replace, 2, 5),
+        (machine.rename, 2, "x"),
+        (machine.remove, 0),
+        (machine.drop_the_last_term,),
+        (machine.remove, 0),
+    ]:
+        step(*arguments)
+        machine.lookups_match()
+        machine.is_sound_and_right()
+    assert set(ek.named_state(machine.program)) == {"inner.gain", "calls"}
