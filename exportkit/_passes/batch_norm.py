@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import operator
-
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from exportkit._passes.rewrite.calls import arguments_of, aten_name, tensor_of
+from exportkit._passes.rewrite.calls import arguments_of, aten_name, with_first_result
 from exportkit._passes.rewrite.layers import LayerFolder, layer_of
 from exportkit._passes.rewrite.scope import Scope, rewritten
 
@@ -55,19 +53,9 @@ def fold_one_batch_norm_(folder: LayerFolder, node: Node) -> None:
     operands = [arguments.get(k) for k in ("running_mean", "running_var", "eps", "weight", "bias")]
     if layer is None or arguments.get("training") or None in operands[:2]:
         return
-    ops = _with_result(node)
+    ops = with_first_result(node)
     if ops and layer.node.meta["val"].ndim + layer.axis == 1:
         folder.fold_(layer, ops, operands, _affine)
-
-
-def _with_result(node: Node) -> list[Node]:
-    """The call, and the node that picks its first result. Nothing if other results are used."""
-    if tensor_of(node) is not None:
-        return [node]
-    used = [user for user in node.users if user.users]
-    if [(user.target, user.args) for user in used] != [(operator.getitem, (node, 0))]:
-        return []
-    return [node, *(user for user in node.users if not user.users), *used]
 
 
 def _affine(

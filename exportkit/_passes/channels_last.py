@@ -40,6 +40,7 @@ _ANY_LAYOUT = {
     *("adaptive_avg_pool2d", "_adaptive_avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d"),
     *("cat", "pad", "constant_pad_nd", "hardswish", "prelu"),
 }
+_ROW_MAJOR, _CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)
 _FASTER_DTYPES = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.float16, torch.bfloat16)}
 
 
@@ -53,26 +54,34 @@ class _Region:
 
 def use_channels_last_(scope: Scope, *, force: bool) -> None:
     sharing = Sharing(scope)
-    regions = [r for r in _regions(scope) if _is_safe(r, scope, sharing)]
-    weights: dict[Node, Node] = {}
-    stale = []
+    regions = [
+        region
+        for region in _regions(scope)
+        if _is_safe(region, scope, sharing) and (force or _is_faster(region))
+    ]
+    convolutions = [node for region in regions for node in region.convolutions]
+    # These are given channels-last images, and reorder a weight that is not on every call.
+    convolutions += [
+        node
+        for node in scope.graph.nodes
+        if _has_constant_weight(scope, node) and _has_layout(node, _CHANNELS_LAST)
+    ]
+    converted: dict[Node, Node] = {}
+    for node in convolutions:
+        _convert_weight_(scope, node, converted)
     for region in regions:
-        if force or _is_faster(region):
-            for convolution in region.convolutions:
-                _convert_weight_(scope, convolution, weights)
-            for node, readers in region.exits.items():
-                _restore_(node, readers)
-            stale += region.nodes
-    if stale:
-        _trace_again_(scope, stale)
+        for node, readers in region.exits.items():
+            _restore_(node, readers)
+    if regions:
+        _trace_again_(scope, [node for region in regions for node in region.nodes])
 
 
 def _regions(scope: Scope) -> Iterator[_Region]:
     members: dict[Node, None] = {}
     for node in scope.graph.nodes:
-        if _has_constant_weight(scope, node) or _passes_layout_on(scope, node, members):
-            if _is_row_major(node):
-                members[node] = None
+        joins = _has_constant_weight(scope, node) or _passes_layout_on(scope, node, members)
+        if joins and _has_layout(node, _ROW_MAJOR):
+            members[node] = None
     unvisited = set(members)
     for start in members:
         if start not in unvisited:
@@ -105,16 +114,16 @@ def _passes_layout_on(scope: Scope, node: Node, members: dict[Node, None]) -> bo
     return bool(name) and known and not effects.random and effects.mutates <= members.keys()
 
 
-def _is_row_major(node: Node) -> bool:
-    """Whether the node gave a contiguous image, or several tensors of which the first is one."""
-    value = node.meta.get("val")
-    if isinstance(value, tuple | list):
-        return all(u.target is operator.getitem and _is_row_major(u) for u in node.users)
-    if tensor_of(node) is None or value.ndim != 4:
+def _has_layout(node: Node, order: tuple[int, ...]) -> bool:
+    """Whether the node was traced to give images without gaps, whose axes lie in this order."""
+    if isinstance(node.meta.get("val"), tuple | list):
+        return all(u.target is operator.getitem and _has_layout(u, order) for u in node.users)
+    value = tensor_of(node)
+    if value is None or value.ndim != len(order) or not all(example_sizes(value.shape)):
         return False
-    sizes = [size for size in example_sizes(value.shape) if size]
-    strides = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
-    return example_sizes(value.stride()) == strides
+    sizes = [example_sizes(value.shape)[axis] or 0 for axis in order]
+    strides = [example_sizes(value.stride())[axis] for axis in order]
+    return strides == [math.prod(sizes[index + 1 :]) for index in range(len(order))]
 
 
 def _sees_layout(node: Node) -> bool:
@@ -146,9 +155,11 @@ def _elements(nodes: list[Node]) -> int:
 
 def _convert_weight_(scope: Scope, convolution: Node, converted: dict[Node, Node]) -> None:
     old = arguments_of(convolution)["weight"]
+    if _has_layout(old, _CHANNELS_LAST):
+        return
     if old not in converted:
         values = [v.detach().clone(memory_format=torch.channels_last) for v in scope.constants[old]]
-        converted[old] = scope.store(values, "weight", old)
+        converted[old] = scope.store(values, None, old)
     set_argument_(convolution, "weight", converted[old])
     scope.release(old)
 
@@ -174,6 +185,6 @@ def _trace_again_(scope: Scope, nodes: list[Node]) -> None:
         node.meta.pop("tensor_meta", None)
     # The shape environment is the original program's too.
     shape_env = detect_shape_env(scope.module)
-    with nullcontext() if shape_env is None else shape_env.suppress_guards():
-        with values_filled_in(scope.module):
-            pass
+    no_guards = nullcontext() if shape_env is None else shape_env.suppress_guards()
+    with no_guards, values_filled_in(scope.module):
+        pass

@@ -53,16 +53,14 @@ def _fold_(scope: Scope, max_growth: int) -> None:
     evaluator = Evaluator(scope, sharing, max_growth)
     wanted = _results(scope, sharing, evaluator)
     copied = {node for node in wanted if _needs_own_memory(scope, sharing, node)}
-    stored: dict[Node, Values] = {node: [] for node in wanted if node.users}
+    stored: dict[Node, Values] = {}
     done = []
     for node, values in evaluator.values(wanted):
-        if values is not None:
-            done.append(node)
-            if node in stored:
-                stored[node] = [_packed(value, copy=node in copied) for value in values]
-    for node in done:
-        if node in stored:
-            _replace_(scope, node, stored[node], evaluator.sources[node])
+        done.append(node)
+        if node.users:
+            stored[node] = [_packed(value, copy=node in copied) for value in values]
+    for node, values in stored.items():
+        _replace_(scope, node, values, evaluator.sources[node])
     evaluator.erase_unused_(done)
 
 

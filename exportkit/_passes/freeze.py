@@ -9,6 +9,7 @@ from torch.export.graph_signature import InputKind
 
 from exportkit._passes.channels_last import use_channels_last_
 from exportkit._passes.constants import folding
+from exportkit._passes.pooling import pool_before_relu_
 from exportkit._passes.prune import prune_
 from exportkit._passes.rewrite.evaluation import MAX_GROWTH
 from exportkit._passes.rewrite.scope import Scope, TopLevel, rewritten
@@ -59,6 +60,7 @@ def freeze(
         merge_repeats_,
         folding(max_growth),
         fold_scales_,
+        pool_before_relu_,
         *([layout] if channels_last or channels_last is None else []),
         prune_,
         _make_constants_,

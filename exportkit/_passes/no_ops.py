@@ -14,6 +14,7 @@ from exportkit._passes.rewrite.calls import (
     READS_SHAPE_ONLY,
     arguments_of,
     aten_name,
+    both_decide_sizes,
     expressions,
     first_argument,
     replace_call_,
@@ -41,6 +42,7 @@ class _NoOps:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._sharing = Sharing(scope)
+        self._output = scope.graph.output_node()
         self._inexact: set[Node] = set()  # At size 1, their shapes may not be the traced ones.
         self._dense: set[Node] = set()  # They have no gaps, whatever strides the inputs have.
 
@@ -72,11 +74,13 @@ class _NoOps:
         return base
 
     def _drop_alias_(self, node: Node, source: Node) -> None:
-        # Decomposing turns some of these into the copy that keeps a body's tensors apart.
         sharing, nested = self._sharing, not isinstance(self._scope, TopLevel)
+        # Decomposing turns a dropout into the copy that keeps the tensors of a body apart.
         leaves = sharing.is_passed(node) or (nested and sharing.is_returned(node))
-        becomes_copy = aten_name(node).removesuffix("_") in _DROPOUTS
-        if not (leaves and becomes_copy):
+        keeps_apart = leaves and aten_name(node).removesuffix("_") in _DROPOUTS
+        # `module()` returns the buffer itself for an output that is also the buffer's update.
+        both_returned = self._output in node.users and self._output in source.users
+        if not (keeps_apart or both_returned or both_decide_sizes(node, source)):
             replace_call_(node, source)
 
     def _is_alias(self, node: Node, source: Node) -> bool:

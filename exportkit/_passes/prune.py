@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from torch.export import ExportedProgram
 
+from exportkit._graph.values import symbolic_values
 from exportkit._passes.assertions import drop_proven_assertions_
 from exportkit._passes.no_ops import drop_no_ops_
+from exportkit._passes.rewrite.calls import expressions, sizes_from_data
 from exportkit._passes.rewrite.scope import Scope, TopLevel, rewritten
 
 
@@ -33,9 +35,16 @@ def prune(program: ExportedProgram) -> ExportedProgram:
 def prune_(scope: Scope) -> None:
     drop_proven_assertions_(scope)
     drop_no_ops_(scope)
-    for node in reversed(scope.graph.nodes):
-        if node.op not in ("placeholder", "output") and not node.users:
-            if scope.memory.effects[node].pure:
-                scope.graph.erase_node(node)
+    _drop_dead_code_(scope)
     if isinstance(scope, TopLevel):
         scope.remove_unused_()
+
+
+def _drop_dead_code_(scope: Scope) -> None:
+    symbols: set[object] = set()  # The op that brings one in stays while a later size has it.
+    for node in reversed(scope.graph.nodes):
+        unused = node.op not in ("placeholder", "output") and not node.users
+        if unused and scope.memory.effects[node].pure and not sizes_from_data(node) & symbols:
+            scope.graph.erase_node(node)
+        else:
+            symbols.update(*(size.free_symbols for size in expressions(symbolic_values(node))))

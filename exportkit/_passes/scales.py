@@ -28,10 +28,10 @@ def fold_scales_(scope: Scope) -> None:
         if name in BATCH_NORMS:
             fold_one_batch_norm_(folder, node)
         elif name.removesuffix("_") in _LAYER_FIRST and tensor_of(node) is not None:
-            _fold_arithmetic_(folder, node)
+            _fold_arithmetic_(scope, folder, node)
 
 
-def _fold_arithmetic_(folder: LayerFolder, node: Node) -> None:
+def _fold_arithmetic_(scope: Scope, folder: LayerFolder, node: Node) -> None:
     name, arguments = aten_name(node), arguments_of(node)
     first, other, alpha = arguments["self"], arguments["other"], arguments.get("alpha", 1)
     if name in _COMMUTATIVE and alpha == 1 and folder.is_constant(first):
@@ -40,8 +40,10 @@ def _fold_arithmetic_(folder: LayerFolder, node: Node) -> None:
     layer = layer_of(first)
     if layer is None or arguments.get("rounding_mode") or not _is_per_channel(other, layer):
         return
+    if not folder.is_constant(other):
+        return
     # One op on the result is not worth a second copy of a weight that something else uses.
-    if name in ("add", "sub") or not _is_shared(arguments_of(layer.node)[layer.weight]):
+    if name in ("add", "sub") or not _is_shared(scope, arguments_of(layer.node)[layer.weight]):
         folder.fold_(layer, [node], [other, alpha], _LAYER_FIRST[name])
 
 
@@ -53,5 +55,6 @@ def _is_per_channel(operand: Any, layer: Layer) -> bool:
     return all(isinstance(size, int) and (size == 1 or axis == layer.axis) for axis, size in sizes)
 
 
-def _is_shared(weight: Node) -> bool:
-    return len(weight.users) > 1
+def _is_shared(scope: Scope, weight: Node) -> bool:
+    tied = [node for node in scope.constants if scope.memory.may_share(node, weight)]
+    return sum(len(node.users) for node in tied) > 1

@@ -9,7 +9,12 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from exportkit._graph.values import symbolic_values
-from exportkit._passes.rewrite.calls import arguments_of, expressions, replace_call_
+from exportkit._passes.rewrite.calls import (
+    arguments_of,
+    expressions,
+    replace_call_,
+    sizes_from_data,
+)
 from exportkit._passes.rewrite.scope import Scope, rewritten
 from exportkit._passes.rewrite.sharing import Sharing
 
@@ -45,7 +50,7 @@ def merge_repeats_(scope: Scope) -> None:
         if effects.switches_mode:
             latest.clear()
         # Later sizes are written in terms of the symbol that a data-dependent op brings in.
-        if node.op != "call_function" or not effects.pure or node.meta.get("unbacked_bindings"):
+        if node.op != "call_function" or not effects.pure or sizes_from_data(node):
             continue
         key = _key(node)
         earlier = latest.get(key)

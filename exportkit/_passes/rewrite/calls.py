@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -72,6 +73,26 @@ def same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
             or (None not in strides and strides == example_sizes(second.stride()))
         )
     )
+
+
+def with_first_result(node: Node) -> list[Node]:
+    """The call, and the node that picks its first result. Nothing if other results are used."""
+    if tensor_of(node) is not None:
+        return [node]
+    used = [user for user in node.users if user.users]
+    if [(user.target, user.args) for user in used] != [(operator.getitem, (node, 0))]:
+        return []
+    return [node, *(user for user in node.users if not user.users), *used]
+
+
+def sizes_from_data(node: Node) -> set[Any]:
+    """The symbols that a data-dependent op, such as `nonzero`, brings in."""
+    return set(node.meta.get("unbacked_bindings") or ())
+
+
+def both_decide_sizes(first: Node, second: Node) -> bool:
+    """Whether a data-dependent op reads each. Tracing fails if two of those come to share one."""
+    return all(any(map(sizes_from_data, node.users)) for node in (first, second))
 
 
 def replace_call_(old: Node, new: Node) -> None:

@@ -36,8 +36,8 @@ class Evaluator:
         for node in scope.graph.nodes if scope.calls else ():
             self._add(node)
 
-    def values(self, nodes: Collection[Node]) -> Iterator[tuple[Node, Values | None]]:
-        """Run what these nodes need, and give each node's values, or None if that fails.
+    def values(self, nodes: Collection[Node]) -> Iterator[tuple[Node, Values]]:
+        """Run what these nodes need, and give each node's values, unless running it fails.
 
         A value is freed as soon as the last node that reads it has run.
         """
@@ -46,7 +46,7 @@ class Evaluator:
         live: dict[Node, Any] = {}
         for node in needed:
             live[node] = self._run(node, live)
-            if node in nodes:
+            if node in nodes and live[node] is not None:
                 yield node, live[node]
             readers.subtract(node.all_input_nodes)
             for spent in (node, *node.all_input_nodes):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class Layer:
     Attributes:
         node: The call.
         weight: The name of its weight argument.
-        bias: The name of its bias argument.
+        bias: The name of its bias argument, or None for a plain product.
         axis: The axis of the result that holds the channels, counted from the end.
         groups: For a weight that has the output channels on its second axis, how many groups it
             holds along the first. None if it has them on the first.
@@ -47,6 +48,17 @@ class Layer:
     bias: str | None
     axis: int = -1
     groups: int | None = None
+
+    @property
+    def takes_bias(self) -> bool:
+        return self.bias is not None or self.node.meta["val"].ndim == 2
+
+    def set_bias_(self, bias: Node) -> None:
+        if self.bias is not None:
+            set_argument_(self.node, self.bias, bias)
+        else:
+            self.node.args, self.node.kwargs = (bias, *arguments_of(self.node).values()), {}
+            self.node.target = torch.ops.aten.addmm.default
 
     def scaled(self, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         """The weight that gives each channel `scale` times as large, with the same strides."""
@@ -68,9 +80,8 @@ def layer_of(node: Any) -> Layer | None:
         return None
     if name in CONVOLUTIONS:
         transposed = arguments.get("transposed", "transpose" in name)
-        return Layer(
-            node, weight, "bias", 1 - value.ndim, arguments["groups"] if transposed else None
-        )
+        groups = arguments["groups"] if transposed else None
+        return Layer(node, weight, "bias", 1 - value.ndim, groups)
     if value.ndim != 2:
         return None
     if name == "linear":
@@ -85,8 +96,8 @@ class LayerFolder:
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._evaluator = Evaluator(scope, sharing := Sharing(scope))
-        self._sharing = sharing
+        self._sharing = Sharing(scope)
+        self._evaluator = Evaluator(scope, self._sharing)
 
     def is_constant(self, argument: Any) -> bool:
         if not isinstance(argument, Node) or argument in self._scope.constants:
@@ -117,14 +128,12 @@ class LayerFolder:
         new = self._new_arguments(layer, inputs, nodes, affine)
         if new is None:
             return
-        weight = inputs[0]
-        sources = self._evaluator.sources.get(weight, [weight])
-        beside = min(sources, default=None)
-        for name, values in new.items():
-            constant = self._scope.store(
-                values, "weight" if name == layer.weight else "bias", beside
-            )
-            set_argument_(layer.node, name, constant)
+        beside = min(self._evaluator.sources.get(inputs[0], inputs[:1]), default=None)
+        if "weight" in new:
+            weight = self._scope.store(new["weight"], None if beside else "weight", beside)
+            set_argument_(layer.node, layer.weight, weight)
+        if "bias" in new:
+            layer.set_bias_(self._scope.store(new["bias"], "bias", beside))
         ops[-1].replace_all_uses_with(layer.node)
         for node in reversed(ops):
             node.graph.erase_node(node)
@@ -134,9 +143,9 @@ class LayerFolder:
         self, layer: Layer, inputs: list[Any], nodes: set[Node], affine: Affine
     ) -> dict[str, Values] | None:
         found = dict(self._evaluator.values(nodes))
-        columns = [found[a] if isinstance(a, Node) else [a] * self._scope.calls for a in inputs]
-        if any(column is None for column in columns):
+        if found.keys() != nodes:
             return None
+        columns = [found[a] if isinstance(a, Node) else [a] * self._scope.calls for a in inputs]
         results = [_folded(layer, affine, *row) for row in zip(*columns, strict=True)]
         if not all(results):
             return None
@@ -146,25 +155,21 @@ class LayerFolder:
 def _folded(
     layer: Layer, affine: Affine, weight: torch.Tensor, bias: torch.Tensor | None, *operands: Any
 ) -> dict[str, torch.Tensor]:
-    """The arguments that change, or nothing if the layer cannot hold the new values."""
+    """The weight and the bias, if they change, or nothing if the layer cannot hold them."""
     precise = torch.promote_types(weight.dtype, torch.float32)
     channels = layer.node.meta["val"].shape[layer.axis]
-    scale, shift = affine(
-        *(
-            torch.as_tensor(o, dtype=precise, device=weight.device) if o is not None else o
-            for o in operands
-        )
-    )
+    tensor = partial(torch.as_tensor, dtype=precise, device=weight.device)
+    scale, shift = affine(*(None if operand is None else tensor(operand) for operand in operands))
     new = {}
     if scale is not None:
         scale = scale.flatten().expand(channels)
-        new[layer.weight] = layer.scaled(weight, scale)
+        new["weight"] = layer.scaled(weight, scale)
         bias = None if bias is None else bias * scale
     if shift is not None:
         shift = shift.flatten().expand(channels)
         bias = shift if bias is None else bias + shift
     if bias is not None:
-        if layer.bias is None:
+        if not layer.takes_bias:
             return {}
-        new[layer.bias] = bias.to(weight.dtype, copy=True)
+        new["bias"] = bias.to(weight.dtype, copy=True)
     return new if all(value.isfinite().all() for value in new.values()) else {}

@@ -31,11 +31,13 @@ class CallSites:
         nodes = placeholders(body.graph)
         return dict(zip(nodes[len(nodes) - len(columns) :], map(list, columns), strict=True))
 
-    def append_(self, operands: Sequence[Node], value: Any) -> dict[GraphModule, Node]:
+    def append_(self, operands: Sequence[Node], name: str) -> dict[GraphModule, Node]:
         """Pass one more operand from each call, and return the placeholder in each body."""
         for call, operand in zip(self.calls, operands, strict=True):
             _set_operands_(call, [*_operands(call), operand])
-        return {body: _append_placeholder_(body, operands[0].name, value) for body in self.bodies}
+        return {
+            body: _append_placeholder_(body, name, operands[0].meta["val"]) for body in self.bodies
+        }
 
     def remove_unused_(self, removable: Set[Node]) -> None:
         """Stop passing those of `removable` that no body reads."""

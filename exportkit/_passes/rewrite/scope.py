@@ -54,8 +54,8 @@ class Scope(ABC):
         self.calls = calls
 
     @abstractmethod
-    def store(self, values: Values, name: str, beside: Node | None = None) -> Node:
-        """Add a constant, named within the module of the constant `beside`."""
+    def store(self, values: Values, name: str | None, beside: Node | None = None) -> Node:
+        """Add a constant, named within the module of the constant `beside`, or else as that is."""
 
     @abstractmethod
     def release(self, node: Node) -> None:
@@ -111,14 +111,15 @@ class TopLevel(Scope):
     def _mode(self) -> FakeTensorMode:
         return detect_fake_mode(self.module) or FakeTensorMode()
 
-    def store(self, values: Values, name: str, beside: Node | None = None) -> Node:
+    def store(self, values: Values, name: str | None, beside: Node | None = None) -> Node:
         (value,) = values
         if beside is not None:
-            path, dot, _ = (self._added.get(beside) or self.read_only[beside]).rpartition(".")
-            name = path + dot + name
+            path, dot, last = (self._added.get(beside) or self.read_only[beside]).rpartition(".")
+            name = path + dot + (name or last)
+        assert name is not None
         fake = fake_like(value.detach(), self._mode)
         with self.graph.inserting_before(next(iter(self.graph.nodes))):
-            node = self.graph.create_node("call_function", _stand_in, name=f"c_{name}")
+            node = self.graph.call_function(_stand_in)
         node.meta["val"] = fake
         self._added[node] = name
         self.constants[node] = values
@@ -166,7 +167,7 @@ class _Body(Scope):
         calls = 0 if sites is None else len(sites.calls) * parent.calls
         super().__init__(module, memory, constants, calls)
 
-    def store(self, values: Values, name: str, beside: Node | None = None) -> Node:
+    def store(self, values: Values, name: str | None, beside: Node | None = None) -> Node:
         assert self._sites is not None
         count = self._parent.calls
         neighbours = [None] * len(self._sites.calls) if beside is None else self._operands[beside]
@@ -174,7 +175,7 @@ class _Body(Scope):
             self._parent.store(values[index * count : (index + 1) * count], name, neighbour)
             for index, neighbour in enumerate(neighbours)
         ]
-        node = self._sites.append_(operands, operands[0].meta["val"])[self.module]
+        node = self._sites.append_(operands, f"c_{name or 'weight'}")[self.module]
         self._operands[node] = operands
         self.constants[node] = values
         return node

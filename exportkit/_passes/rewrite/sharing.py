@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from exportkit._graph.walk import bodies_of
-from exportkit._passes.rewrite.calls import aten_name, has_tag
+from exportkit._passes.rewrite.calls import aten_name, both_decide_sizes, has_tag
 from exportkit._passes.rewrite.scope import Scope
 
 _READS_STORAGE = ("as_strided", "_reshape_alias", "sym_stride", "sym_storage_offset", "is_set_to")
@@ -85,6 +85,7 @@ class Sharing:
             (leaves and (self.is_returned(new) or self.is_passed(new) or self.is_given(new)))
             or any(self.is_written_after(n, old) or self.is_reshaped(n) for n in (old, new))
             or any(map(self.is_read_raw, (old, new)))
+            or both_decide_sizes(old, new)
         ):
             return False
         blocks = self._blocks([new, old])
