@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import exportkit as ek
+from exportkit._inputs.expressions import render
 from exportkit._inputs.parse import parse
 from exportkit._inputs.plan import make_plan
 from exportkit._inputs.sizes import SizeSearch
@@ -52,6 +53,8 @@ boxes = st.fixed_dictionaries(dict.fromkeys("abc", limits))
 
 
 def solutions(conditions, box):
+    # In normal form, as a contract holds them: `a // a` is 1 even where `a` is 0.
+    conditions = [compile(render(parse(text)), "<condition>", "eval") for text in conditions]
     points = itertools.product(*(range(low, high + 1) for low, high in box.values()))
     every = (dict(zip(box, point, strict=True)) for point in points)
     return [sizes for sizes in every if meets(conditions, sizes)]

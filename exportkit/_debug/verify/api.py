@@ -16,6 +16,7 @@ from exportkit._errors import UnsupportedError
 from exportkit._inputs.contract import InputContract
 from exportkit._inputs.expressions import render
 from exportkit._inputs.sizes import Sizes, SizeSearch
+from exportkit._inputs.spec import Tensor
 
 _QUIET_SECONDS = 1
 
@@ -70,6 +71,11 @@ def verify(
     tolerance, budget = Tolerance(rtol, atol), Budget(max_seconds, max_bytes, max_size)
     contract = InputContract.from_program(program) if contract is None else contract
     plan = contract._plan
+    if any(isinstance(leaf, Tensor) and leaf.device == "meta" for leaf in plan.leaves.values()):
+        raise UnsupportedError(
+            "the program takes meta tensors, which have no values to compare; export it with real "
+            "weights and inputs"
+        )
     runs = Runs(model, program, contract, tolerance)
     search = SizeSearch(plan)
     example = search.nearest(runs.calls.example_sizes()) or search.pick({}, lambda: 0, start=1)

@@ -65,17 +65,19 @@ class Runs:
         self.random_outputs: list[str] = []
         self._may_draw = any(effects_of(node).random for node in program.graph.nodes)
         mutated = {name: each.value for name, each in named_state(program).items() if each.mutated}
-        self._mutated = [name for name in mutated if _is_like(_find(model, name), mutated[name])]
+        tensors = {name: x for name, x in mutated.items() if isinstance(x, torch.Tensor)}
+        self._mutated = [name for name, x in tensors.items() if _is_like(_find(model, name), x)]
         # The weights are left out, as a copy for each run would cost more than the run.
+        own = [*_beside_parameters(model), *(_find(model, name) for name in self._mutated)]
         self._volatile = {
-            model: [*mutated.values(), *_beside_parameters(model)],
-            self._module: [_find(self._module, name) for name in mutated],
+            model: [*own, *tensors.values()],
+            self._module: [_find(self._module, name) for name in tensors],
         }
-        self._volatile[model] += [_find(model, name) for name in self._mutated]
+        objects = {name: value for name, value in mutated.items() if name not in tensors}
+        self._objects = {side: _places(side, objects) for side in self._volatile}
         with torch.no_grad():
             for name in self._mutated:
-                if isinstance(value := _find(model, name), torch.Tensor):
-                    _find(self._module, name).copy_(value)
+                _find(self._module, name).copy_(_find(model, name))
 
     def failure_at(self, sizes: Sizes) -> Failure | None:
         """Raises `MemoryError` if the machine cannot hold a run."""
@@ -130,7 +132,9 @@ class Runs:
         args, kwargs = self.calls.call(values)
         attributes = [module] if module is self._model else []
         with restoring(*attributes), restoring_data(self._volatile[module]), _comparable(seed):
-            self._copy_objects(module)
+            # A custom object cannot be put back as it was, so a run gets a copy.
+            for owner, key, value in self._objects[module]:
+                setattr(owner, key, copy.deepcopy(value))
             try:
                 with _out_of_memory_as_such():
                     output = module(*args, **kwargs)
@@ -143,13 +147,6 @@ class Runs:
             after = {path: x for path, x in (values | state).items() if isinstance(x, torch.Tensor)}
             return _Outcome(None, *_kept((output, after), self._volatile[module]))
 
-    def _copy_objects(self, module: nn.Module) -> None:
-        """A custom object cannot be put back as it was, so a run gets a copy."""
-        for name in self._mutated:
-            if not isinstance(value := _find(self._model, name), torch.Tensor):
-                owner, _, key = name.rpartition(".")
-                setattr(_find(module, owner) if owner else module, key, copy.deepcopy(value))
-
 
 def _find(module: nn.Module, name: str) -> Any:
     try:
@@ -158,10 +155,21 @@ def _find(module: nn.Module, name: str) -> Any:
         return None
 
 
-def _is_like(value: object, other: object) -> bool:
-    if isinstance(value, torch.Tensor) and isinstance(other, torch.Tensor):
-        return (value.shape, value.dtype) == (other.shape, other.dtype)
-    return type(value) is type(other)
+def _is_like(value: object, other: torch.Tensor) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return False
+    return (value.shape, value.dtype) == (other.shape, other.dtype)
+
+
+def _places(root: nn.Module, objects: dict[str, Any]) -> list[tuple[nn.Module, str, Any]]:
+    """The owner, attribute and value of each object, found by name or by identity."""
+    wanted = {id(value) for name in objects for value in (objects[name], _find(root, name))}
+    return [
+        (owner, key, value)
+        for owner in root.modules()
+        for key, value in vars(owner).items()
+        if value is not None and id(value) in wanted
+    ]
 
 
 def _beside_parameters(model: nn.Module) -> list[Any]:
