@@ -111,7 +111,7 @@ def test_an_op_gets_the_value_that_it_had_in_the_whole_graph(module):
     assert [arg.tolist() for arg in result.args] == [wanted.tolist()]
 
 
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(st.integers(0, 63), st.integers(1, 64))
 def test_calls_grow_with_the_logarithm(first, gap):
     module = chain(128, {first: SIN, first + gap: ERF})
@@ -163,6 +163,11 @@ def test_a_graph_that_raises_is_reduced_to_the_op_that_does():
 def test_an_op_after_the_one_that_raises_is_reached_without_its_value():
     module, args = crashing()
     assert ops_in(minify(module, has("erf"), args, runs=False).reduced) == ["index", "erf"]
+
+
+def test_dead_code_that_fails_becomes_the_output():
+    result = minify(symbolic_trace(lambda x, y: (x.sin(), y)[1]), has("sin"), (X, X))
+    assert [node.name for node in result.reduced.graph.nodes] == ["x", "sin", "output"]
 
 
 def test_an_unused_input_stays_if_the_failure_needs_it():

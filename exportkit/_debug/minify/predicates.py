@@ -21,6 +21,7 @@ from exportkit._errors import InputError
 from exportkit._graph.fake import graph_module_of
 from exportkit._graph.walk import placeholders
 from exportkit._inputs.text import clipped
+from exportkit._program.rebuild import copy_program
 from exportkit._torch.pytree import pytree
 
 Candidate = GraphModule | ExportedProgram
@@ -142,7 +143,8 @@ class DiffersFromEager(BackendPredicate):
     tolerance: Tolerance
 
     def __call__(self, candidate: Candidate, args: tuple[Any, ...]) -> bool:
-        module, eager_args = Copier()((_module(candidate), args))
+        copier = Copier()
+        module, eager_args = _module(_copy(candidate, copier)), copier(args)
         with leaving_no_trace():
             expected, failure = outcome(module.forward, *eager_args)
         if failure is not None:
@@ -161,6 +163,15 @@ class DiffersFromEager(BackendPredicate):
 def is_dynamic(candidate: Candidate) -> bool:
     """Whether the size of any input is symbolic."""
     return any(map(shape_symbols, placeholders(graph_module_of(candidate).graph)))
+
+
+def _copy(candidate: Candidate, copier: Copier) -> Any:
+    if isinstance(candidate, GraphModule):
+        return copier(candidate)
+    program = copy_program(candidate)
+    for state in (program.state_dict, program.constants):
+        state.update(copier(dict(state)))
+    return program
 
 
 def _module(candidate: Candidate) -> Any:

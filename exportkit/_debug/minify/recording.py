@@ -34,6 +34,8 @@ class Recording(EagerRun):
         self._first: dict[Node, Load] = {}
         self._latest: dict[Node, Load] = {}
         self._seen: dict[tuple[Node, Node], Load] = {}
+        self._operands: dict[Node, Any] = {}  # Those of the running node that it may write.
+        self._writers: set[Node] = set()
         # What autograd saves would otherwise stay in memory until the run ends.
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: store(t.detach()), _load)
         with nullcontext() if store is in_memory else hooks:
@@ -48,11 +50,14 @@ class Recording(EagerRun):
         seen = first if user is None else self._seen.get((node, user), first)
         if node.op == "placeholder" and seen is not first:
             # If the writes stay, so can the input, which may share memory with another.
-            writers = [writer for writer in self._memory.writers(node) if user and writer < user]
-            seen = seen if any(map(is_gone, writers)) else first
+            writers = self._writers.intersection(self._memory.writers(node))
+            seen = seen if any(user and w < user and is_gone(w) for w in writers) else first
         return seen()
 
     def made(self, node: Node, value: Any) -> None:
+        if any(map(self._refresh, self._operands, self._operands.values())):
+            self._writers.add(node)
+        self._operands = {}
         if node.op == "placeholder":
             self._latest[node] = in_memory(self._case.inputs[node.name])
         elif node.op != "get_attr" and node in self._case.trial.plain:
@@ -61,11 +66,17 @@ class Recording(EagerRun):
             self._first[node] = self._latest[node]
 
     def reading(self, node: Node, values: Mapping[Node, Any]) -> None:
-        for used in node.all_input_nodes:
-            if used in self._latest and self._may_change(used):
-                if compare(values[used], self._latest[used](), _EXACT):
-                    self._keep(used, values[used])
-                self._seen[used, node] = self._latest[used]
+        operands = [used for used in node.all_input_nodes if used in self._latest]
+        self._operands = {used: values[used] for used in operands if self._may_change(used)}
+        for used, value in self._operands.items():
+            self._refresh(used, value)
+            self._seen[used, node] = self._latest[used]
+
+    def _refresh(self, node: Node, value: Any) -> bool:
+        """Keep a value anew if it has changed, and say whether it has."""
+        if changed := bool(compare(value, self._latest[node](), _EXACT)):
+            self._keep(node, value)
+        return changed
 
     def _may_change(self, node: Node) -> bool:
         return node in self._case.trial.plain and self._memory.is_written(node)

@@ -94,8 +94,6 @@ class Search:
         return self._cut(ops) or self._remove(bypassing(self._case, ops))
 
     def _drop_outputs(self, positions: Sequence[int]) -> bool:
-        if len(positions) == len(self._case.outputs):
-            return False
         return self._remove(dropping_outputs(self._case, set(positions)))
 
     def _cut_end(self) -> None:
