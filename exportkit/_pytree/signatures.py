@@ -23,8 +23,8 @@ def forward_signature(module: torch.nn.Module | ExportedProgram) -> Signature:
     """The parameters that a module or program is called with, without `self`.
 
     Example:
-        >>> traced = torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2))
-        >>> ek.forward_signature(traced)
+        >>> program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),))
+        >>> ek.forward_signature(program)
         <Signature (input)>
 
     Args:

@@ -34,7 +34,7 @@ def _check_input_constraints_for_graph(
     Args:
         input_placeholders: The placeholders of the user inputs.
         flat_args_with_path: What `tree_flatten_with_path((args, kwargs))` gives.
-        range_constraints: Those of the program.
+        range_constraints: Those of the program. Some exporters give an empty list for none.
     """
     if len(flat_args_with_path) != len(input_placeholders):
         raise RuntimeError(
@@ -47,7 +47,11 @@ def _check_input_constraints_for_graph(
             if isinstance(given, int | sympy.Integer):
                 expected.append((where, _expression(wanted)))
                 actual[where] = int(given)
-    ranges = tuple((size, limits.lower, limits.upper) for size, limits in range_constraints.items())
+    ranges = tuple(
+        (size, range_constraints[size].lower, range_constraints[size].upper)
+        for _, size in expected
+        if not isinstance(size, int) and size in range_constraints
+    )
     if violations := explain_sizes(_plan(tuple(expected), ranges), actual):
         raise RuntimeError("\n".join(f"{found.path} {found.message}" for found in violations))
 

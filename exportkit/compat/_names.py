@@ -108,9 +108,12 @@ def _rename_without_collisions(
 def _wishes(specs: list[InputSpec], arguments: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """The current and the wanted name of each input. The user's come first, to win a clash."""
     inputs = [spec.arg.name for spec in specs if spec.kind is InputKind.USER_INPUT]
-    paths = [path for path, _ in pytree.tree_leaves_with_path(arguments)]
-    for name, (argument, *path) in zip(inputs, paths, strict=False):
-        yield name, path_name(argument.key, path)
+    wanted = (
+        path_name(argument, path)
+        for argument, value in arguments.items()
+        for path, _ in pytree.tree_leaves_with_path(value)
+    )
+    yield from zip(inputs, wanted, strict=False)
     for spec in specs:
         if spec.kind is not InputKind.USER_INPUT:
             yield spec.arg.name, _state_name(spec)

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from exportkit import compat
-from tests.compat.support import outcome
+from tests.compat.support import both, outcome
 from tests.support.programs import assert_sound, module_of, reloaded
 
 
@@ -48,6 +49,14 @@ def test_the_message_names_every_size(programs):
     first, second = str(error.value).splitlines()
     assert first.startswith("args[0].shape[1] is 6, but")
     assert second == "kwargs['y'].shape[2] is 1, but the program was exported with 2"
+
+
+@both
+def test_an_empty_list_for_the_ranges(programs, helpers):
+    program = SimpleNamespace(graph=programs[0].graph, range_constraints=[])
+    args = torch.empty(70, 71), torch.empty(40, 3, 2)
+    assert outcome(check, helpers, program, *args, 3) is None
+    assert outcome(check, helpers, program, *reversed(args), 3) is RuntimeError
 
 
 EXAMPLE = (torch.ones(2), 1, True, math.nan, "a", None)

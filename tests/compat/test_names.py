@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from torch._export import utils
 from torch.export import graph_signature as specs
 from torch.fx import Graph, GraphModule
+from torch.jit._script import script
+from torch.jit._trace import trace
 from torch.utils import _pytree as pytree
 
 from exportkit import compat
@@ -105,9 +107,9 @@ X = torch.ones(1)
 MODULES = [
     Scaled(),
     module_of(lambda self, a, /, *rest, input=0, **options: None),
-    torch.jit.script(Scaled()),
-    torch.jit.trace(Scaled(), (X, X)),
-    torch.jit.trace(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.ReLU()), (X,)),
+    script(Scaled()),
+    trace(Scaled(), (X, X)),
+    trace(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.ReLU()), (X,)),
 ]
 
 

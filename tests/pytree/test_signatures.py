@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.jit._script import script
+from torch.jit._trace import trace
 
 import exportkit as ek
 from tests.support.programs import assert_sound, module_of, reloaded
@@ -69,13 +71,13 @@ def test_every_problem_is_named():
 
 
 def test_a_scripted_module():
-    module = torch.jit.script(Scale())
+    module = script(Scale())
     assert str(ek.forward_signature(module)) == "(x, factor=2, *, shift)"
     assert ek.bind_inputs(module, [1], {"shift": 3}) == {"x": 1, "shift": 3}
 
 
 def test_a_traced_module():
-    module = torch.jit.trace(Add(), (torch.ones(1), torch.ones(1)))
+    module = trace(Add(), (torch.ones(1), torch.ones(1)))
     assert ek.bind_inputs(module, (1,), {"y": 2}) == {"x": 1, "y": 2}
     with pytest.raises(ek.InputError, match="y: missing"):
         ek.bind_inputs(module, (1,))
