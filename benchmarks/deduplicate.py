@@ -71,7 +71,7 @@ def scaling(small):
     export_time, large = once(models.build("llama", 80).export)
     programs = {8: small, 80: large}
     calls = {n: lambda p=p: ek.deduplicate_subgraphs(p) for n, p in programs.items()}
-    times = interleaved(calls, rounds=2)
+    times = interleaved(calls, rounds=1)
     rows = [
         (n, count_ops(p), duration(times[n]), duration(times[n] / count_ops(p)))
         for n, p in programs.items()

@@ -48,10 +48,10 @@ EFFECTS = {
 OPS = PURE | ALIASING | EFFECTS
 
 
-def observed(function, rows=4, *, aliased=False):
+def observed(function, *, aliased=False):
     """All that a call can be seen to do: its results, its inputs and the generator afterwards."""
     torch.manual_seed(1)
-    x, y = torch.randn(2, rows, SIZE).unbind()
+    x, y = torch.randn(2, 4, SIZE).unbind()
     inputs = (x.clone(), y.clone())
     inputs = (inputs[0], inputs[0]) if aliased else inputs
     return [*function(*inputs)], inputs, torch.rand(1)

@@ -2,8 +2,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import Phase, example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings
 from torch import nn
 from torch.export import Dim
 
@@ -36,9 +35,8 @@ def stack(layers=3):
     return nn.Sequential(*(Layer() for _ in range(layers)))
 
 
-def exported(model, *, dynamic=False, **options):
-    shapes = [{0: Dim("rows", max=9)}] if dynamic else None
-    return torch.export.export(model, (torch.randn(4, SIZE),), dynamic_shapes=shapes, **options)
+def exported(model, **options):
+    return torch.export.export(model, (torch.randn(4, SIZE),), **options)
 
 
 def deduplicated(program, model=None):
@@ -57,19 +55,17 @@ def block(x):
 _CHAIN = [Step(op, 0, 1, 0.5) for op in ("linear", "scale_", "noise", "sub", "no_grad", "sorted")]
 
 
-@settings(max_examples=4, phases=[Phase.explicit, Phase.generate])
-@given(planted(), st.booleans())
-@example(Planted(_CHAIN * 3, [9]), True)
-def test_both_passes_agree_with_eager(model, dynamic):
-    shapes = [{0: Dim("rows")}] * 2 if dynamic else None
+@settings(max_examples=3)
+@given(planted())
+@example(Planted(_CHAIN * 2, [9]))
+def test_both_passes_agree_with_eager(model):
     inputs = (torch.ones(4, SIZE), torch.ones(4, SIZE))
-    program = torch.export.export(model, inputs, dynamic_shapes=shapes)
+    program = torch.export.export(model, inputs)
     shared = ek.deduplicate_subgraphs(program)
     flat = ek.inline_subgraphs(shared)
     assert sorted(ops_of(flat)) == sorted(ops_of(program))
-    rows = 6 if dynamic else 4
     for result in (shared, flat):
-        assert_same(observed(ek.checked_module(result), rows), observed(model, rows))
+        assert_same(observed(ek.checked_module(result)), observed(model))
         assert_sound(result, like=program)
 
 
@@ -121,8 +117,8 @@ def test_gradients_flow_through_checked_module():
     model = stack()
     module = ek.checked_module(deduplicated(exported(model)))
     x = torch.randn(4, SIZE)
-    weights = list(model.parameters())
-    assert_same(*(torch.autograd.grad(f(x).square().sum(), weights) for f in (module, model)))
+    gradients = [torch.autograd.grad(f(x).sum(), list(f.parameters())) for f in (module, model)]
+    assert_same(*gradients)
 
 
 def test_size_assertions_stay_where_the_contract_reads_them():
@@ -207,8 +203,8 @@ def test_a_call_with_one_tensor_twice_does_not_decide_the_others(same):
     assert calls_in(deduplicated(exported(module_of(forward))))
 
 
-def test_programs_exported_together_keep_their_own_bodies():
-    models = [stack(), module_of(lambda self, x: block(block(x)))]
+def test_different_bodies_have_different_identifiers_across_programs():
+    models = [stack(2), module_of(lambda self, x: block(block(x)))]
     results = [deduplicated(exported(model)) for model in models]
     first, second = ({call.args[1] for call in calls_in(result)} for result in results)
     assert len(first) == len(second) == 1

@@ -168,5 +168,4 @@ def _is_mutated_view(facts: Facts, column: Column, owners: set[Node]) -> bool:
 
 
 def _names(column: Column) -> str:
-    more = f" and {len(column) - 2} more" if len(column) > 2 else ""
-    return f"{column[0].name}, {column[1].name}{more}"
+    return f"{column[0].name} (like {column[1].name})"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from functools import partial
 from itertools import count
 
 from torch.fx import Graph, Node
@@ -31,13 +32,16 @@ def find_groups(graph: Graph, pinned: Collection[str] = ()) -> list[Group]:
 def _take_groups(facts: Facts, free: set[Node]) -> Iterator[Group]:
     """Yield groups, the best first, and take their nodes out of `free`.
 
-    A growth waits under the most that it could save, so few are ever cut into groups.
+    A growth waits under what it would save in one piece, so few are ever cut into groups.
     """
     queue: list[tuple[int, int, Growth | Group]] = []
     ticket = count()
 
     def offer(candidate: Growth | Group) -> None:
-        saving = candidate.saving if isinstance(candidate, Group) else _best_case(candidate)
+        if isinstance(candidate, Group):
+            saving = candidate.saving
+        else:
+            saving = _estimate(candidate.columns, len(candidate.columns[0]))
         if saving > 0:
             heapq.heappush(queue, (-saving, next(ticket), candidate))
 
@@ -52,7 +56,7 @@ def _take_groups(facts: Facts, free: set[Node]) -> Iterator[Group]:
             free.difference_update(nodes)
             yield candidate
         else:
-            for group in max(_cuts(facts, candidate), key=_merit):
+            for group in groups_in(facts, _best_cut(facts, candidate)):
                 offer(group)
 
 
@@ -80,21 +84,28 @@ def _seeds(facts: Facts, free: set[Node]) -> Iterator[Column]:
         }
 
 
-def _best_case(growth: Growth) -> int:
-    columns = growth.columns
-    copies = len(columns[0])
-    return (copies - 1) * len(columns) - copies - 1
+def _estimate(columns: Sequence[Column], copies: int, results: int = 1) -> int:
+    """The ops that one body saves if every call uses all its results."""
+    return (copies - 1) * len(columns) - copies * (1 + results)
 
 
-def _cuts(facts: Facts, growth: Growth) -> Iterator[list[Group]]:
-    """The groups for each place at which the copies can be told from one another."""
-    yield groups_in(facts, growth.columns)
+def _best_cut(facts: Facts, growth: Growth) -> list[Column]:
+    """The growth's columns, cut into copies at the place that saves most."""
+    cuts = [growth.columns]
     while growth.slide():
-        yield groups_in(facts, growth.columns)
+        cuts.append(growth.columns)
+    return max(cuts, key=partial(_merit, facts)) if len(cuts) > 1 else cuts[0]
 
 
-def _merit(groups: list[Group]) -> tuple[int, int]:
-    """Module names only settle ties, in favour of regions that lie within modules."""
-    useful = [group for group in groups if group.saving > 0]
-    regions = (region for group in useful for region in zip(*group.columns, strict=True))
-    return sum(group.saving for group in useful), sum(len(common_stack(r)) for r in regions)
+def _merit(facts: Facts, columns: list[Column]) -> tuple[int, int]:
+    """The saving of a cut and then, to settle ties, how deep in modules its regions lie.
+
+    Only the outermost copies are looked at, so that trying many cuts of many layers stays cheap.
+    """
+    saving = depth = 0
+    for group in groups_in(facts, [(*column[:2], *column[2:][-2:]) for column in columns]):
+        estimate = _estimate(group.columns, len(columns[0]), len(group.results))
+        if estimate > 0:
+            saving += estimate
+            depth += sum(map(len, map(common_stack, zip(*group.columns, strict=True))))
+    return saving, depth
