@@ -157,7 +157,7 @@ def _assumes_large_size(node: Node) -> bool:
         return False
     after = Counter(expressions(symbolic_values(node)))
     for source in node.all_input_nodes:
-        if tensor_of(source) is not None and (sizes := expressions(symbolic_values(source))):
-            if name.startswith("squeeze") or Counter(sizes) - after:
-                return True
+        before = Counter(() if tensor_of(source) is None else expressions(symbolic_values(source)))
+        if before - after or (before and name.startswith("squeeze")):
+            return True
     return False

@@ -6,7 +6,9 @@ import torch
 from torch.fx import Node
 
 from exportkit._graph.copy import copy_meta
+from exportkit._graph.walk import flatten
 from exportkit._passes.rewrite.calls import (
+    arguments_of,
     aten_name,
     first_argument,
     replace_call_,
@@ -36,9 +38,10 @@ def _can_go_first(pool: Node, scope: Scope) -> bool:
     relu = first_argument(pool)
     if aten_name(relu) not in ("relu", "relu_") or len(relu.users) > 1:
         return False
-    source = first_argument(relu)
+    source, dilation = first_argument(relu), arguments_of(pool)["dilation"]
     return (
         bool(with_first_result(pool))
+        and set(flatten(dilation)) <= {1}  # Otherwise a window may be all padding.
         and len(source.users) == 1
         and source.op == "call_function"
         and not scope.memory.effects[source].aliases

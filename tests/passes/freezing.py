@@ -32,14 +32,14 @@ def passed(apply, model, *args, decompose=False, dynamic_shapes=None, others=(),
 
 def checked(apply, program, reference, calls, *, sound=True):
     """The pass's result, which acts as `reference` does three times over and leaves `program`."""
-    text, state = str(program), copy.deepcopy(held(program))
+    text, state = str(program.graph), copy.deepcopy(held(program))
     result = apply(program)
     if sound:
         assert_sound(result, like=program)
     module = result.module()
     for seed, args in enumerate(calls * 3):
         _assert_same_call(_call(module, args, seed), _call(reference, args, seed))
-    assert str(program) == text
+    assert str(program.graph) == text
     assert_same(held(program), state, rtol=0, atol=0)
     return result
 

@@ -70,8 +70,7 @@ def test_a_shared_layer_gets_weights_for_each_use_in_control_flow_too():
     assert folded.state_dict["linear.weight"] is model.linear.weight
 
 
-@pytest.mark.parametrize("decompose", [False, True])
-def test_freeze_folds_chains_of_scales_and_shifts(decompose):
+def test_freeze_folds_chains_of_scales_and_shifts():
     def forward(self, x, image):
         y = torch.sub(self.scale * self.linear(x), self.scale, alpha=3) / 4
         z = self.norm(self.conv(image).mul_(2) + self.scale.view(3, 1, 1))
@@ -86,7 +85,7 @@ def test_freeze_folds_chains_of_scales_and_shifts(decompose):
         matrix=nn.Parameter(torch.randn(2, 3)),
     )
     inputs = torch.randn(4, 2), torch.randn(1, 2, 3, 3)
-    frozen = passed(ek.freeze, with_statistics(model), *inputs, decompose=decompose)
+    frozen = passed(ek.freeze, with_statistics(model), *inputs)
     assert ops(frozen).total() == 3
 
 

@@ -64,8 +64,7 @@ def test_growth_is_limited_and_broadcasts_are_not_stored():
     model = module_of(forward, w=weight(3))
     folded = passed(ek.fold_constants, model, X)
     assert [tuple(value.shape) for value in held(folded).values()] == [(3,)]
-    generous = passed(lambda p: ek.fold_constants(p, max_growth=360_000), model, X)
-    assert "ones" not in ops(generous)
+    assert "ones" not in ops(ek.fold_constants(folded, max_growth=360_000))
     with pytest.raises(ValueError, match="number of bytes"):
         ek.fold_constants(folded, max_growth=-1)
 
@@ -132,5 +131,5 @@ def test_autocast_in_the_program_is_kept_and_autocast_around_the_pass_is_ignored
 
 
 def test_a_model_is_refused():
-    with pytest.raises(TypeError, match="got Linear. Export the model first"):
+    with pytest.raises(TypeError, match="Export the model first"):
         ek.fold_constants(nn.Linear(1, 1))

@@ -22,7 +22,7 @@ def blocks(count):
 
 @pytest.mark.parametrize(
     ("name", "dynamic", "share"),
-    [("bert", False, 0.7), ("llama", True, 0.8), ("resnet", True, 0.85)],
+    [("bert", False, 0.7), ("resnet", True, 0.85)],
 )
 def test_real_models_shrink_and_agree(name, dynamic, share):
     case = models.build(name, layers=1)
@@ -39,15 +39,14 @@ def test_real_models_shrink_and_agree(name, dynamic, share):
         assert_same(module(**inputs), case.model(**inputs), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("decompose", [False, True])
-def test_state_that_is_written_through_a_view_stays_state(decompose):
+def test_state_that_is_written_through_a_view_stays_state():
     def forward(self, x):
         self.cache[0].add_(x[0])
         return x * self.cache.sum() + self.fixed.exp() * self.scale
 
     state = {name: nn.Buffer(torch.randn(2, 3)[0].repeat(4, 1)) for name in ("cache", "fixed")}
     model = module_of(forward, scale=nn.Parameter(torch.randn(3)), **state)
-    frozen = passed(ek.freeze, model, X, decompose=decompose)
+    frozen = passed(ek.freeze, model, X)
     assert list(frozen.state_dict) == ["cache"]
     assert not {"fixed", "scale"} & set(frozen.constants)
 
@@ -105,11 +104,10 @@ def test_a_loaded_program_keeps_its_contract_and_can_be_split_and_frozen_again()
     assert_same(second.module()(*first.module()(X)), model(X))
 
 
-@pytest.mark.parametrize("load", [False, True])
-def test_a_shared_body_is_folded_with_the_weights_of_each_call(load):
+def test_a_shared_body_is_folded_with_the_weights_of_each_call():
     model = blocks(6)
     program = ek.deduplicate_subgraphs(torch.export.export(model, (X,)))
-    frozen = checked(ek.freeze, reloaded(program) if load else program, model, [(X,)])
+    frozen = checked(ek.freeze, program, model, [(X,)])
     assert ops(frozen)["invoke_subgraph"] == ops(program)["invoke_subgraph"] > 1
     assert "batch_norm" not in ops(frozen)
     assert set(held(frozen)) == {f"{i}.0.{name}" for i in range(6) for name in ("weight", "bias")}

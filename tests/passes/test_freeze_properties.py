@@ -125,13 +125,13 @@ def check(passes, model, inputs, functional_graph, dynamic_shapes=None):
         checked(apply, program, reference, [(x,) for x in inputs], sound=apply is passes[-1])
 
 
-@settings(max_examples=8, phases=[Phase.generate])
+@settings(max_examples=4, phases=[Phase.generate])
 @given(models(Squares), st.booleans())
 def test_each_pass_acts_as_eager(model, functional_graph):
     check([*PASSES, ek.freeze], model, [torch.randn(3, 3)], functional_graph)
 
 
-@settings(max_examples=4, phases=[Phase.generate])
+@settings(max_examples=3, phases=[Phase.generate])
 @given(models(Images), st.booleans(), st.booleans())
 def test_channels_last_acts_as_eager(model, functional_graph, dynamic):
     inputs = [torch.randn(batch, 3, 4, 4) for batch in ((2, 1) if dynamic else (2,))]

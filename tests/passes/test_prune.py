@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -5,7 +7,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 import exportkit as ek
-from tests.passes.freezing import held, ops, passed
+from tests.passes.freezing import checked, held, ops, passed
 from tests.support.programs import assert_sound, module_of
 
 X = torch.linspace(-1, 2, 6).view(3, 2)
@@ -50,6 +52,16 @@ def test_copies_that_matter_stay():
     gaps = torch.randn(3, 4)[:, :2]
     assert passed(ek.prune, module_of(forward), X).module()(gaps)[3].shape == (6,)
     assert ops(ek.prune(program)) == ops(program)
+
+
+def test_an_output_does_not_become_the_buffer_that_it_equals():
+    def forward(self, x):
+        self.last.copy_(y := x.sin())
+        return y.view(3, 2)
+
+    model = module_of(forward, last=nn.Buffer(torch.zeros(3, 2)))
+    program = torch.export.export(model, (X,)).run_decompositions()
+    checked(ek.prune, program, copy.deepcopy(program.module()), [(X,)])
 
 
 def test_randomness_and_gradients_are_kept():

@@ -2,7 +2,7 @@ import torch
 
 import exportkit as ek
 from tests.passes.freezing import ops, passed
-from tests.support.programs import module_of
+from tests.support.programs import assert_same, module_of
 
 X = torch.linspace(-1, 2, 4)
 
@@ -62,3 +62,14 @@ def test_sizes_that_come_from_data_keep_their_source():
         return x[x > 0].sum() + x[x > 0].cos().sum(), mask.nonzero()
 
     assert ops(passed(ek.freeze, module_of(forward), X))["index"] == 2
+
+
+def test_a_caller_may_pass_one_tensor_twice():
+    def forward(self, x, y):
+        before = y.sin()
+        x.add_(1)
+        return y.sin() - before
+
+    program = passed(ek.eliminate_common_subexpressions, module_of(forward), X, X + 1)
+    both = X.clone()
+    assert_same(program.module()(both, both), (X + 1).sin() - X.sin())

@@ -14,7 +14,6 @@ from torch.fx import GraphModule, Node
 
 from exportkit._graph.effects import Memory
 from exportkit._graph.fake import detect_fake_mode
-from exportkit._graph.walk import placeholders
 from exportkit._passes.rewrite.operands import (
     CallSites,
     call_sites,
@@ -161,11 +160,8 @@ class _Body(Scope):
             for node, operands in self._operands.items()
             if all(operand in parent.constants for operand in operands)
         }
-        # A caller may pass one tensor twice.
-        variables = [node for node in placeholders(module.graph) if node not in constants]
-        memory = Memory(module.graph, shared=[variables])
         calls = 0 if sites is None else len(sites.calls) * parent.calls
-        super().__init__(module, memory, constants, calls)
+        super().__init__(module, Memory(module.graph), constants, calls)
 
     def store(self, values: Values, name: str | None, beside: Node | None = None) -> Node:
         assert self._sites is not None

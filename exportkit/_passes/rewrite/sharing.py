@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch.fx import Node
 
-from exportkit._graph.walk import bodies_of
+from exportkit._graph.walk import bodies_of, placeholders
 from exportkit._passes.rewrite.calls import aten_name, both_decide_sizes, has_tag
 from exportkit._passes.rewrite.scope import Scope
 
@@ -32,6 +32,9 @@ class Sharing:
         self._reshaped: set[Hashable] = set()
         self._passed: set[Hashable] = set()
         self._raw: set[Hashable] = set()
+        # A caller may pass one tensor twice.
+        inputs = self._blocks(n for n in placeholders(scope.graph) if n not in scope.constants)
+        self._merged.update(dict.fromkeys(inputs, object()))
         for node, position in self._positions.items():
             written = self._blocks(memory.effects[node].mutates)
             for block in written:
