@@ -1,4 +1,4 @@
-"""Hypothesis strategies. They need the `testing` extra: `pip install exportkit[testing]`."""
+"""Hypothesis strategies. Hypothesis is optional: `pip install hypothesis`."""
 
 from __future__ import annotations
 
@@ -42,9 +42,7 @@ def inputs(
     try:
         from hypothesis import strategies
     except ImportError as error:
-        raise ImportError(
-            "exportkit.testing needs Hypothesis; pip install 'exportkit[testing]'"
-        ) from error
+        raise ImportError("exportkit.testing needs Hypothesis; pip install hypothesis") from error
     from exportkit._inputs.sample import call_at, pins_of
     from exportkit._inputs.sizes import MOST_STEPS, SizeSearch
 

@@ -236,4 +236,4 @@ def test_hypothesis_is_optional():
         "import sys; sys.modules['hypothesis'] = None; import exportkit.testing as t; t.inputs(0)"
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
-    assert "needs Hypothesis; pip install 'exportkit[testing]'" in run.stderr
+    assert "needs Hypothesis; pip install hypothesis" in run.stderr

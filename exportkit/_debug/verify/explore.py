@@ -109,6 +109,8 @@ class Exploration:
             with suppress(_OverBudget):
                 self._trial(moved, self._example, _CLIMBING_SHARE)
         if not all(trial.failure for trial in self.trials.values()):
+            bounded = [line for dim, line in alone.items() if self._ranges[dim][1] < math.inf]
+            self._climb(bounded, _LONG_STRIDES, share=1 / 2)
             self._climb(lines, _LONG_STRIDES)
             if len(example) > 1:
                 self._climb(self._joint_lines(lines), _LONG_STRIDES)
@@ -154,7 +156,7 @@ class Exploration:
                 together[dim] = min(together[dim], max(usual, _COMPANY))
         return [_Line(together), *(_Line({dim: self._top(dim)}, others=least) for dim in limited)]
 
-    def _climb(self, lines: list[_Line], ladder: list[int]) -> None:
+    def _climb(self, lines: list[_Line], ladder: list[int], share: float = _CLIMBING_SHARE) -> None:
         """The line that has used the least time goes next, so that each gets its share."""
         for line in lines:
             low, top = min(self._ranges[dim][0] for dim in line.tops), max(line.tops.values())
@@ -164,13 +166,13 @@ class Exploration:
         waiting = list(lines)
         while waiting:
             line = min(waiting, key=lambda line: line.seconds)
-            if not self._advance(line):
+            if not self._advance(line, share):
                 waiting.remove(line)
 
-    def _advance(self, line: _Line) -> bool:
+    def _advance(self, line: _Line, share: float) -> bool:
         if gap := next(line.gaps(), None):
             return self._step(line, _between(*gap), share=1)
-        return bool(line.rungs) and self._step(line, line.rungs.pop(0), _CLIMBING_SHARE)
+        return bool(line.rungs) and self._step(line, line.rungs.pop(0), share)
 
     def _step(self, line: _Line, position: int, share: float) -> bool:
         """Try a position on a line, and say whether the line can go on."""
@@ -200,8 +202,8 @@ class Exploration:
         needed = self._bytes_at(sizes)
         if needed > max(self._budget.max_bytes, self._example.bytes):
             raise _OverBudget("max_bytes")
-        # A matrix product takes time that grows with this power of its memory.
-        expected = like.seconds * max(needed / max(like.bytes, 1), 1) ** 1.5
+        # Time grows with memory: in step for most ops, and to the power 1.5 for a square product.
+        expected = like.seconds * max(needed / max(like.bytes, 1), 1) ** 1.2
         if expected > share * (self._deadline - time.monotonic()):
             raise _OverBudget("max_seconds")
         try:
