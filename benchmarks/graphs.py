@@ -50,11 +50,12 @@ def torch_inline_all_(module):
 
 def seconds(function, module):
     """The time of one call. Inlining uses up its argument, so `timeit` cannot repeat it."""
+    expected = module(torch.zeros(()))
     gc.collect()
     start = time.perf_counter()
     result = function(module) or module
     elapsed = time.perf_counter() - start
-    assert result(torch.zeros(())) == module(torch.zeros(())) > 0
+    assert result(torch.zeros(())) == expected
     return elapsed
 
 

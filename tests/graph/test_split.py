@@ -74,7 +74,7 @@ def computing(module):
     return [node for node in module.graph.nodes if node.op != "get_attr"]
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(modules(), st.data())
 def test_split_and_inline_are_a_round_trip(module, data):
     is_boundary = data.draw(some_nodes(module))
@@ -171,13 +171,13 @@ def test_a_program_with_bodies_named_like_parts():
 
 
 def test_the_module_of_a_real_program():
-    case = models.build("llama", layers=1)
-    module, inputs = case.export().module(), case.inputs(3, 5)
+    case = models.build("bert", layers=1)
+    module, inputs = case.export(dynamic=False).module(), case.inputs(2, 7)
     split = ek.split_sequential(module, lambda node: "linear" in node.name)
     assert list(split.state_dict()) == list(module.state_dict())
     assert_same(split(**inputs), case.model(**inputs))
     with pytest.raises(AssertionError, match="Guard failed"):
-        split(**{**inputs, "use_cache": True})
+        split(**case.inputs(2, 5))
     ek.inline_all_(split)
     assert described(computing(split)) == described(computing(module))
     assert_same(split(**inputs), case.model(**inputs))

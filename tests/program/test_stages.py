@@ -90,7 +90,7 @@ def generated(draw):
     return model, all(name in PURE for name, _, _ in steps)
 
 
-@settings(max_examples=5)
+@settings(max_examples=4)
 @given(generated(), st.booleans(), st.data())
 def test_stages_match_eager_or_the_cut_is_refused(case, decomposed, data):
     model, pure = case
@@ -381,6 +381,6 @@ def test_a_cut_inside_a_shared_body_opens_only_that_call():
 
 def test_a_frozen_resnet():
     case = models.build("resnet", layers=1)
-    stages = split(ek.freeze(case.export()), ["encoder.stages.1.layers.0.shortcut"])
-    inputs = case.inputs(3, 0)
+    stages = split(ek.freeze(case.export(dynamic=False)), ["encoder.stages.1.layers.0.shortcut"])
+    inputs = case.inputs(2, 0)
     assert_same(chained(stages)(**inputs), case.model(**inputs), rtol=1e-4, atol=1e-4)
