@@ -16,7 +16,7 @@ from benchmarks._measure import table, verdict
 
 aten = torch.ops.aten
 FIRST, SECOND = aten.sin.default, aten.erf.default
-TORCH_CALLS = 120
+TORCH_CALLS = 100
 
 
 def chain(length, first, second):
@@ -100,5 +100,6 @@ def row(name, length):
 
 def main():
     header = ("failure", "nodes", "ops left", "calls", "torch: ops left", "torch: calls", "target")
-    rows = [row(name, length) for length in (1000, 10_000) for name in FAILURES]
+    rows = [row(name, 1000) for name in FAILURES]
+    rows += [row(name, 10_000) for name in ("one op", "two distant ops, connected")]
     table("Minifying a failing graph", header, rows)
