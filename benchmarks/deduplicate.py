@@ -5,6 +5,7 @@ import time
 from collections import Counter
 
 import torch
+import torch._inductor
 
 import exportkit as ek
 from benchmarks._measure import duration, interleaved, table, verdict
@@ -92,7 +93,8 @@ def running(subjects):
         for grad in (False, True):
             calls = {key: lambda m=module, i=inputs: m(**i) for key, module in modules.items()}
             with torch.set_grad_enabled(grad):
-                times = interleaved(calls)
+                through_torch = {"stock": calls.pop("stock")}  # Too slow for many rounds.
+                times = interleaved(calls) | interleaved(through_torch, rounds=1)
             ours, stock = (times[key] / times["flat"] for key in ("shared", "stock"))
             ratios = (f"{ours:.2f}", verdict(ours <= LIMIT), f"{stock:.2f}")
             rows.append((name, "on" if grad else "off", duration(times["flat"]), *ratios))
@@ -127,9 +129,11 @@ def later_steps(case, program):
 
 
 def compile_cold(program, inputs):
-    torch.compiler.reset()
+    """Hand the graph to Inductor itself, as `torch.compile` refuses `invoke_subgraph` calls."""
+    module = ek.copy_program(program).graph_module
+    operands = [*(state.value for state in ek.named_state(program).values()), *inputs.values()]
     with torch.compiler.config.patch(force_disable_caches=True), torch.no_grad():
-        torch.compile(program.module(check_guards=False), fullgraph=True)(**inputs)
+        return torch._inductor.compile(module, operands)(*operands)
 
 
 def once(function):
