@@ -38,7 +38,8 @@ def has_one(module, args):
 
 
 def makes_nan(module, args):
-    return any(output.isnan().any() for output in module(*args))
+    before, after = (any(x.isnan().any() for x in xs) for xs in (args, module(*args)))
+    return after and not before
 
 
 def has_both(module, args):
