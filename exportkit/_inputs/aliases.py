@@ -9,8 +9,9 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from exportkit._errors import UnsupportedError
 from exportkit._inputs.spec import Alias, Argument, is_graph_input, leaves
-from exportkit._program.state import memory_of
+from exportkit._program.state import memory_of, named_state
 from exportkit._torch.pytree import pytree
 
 _aten = torch.ops.aten
@@ -35,14 +36,36 @@ def find_aliases(
     return tuple(aliases)
 
 
+def refuse_weights_as_examples(
+    program: ExportedProgram, arguments: tuple[Argument, ...], examples: Sequence[object]
+) -> None:
+    """Where an example was one of the model's own tensors, the graph reads the input for both."""
+    weights = {id(value): name for name, value in (program.state_dict | program.constants).items()}
+    paths = (path for path, leaf in leaves(arguments) if is_graph_input(leaf))
+    for path, example in zip(paths, examples, strict=True):
+        if id(example) not in weights:
+            continue
+        if not any(s.value is example and s.node.users for s in named_state(program).values()):
+            raise UnsupportedError(
+                f"the example for {path} was the model's own {weights[id(example)]}, so the "
+                f"program reads {path} wherever the model reads that; export again with a clone, "
+                "or with exportkit.export"
+            )
+
+
+def example_leaves(program: ExportedProgram, count: int) -> list[object] | None:
+    """The example of each of the user's `count` inputs, if the program still has them."""
+    examples: list[object] = pytree.tree_leaves(program.example_inputs)
+    return examples if program.example_inputs is not None and len(examples) == count else None
+
+
 def is_read(node: fx.Node) -> bool:
     return any(user.target not in _READS_NO_DATA for user in node.users)
 
 
 def _identities(program: ExportedProgram, inputs: Sequence[fx.Node]) -> list[Hashable]:
     """For each input, a key that is equal for the same tensor, or None."""
-    examples = pytree.tree_leaves(program.example_inputs)
-    if program.example_inputs is not None and len(examples) == len(inputs):
+    if (examples := example_leaves(program, len(inputs))) is not None:
         return [id(value) if isinstance(value, torch.Tensor) else None for value in examples]
     return [_view_of(node.meta.get("val")) for node in inputs]
 

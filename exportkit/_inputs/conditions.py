@@ -38,7 +38,9 @@ UNCONDITIONAL_CALLS = (
 """The higher-order ops that always run their body, so that its assertions bind every call."""
 
 _SYMBOL = re.compile(r"\b[a-z]+\d+\b(?!\()")
+_FORMULA = re.compile(r"(?:(?P<slope>[1-9]\d*)\*)?(?P<root>\w+)(?P<offset> [+-] \d+)?")
 _ASSUMED_MIN = 2
+_NO_LIMIT = 2**63 - 2  # The largest size, which torch records for some that have no bound.
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Recorded:
     guards: list[str]
     assertions: list[str]
     names: Mapping[str, str]
-    """Symbol -> `Dim` name."""
+    """Symbol -> `Dim` name, or the formula of a derived `Dim`."""
     examples: Mapping[Expr, int]
     """A size -> its value in the example."""
 
@@ -57,6 +59,7 @@ class Recorded:
 def make_spec(arguments: tuple[Argument, ...], recorded: Recorded) -> Spec:
     """The spec of inputs whose sizes are written in torch's symbols."""
     system = _System(arguments, recorded)
+    system.restore_derived_dims()
     system.eliminate_equal_symbols()
     system.settle_ranges()
     return system.spec()
@@ -64,7 +67,9 @@ def make_spec(arguments: tuple[Argument, ...], recorded: Recorded) -> Spec:
 
 class _System:
     def __init__(self, arguments: tuple[Argument, ...], recorded: Recorded) -> None:
-        self._recorded = recorded
+        self._names = {s: name for s, name in recorded.names.items() if name.isidentifier()}
+        self._formulas = {s: name for s, name in recorded.names.items() if s not in self._names}
+        self._examples = dict(recorded.examples)
         self._set_arguments(arguments)
         reader, parse = GuardReader(arguments), Parser().parse
         tests = [reader.read(guard) for guard in recorded.guards]
@@ -91,19 +96,44 @@ class _System:
         """False for a condition on tensor values, which stays in the graph."""
         return all(name in self._symbols for name in _SYMBOL.findall(text))
 
+    def _substitute(self, values: Mapping[str, Expr]) -> None:
+        self._conditions = [
+            replace(condition, expr=substitute(condition.expr, values))
+            for condition in self._conditions
+        ]
+        self._ranges = [(substitute(size, values), limits) for size, limits in self._ranges]
+        if not self._symbols.keys().isdisjoint(values):
+            self._set_arguments(_substitute_sizes(self._arguments, values, self._symbols))
+
+    def restore_derived_dims(self) -> None:
+        """Where torch has a symbol for `n - 1`, write `n - 1`, so that `n` keeps its bounds."""
+        roots = {name: symbol for symbol, name in self._names.items() if symbol in self._symbols}
+        values: dict[str, Expr] = {}
+        root_ranges: list[tuple[Expr, Interval]] = []
+        for symbol in self._symbols:
+            if not (found := _FORMULA.fullmatch(self._formulas.get(symbol, ""))):
+                continue
+            slope, offset = int(found["slope"] or 1), int((found["offset"] or "0").replace(" ", ""))
+            root = roots.setdefault(found["root"], symbol)
+            values[symbol] = apply("+", apply("*", slope, root), offset)
+            self._names[root] = found["root"]
+            if root == symbol and symbol in self._examples:
+                self._examples[root] = (self._examples[symbol] - offset) // slope
+            for low, high in (limits for size, limits in self._ranges if size == symbol):
+                least = low if low == -math.inf else -((offset - low) // slope)
+                most = high if high == math.inf else (high - offset) // slope
+                root_ranges.append((root, (least, most)))
+        if values:
+            self._substitute(values)
+            self._ranges += root_ranges
+
     def eliminate_equal_symbols(self) -> None:
         """Where `z == x*y`, write `x*y` for `z`, as torch does in some modes and not in others."""
         while found := next(filter(None, map(self._definition, self._conditions)), None):
             ((name, value),) = found.items()
             if isinstance(value, Op) or name in self._in_formulas:
                 self._in_formulas.update(symbols(value))
-            self._conditions = [
-                replace(condition, expr=substitute(condition.expr, found))
-                for condition in self._conditions
-            ]
-            self._ranges = [(substitute(size, found), limits) for size, limits in self._ranges]
-            if name in self._symbols:
-                self._set_arguments(_substitute_sizes(self._arguments, found, self._symbols))
+            self._substitute(found)
         # The rest describes how the example lay in memory, which binds no caller.
         self._conditions = [
             condition
@@ -120,7 +150,7 @@ class _System:
         return None
 
     def _can_replace(self, name: str, value: Expr) -> bool:
-        if name in self._recorded.names or name in symbols(value) or not is_whole(value):
+        if name in self._names or name in symbols(value) or not is_whole(value):
             return False
         if isinstance(value, Op) and name in self._in_formulas:
             return False  # Formulas put into formulas would grow exponentially.
@@ -135,7 +165,7 @@ class _System:
                 self._narrow(size, limits)
         self._assumed = {
             name
-            for name in self._in_tensors - self._recorded.names.keys()
+            for name in self._in_tensors - self._names.keys()
             if self._limits[name][0] == _ASSUMED_MIN
         }
         derived = [(size, limits) for size, limits in self._ranges if isinstance(size, Op)]
@@ -146,7 +176,8 @@ class _System:
 
     def _narrow(self, name: str, limits: Interval) -> None:
         low, high = self._limits[name]
-        self._limits[name] = max(low, limits[0]), min(high, limits[1])
+        high = min(high, limits[1])
+        self._limits[name] = max(low, limits[0]), high if high < _NO_LIMIT else math.inf
 
     def _lower_hidden_root(self, size: Op, low: float) -> None:
         """For `2*d` alone, torch records `d >= 2`; the range of `2*d` has what was asked for."""
@@ -184,7 +215,7 @@ class _System:
         return True
 
     def spec(self) -> Spec:
-        names = _distinct_names(self._symbols, self._recorded.names)
+        names = _distinct_names(self._symbols, self._names)
         widest = {**self._limits, **{n: (1, self._limits[n][1]) for n in self._assumed}}
         # Ranges come last, so a bound that is a guard as well keeps the code "range".
         codes = {
@@ -198,7 +229,7 @@ class _System:
                 names[symbol],
                 min=finite(self._limits[symbol][0]),
                 max=finite(self._limits[symbol][1]),
-                example=self._recorded.examples.get(symbol),
+                example=self._examples.get(symbol),
                 assumed=symbol in self._assumed,
             )
             for symbol in self._symbols

@@ -34,6 +34,12 @@ def mapping(type_name: str, keys: Iterable[Hashable], children: tuple[Node, ...]
     return Container("mapping", type_name, tuple(keys), children)
 
 
+def saved_key(key: Any) -> Hashable:
+    """Saving a program turns a key that is a tuple into a list."""
+    restored: Hashable = tuple(map(saved_key, key)) if isinstance(key, list) else key
+    return restored
+
+
 def record(type_name: str, fields: Iterable[str], children: tuple[Node, ...]) -> Container:
     return Container("record", type_name, tuple(fields), children, attributes=True)
 
@@ -50,11 +56,16 @@ def registered(type_name: str, context: Any, children: tuple[Node, ...]) -> Cont
 
 
 def _listed_keys(context: Any, count: int) -> tuple[str, ...] | None:
-    """Classes that act as mappings, such as those of transformers, save a list of their keys."""
+    """Classes that act as mappings, such as those of transformers, save a list of their keys.
+
+    A `DynamicCache` saves that list and then its settings.
+    """
     try:
         keys = json.loads(context)
     except (TypeError, ValueError):
         return None
+    if isinstance(keys, list) and keys and isinstance(keys[0], list):
+        keys = keys[0]
     if isinstance(keys, list) and all(isinstance(key, str) for key in keys):
         return tuple(keys) if len(set(keys)) == len(keys) == count else None
     return None
@@ -68,10 +79,15 @@ def arguments_of(call: Node, names: Iterable[str] | None) -> tuple[Argument, ...
             given += [f"arg_{index}" for index in range(len(given), len(args.children))]
             positional = zip(given, args.children, strict=False)
             keywords = zip(kwargs.keys, kwargs.children, strict=True)
-            return (
+            arguments = (
                 *(Argument(name, False, value) for name, value in positional),
                 *(Argument(str(name), True, value) for name, value in keywords),
             )
+            if shared := set(given[: len(args.children)]).intersection(kwargs.keys):
+                raise UnsupportedError(
+                    f"the program calls two of its arguments {min(shared)}; rename the keyword"
+                )
+            return arguments
     raise UnsupportedError(
         "the program does not record how it is called; make it with torch.export.export"
     )

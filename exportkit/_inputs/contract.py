@@ -76,6 +76,11 @@ class InputContract:
         """
         from exportkit._inputs.files.read import read_contract
 
+        if not isinstance(text, str | bytes):
+            raise TypeError(
+                f"expected the text of a contract file, got {type(text).__name__}; "
+                "from_file takes a path"
+            )
         return cls(read_contract(text))
 
     @classmethod

@@ -21,6 +21,7 @@ from exportkit._inputs.spec import (
     Object,
     Tensor,
     argument_path,
+    key_text,
 )
 from exportkit._inputs.spelling import bind_arguments, can_be_respelled, did_you_mean
 from exportkit._inputs.text import clipped, counted, describe, listed, report, tensor_type
@@ -188,9 +189,10 @@ class Explanation:
             message = f"missing; expected {describe(children[key])}"
             self._add("structure", node.path_to(path, key), key, None, message)
         unexpected = [key for key in given if key not in children]
-        known = listed([clipped(repr(key)) for key in node.keys]) or "no keys"
+        known = listed([clipped(key_text(key)) for key in node.keys]) or "no keys"
+        choices = [*map(key_text, missing)]
         for key in unexpected:
-            hint = did_you_mean(repr(key), [*map(repr, missing)]) if len(unexpected) < 100 else ""
+            hint = did_you_mean(key_text(key), choices) if len(unexpected) < 100 else ""
             message = f"unexpected key; {hint or f'the program was exported with {known}'}"
             self._add("structure", clipped(node.path_to(path, key), 200), None, key, message)
         if self._spec.strict and not missing and not unexpected and tuple(given) != node.keys:

@@ -18,7 +18,7 @@ from torch.export.graph_signature import ConstantArgument, CustomObjArgument, In
 from exportkit._errors import UnsupportedError
 from exportkit._graph.walk import bodies_of
 from exportkit._inputs import containers
-from exportkit._inputs.aliases import find_aliases
+from exportkit._inputs.aliases import example_leaves, find_aliases, refuse_weights_as_examples
 from exportkit._inputs.conditions import UNCONDITIONAL_CALLS, Recorded, make_spec
 from exportkit._inputs.expressions import Expr
 from exportkit._inputs.intervals import Interval
@@ -60,9 +60,11 @@ def read_program(program: ExportedProgram) -> Spec:
         if spec.kind is InputKind.USER_INPUT
     }
     reader = _LeafReader(program)
-    found = (reader.leaf(node, argument) for node, argument in inputs.items())
+    examples = example_leaves(program, len(inputs)) or [None] * len(inputs)
+    found = map(reader.leaf, inputs, inputs.values(), examples)
     call = _TreeReader(found).node(signature.in_spec, program.example_inputs, depth=-2)
     arguments = containers.arguments_of(call, signature.forward_arg_names)
+    refuse_weights_as_examples(program, arguments, examples)
     recorded = Recorded(
         ranges=reader.ranges,
         guards=guards_of(program),
@@ -85,7 +87,7 @@ class _LeafReader:
         self.ranges = [(sympy.srepr(key), limits) for key, limits in self._limits.items()]
         self.examples: dict[Expr, int] = {}
 
-    def leaf(self, node: fx.Node, argument: object) -> Leaf:
+    def leaf(self, node: fx.Node, argument: object, example: object) -> Leaf:
         value = node.meta.get("val")
         if isinstance(argument, ConstantArgument):
             return Constant.of(argument.value)
@@ -94,7 +96,9 @@ class _LeafReader:
             taken = nodes.is_object_stand_in(value) or isinstance(value, CustomObjArgument)
             return Object(argument.class_fqn) if taken else Constant.of(value)
         if isinstance(value, torch.Tensor):
-            return self._tensor(node.name, value)
+            # Loading makes the fake value of a sparse tensor dense, but not its example.
+            layout = example.layout if isinstance(example, torch.Tensor) else value.layout
+            return self._tensor(node.name, value, layout)
         if isinstance(value, torch.SymInt):
             size = self._size(value)
             return Constant.of(size) if isinstance(size, int) else Number("int", size)
@@ -106,16 +110,16 @@ class _LeafReader:
             f"the input {node.name} has no example value in meta['val']; export the model again"
         )
 
-    def _tensor(self, name: str, value: torch.Tensor) -> Tensor:
+    def _tensor(self, name: str, value: torch.Tensor, layout: torch.layout) -> Tensor:
         if value.is_nested:
             raise UnsupportedError(
                 f"the input {name} is a nested tensor; pass its values and offsets instead"
             )
-        strides = value.stride() if value.layout is torch.strided else ()
+        strides = value.stride() if layout is value.layout is torch.strided else ()
         return Tensor(
             dtype=str(value.dtype).removeprefix("torch."),
             device=str(value.device),
-            layout=str(value.layout).removeprefix("torch."),
+            layout=str(layout).removeprefix("torch."),
             shape=tuple(map(self._size, value.shape)),
             strides=tuple(s if isinstance(s, int) else self._parse(s.node.expr) for s in strides),
         )
@@ -162,7 +166,7 @@ def _children_of(example: Any, tree: Any) -> list[Any]:
     if isinstance(example, tuple | list):
         values = list(example)
     elif type(example) is dict and tree.type is dict:
-        values = [example.get(key) for key in tree.context]
+        values = [example.get(containers.saved_key(key)) for key in tree.context]
     elif nodes.is_node(example):
         values = nodes.open_node(example)[0]
     return values if len(values) == tree.num_children else [None] * tree.num_children
@@ -181,7 +185,7 @@ def _container(tree: Any, children: tuple[Node, ...]) -> Container:
         return containers.sequence(name, children)
     if name in containers.MAPPINGS:
         keys = tree.context[1] if tree.type is collections.defaultdict else tree.context
-        return containers.mapping(name, keys, children)
+        return containers.mapping(name, map(containers.saved_key, keys), children)
     try:
         return containers.registered(name, nodes.saved_context(tree.type, tree.context), children)
     except TypeError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import json
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from exportkit._inputs.expressions import Expr
 from exportkit._inputs.parse import Parser
@@ -35,8 +35,11 @@ class GuardReader:
         self._flat = [leaf for _, leaf in leaves(arguments) if is_graph_input(leaf)]
         self._positional = [argument.value for argument in arguments if not argument.keyword]
         self._parser = Parser(self._resolve)
+        self._unspellable = {repr(k): k for a in arguments for k in _unspellable_keys(a.value)}
 
     def read(self, guard: str) -> Expr:
+        for text in self._unspellable:
+            guard = guard.replace(f"[{text}]", f"[{text!r},]")
         return self._parser.parse(guard)
 
     def _resolve(self, syntax: ast.expr) -> Expr | None:
@@ -46,17 +49,30 @@ class GuardReader:
         steps = _steps(syntax)
         if not steps:
             return None
+        steps = [self._key(step) for step in steps]
         for node, rest in self._roots(steps):
             match _descend(node, rest):
                 case Tensor(shape=shape), ["size" | "shape", int(axis)] if 0 <= axis < len(shape):
                     return shape[axis]
                 case Tensor(), [step, *_] if step in _ABOUT_MEMORY:
                     return ast.unparse(syntax)
+                case Container(kind="custom", type=name), [_, *_]:
+                    raise ValueError(
+                        f"the names of the children of {name} are not known; "
+                        "use the contract of the live program, which to_json stores"
+                    )
                 case Number(size=size), []:
                     return size
                 case Constant(text), [] if isinstance(value := json.loads(text), int):
                     return value
         raise ValueError(f"{ast.unparse(syntax)} is not a size of one of the program's inputs")
+
+    def _key(self, step: Hashable) -> Hashable:
+        """The key that `read` has put in quotes, or else the step as it is."""
+        match step:
+            case (str(text),):
+                return self._unspellable.get(text, step)
+        return step
 
     def _roots(self, steps: list[Hashable]) -> list[tuple[Node, list[Hashable]]]:
         """The arguments that the steps may start at, for each way in which torch names one."""
@@ -77,6 +93,14 @@ class GuardReader:
             case [str(), str(name), *rest]:  # **kwargs
                 roots.append((self._named.get(name), rest))
         return [(node, rest) for node, rest in roots if node is not None]
+
+
+def _unspellable_keys(node: Node) -> Iterator[Hashable]:
+    """The keys that torch does not write as literals, such as `<Color.RED: 1>`."""
+    if isinstance(node, Container):
+        yield from (key for key in node.keys if type(key) not in (str, int))
+        for child in node.children:
+            yield from _unspellable_keys(child)
 
 
 def _steps(syntax: ast.expr) -> list[Hashable] | None:

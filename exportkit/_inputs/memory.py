@@ -29,6 +29,28 @@ def _example_value(size: Any) -> int:
     return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, 64)))
 
 
+def is_plain(example: torch.Tensor) -> bool:
+    """Whether a fake tensor fills its memory from the start, as what `in_order` copies does."""
+    step = 1
+    axes = zip(
+        map(_example_value, example.stride()), map(_example_value, example.shape), strict=True
+    )
+    for stride, size in sorted(axes):
+        if size > 1 and stride != step:
+            return False
+        step *= size
+    return _example_value(example.storage_offset()) == 0
+
+
+def fixed_addressing(example: torch.Tensor) -> tuple[int | None, ...]:
+    """The offset and strides of a fake tensor, with None for those that are dynamic."""
+    return tuple(n if isinstance(n, int) else None for n in addressing(example))
+
+
+def addressing(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), *tensor.stride()
+
+
 def in_order(tensor: torch.Tensor, order: tuple[int, ...] | None) -> torch.Tensor:
     """The tensor if it is dense with its axes in this order, or else a copy that is."""
     if tensor.layout is not torch.strided:

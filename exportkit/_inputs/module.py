@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -47,9 +48,23 @@ def checked_module(program: ExportedProgram, contract: InputContract | None = No
     """
     if contract is None:
         contract = InputContract.from_program(program)
-    else:
+    elif isinstance(contract, InputContract):
         _require_same_inputs(contract._spec, read_program(program))
+    else:
+        raise TypeError(
+            f"expected an InputContract, got {type(contract).__name__}; "
+            "read a stored one with InputContract.from_file"
+        )
     return CheckedModule(program, contract)
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """Not a tuple: exporting a module leaves it with copies of the containers that it holds."""
+
+    contract: InputContract
+    runner: Runner
+    state: list[tuple[dict[str, Any], str]]
 
 
 class CheckedModule(nn.Module):
@@ -59,19 +74,19 @@ class CheckedModule(nn.Module):
         runner = Runner(program, paths)
         holders = _add_state(self, program)
         # One attribute, so that it is unlikely to take the name of one of the model's own.
-        self._exportkit = contract, runner, [holders[name] for name in runner.state_names]
+        self._exportkit = _Parts(contract, runner, [holders[name] for name in runner.state_names])
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        contract, runner, state = self._exportkit
-        inputs = contract._accept(args, kwargs)
+        parts = self._exportkit
+        inputs = parts.contract._accept(args, kwargs)
         if inputs is None:
-            inputs = contract._checker.flatten(args, kwargs)
-        given = [holder[key] for holder, key in state]
+            inputs = parts.contract._checker.flatten(args, kwargs)
+        given = [holder[key] for holder, key in parts.state]
         given += inputs
-        return runner.run(given)
+        return parts.runner.run(given)
 
     def extra_repr(self) -> str:
-        return str(self._exportkit[0])
+        return str(self._exportkit.contract)
 
 
 def _add_state(root: nn.Module, program: ExportedProgram) -> dict[str, tuple[dict[str, Any], str]]:

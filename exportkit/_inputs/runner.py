@@ -15,7 +15,14 @@ from exportkit._errors import InputError, Violation
 from exportkit._graph.direct import direct_module
 from exportkit._graph.walk import outputs, placeholders
 from exportkit._inputs.aliases import is_read
-from exportkit._inputs.memory import axis_order, in_order, overlapping
+from exportkit._inputs.memory import (
+    addressing,
+    axis_order,
+    fixed_addressing,
+    in_order,
+    is_plain,
+    overlapping,
+)
 from exportkit._inputs.text import report
 from exportkit._program.state import memory_of
 from exportkit._torch.pytree import pytree
@@ -25,6 +32,8 @@ _MUTATIONS = (
     OutputKind.PARAMETER_MUTATION,
     OutputKind.USER_INPUT_MUTATION,
 )
+_aten = torch.ops.aten
+_BY_ADDRESS = (_aten.as_strided, _aten.as_strided_copy, _aten.as_strided_scatter)
 
 
 class Runner:
@@ -53,6 +62,17 @@ class Runner:
         self._orders = [(slots[node], axis_order(node.meta["val"])) for node in tensors]
         memory = memory_of(program)
         self._written = {slots[node] for node in tensors if memory.is_written(node)}
+        addressed = {
+            block
+            for op in _BY_ADDRESS
+            for call in program.graph.find_nodes(op="call_function", target=op.default)
+            for block in memory.blocks(call.all_input_nodes[0])
+        }
+        self._pinned = {
+            slots[node]: fixed_addressing(node.meta["val"])
+            for node in tensors
+            if not addressed.isdisjoint(memory.blocks(node)) and not is_plain(node.meta["val"])
+        }
 
         # A functionalized graph returns the new value of what it mutates.
         by_name = {specs[node].target: node for node in state}
@@ -79,6 +99,8 @@ class Runner:
         for slot, order in self._orders:
             # The graph's views are only valid for the order of axes that the example had.
             operands[slot] = in_order(given[slot], order)
+        if self._pinned:
+            self._pass_as_given(given, operands)
         if self._updates and torch.is_grad_enabled():
             # Autograd may save an operand, which the write-back must then leave alone.
             for _, slot, _ in self._updates:
@@ -91,6 +113,20 @@ class Runner:
         if self._one_output:
             return results[self._returned[0]]
         return pytree.tree_unflatten([results[index] for index in self._returned], self._structure)
+
+    def _pass_as_given(self, given: list[Any], operands: list[Any]) -> None:
+        """`as_strided` has the example's addresses built in, which a dense copy does not have."""
+        for slot, wanted in self._pinned.items():
+            actual = addressing(given[slot])
+            if any(w not in (None, a) for w, a in zip(wanted, actual, strict=False)):
+                message = (
+                    f"has the offset {actual[0]} and strides {actual[1:]}, but the program calls "
+                    "as_strided and was exported with a view that had others; export again with "
+                    "a contiguous clone"
+                )
+                found = [Violation("layout", self._paths[slot], None, wanted, actual, message)]
+                raise InputError(report(found, {}), found)
+            operands[slot] = given[slot]
 
     def _refuse_overlap(self, given: list[Any], operands: list[Any]) -> None:
         """A write is seen through another input only if the graph makes it in place."""

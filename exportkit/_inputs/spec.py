@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import json
 import re
 from collections.abc import Callable, Hashable, Iterator
@@ -86,7 +87,7 @@ class Container:
     """Whether a path to a child is written `parent.key` rather than `parent[key]`."""
 
     def path_to(self, path: str, key: Hashable) -> str:
-        return f"{path}.{key}" if self.attributes else f"{path}[{key!r}]"
+        return f"{path}.{key}" if self.attributes else f"{path}[{key_text(key)}]"
 
 
 Leaf: TypeAlias = Tensor | Number | Constant | Object
@@ -136,6 +137,11 @@ class Spec:
     aliases: tuple[Alias, ...] = ()
     strict: bool = False
     ignore: frozenset[str] = frozenset()
+
+
+def key_text(key: Hashable) -> str:
+    """A key as the user would type it."""
+    return f"{type(key).__name__}.{key.name}" if isinstance(key, enum.Enum) else repr(key)
 
 
 def argument_path(name: str) -> str:

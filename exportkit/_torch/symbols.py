@@ -10,10 +10,12 @@ from torch._dynamo.source import ConstantSource
 def traced_dim_names(size: torch.SymInt) -> dict[str, str]:
     """Symbol name -> `Dim` name, for the whole trace that `size` comes from.
 
-    A loaded program has lost these names.
+    A loaded program has lost these names. torch may keep a symbol for a derived size, whose name
+    is then a formula such as `n - 1`.
     """
     environment = size.node.shape_env
     names: dict[str, str] = {}
+    formulas: dict[str, str] = {}
     for symbol, sources in environment.var_to_sources.items():
         current = environment.replace(symbol)
         for source in sources:
@@ -21,9 +23,9 @@ def traced_dim_names(size: torch.SymInt) -> dict[str, str]:
             # A root that no input has as its size, such as `d` in `2*d`, is its own source.
             if isinstance(source, ConstantSource) and _is_root_of_derived(source.name, environment):
                 name = source.name
-            if current.is_Symbol and name.isidentifier():
-                names.setdefault(current.name, name)
-    return names
+            if current.is_Symbol and name:
+                (names if name.isidentifier() else formulas).setdefault(current.name, name)
+    return formulas | names
 
 
 def _is_root_of_derived(name: str, environment: Any) -> bool:

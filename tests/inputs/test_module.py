@@ -61,8 +61,9 @@ def test_it_is_an_ordinary_module():
     for duplicate in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         duplicate.load_state_dict(other.state_dict(), assign=True)
         assert_same(duplicate(x), other(x))
-    assert_same(module(x), model(x))
     assert_same(torch.export.export(module, (x,)).module()(x), model(x))
+    assert type(module(x)) is torch.Tensor  # Exporting it has left no fake weights behind.
+    assert_same(module(x), model(x))
 
 
 def test_later_edits_of_the_program_do_not_reach_it():
@@ -205,3 +206,18 @@ def test_transformers(name):
     assert_same(module(value, **rest), case.model(**inputs))
     for bad in (value.double(), value[0], value[:0]):
         assert f"  {first}: expected" in error_text(module, **{**inputs, first: bad})
+
+
+def test_as_strided_keeps_the_addresses_of_a_sliced_example():
+    def corner(self, x):
+        return x.as_strided((2, 2), x.stride()) + 0
+
+    module = ek.checked_module(exported(corner, torch.randn(3, 6)[:, :3]))
+    sliced = torch.randn(3, 6)[:, :3]
+    assert_same(module(sliced), sliced[:2, :2])
+    assert "strides (3, 1), but the program calls as_strided" in error_text(module, sliced.clone())
+
+
+def test_a_path_is_not_a_contract():
+    with pytest.raises(TypeError, match=r"InputContract\.from_file"):
+        ek.checked_module(exported(lambda self, x: x + 1, *vectors(2)), "contract.json")

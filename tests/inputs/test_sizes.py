@@ -18,10 +18,11 @@ from tests.inputs.support import (
     error_text,
     every_form,
     exported,
+    from_archive,
     problems,
     vectors,
 )
-from tests.support.programs import reloaded
+from tests.support.programs import module_of, reloaded
 
 ROWS = {0: DYNAMIC}
 
@@ -54,6 +55,26 @@ def test_messages_for_derived_sizes():
         "axis 0 is 10, but 3*d + 1 is 13, as d is 4 (from axis 0 of a)",
         "axis 0 is 42, which is 2*d with d = 21, but d must be between 0 and 20",
     ]
+
+
+@pytest.mark.parametrize(("slope", "offset"), [(1, -1), (2, -3)])
+def test_a_dim_less_a_constant_keeps_its_name_and_bounds(slope, offset):
+    shapes = [{0: slope * Dim("n", min=3, max=9) + offset}]
+    program = ek.export(module_of(double), (torch.ones(slope * 5 + offset),), dynamic_shapes=shapes)
+    for contract in (ek.InputContract.from_program(program), from_archive(program)):
+        assert contract.dims == {"n": ek.DimRange("n", 3, 9)}
+        accepted = [size for size in range(20) if not codes(contract, *vectors(size))]
+        assert accepted == [slope * n + offset for n in range(3, 10)]
+
+
+def test_the_largest_possible_size_is_no_bound():
+    def forward(self, a, b):
+        found = a.nonzero()[:, 0]
+        torch._check(found.shape[0] == b.shape[0])
+        return found + b
+
+    contract = contract_of(forward, *vectors(4, 4), shapes=[ROWS, ROWS])
+    assert [dim.max for dim in contract.dims.values()] == [None, None]
 
 
 def test_a_derived_size_keeps_a_lower_bound_that_was_asked_for():

@@ -34,6 +34,8 @@ def _load(file: IO[bytes]) -> Loaded:
     start = file.read(2)
     if start != b"PK":
         return Loaded(read_contract(start + file.read(MAX_BYTES)))
+    if not file.seekable():
+        raise FormatError("an archive cannot be read from a pipe; save it to a file first")
     spec, unread = read_saved_program(read_model_json(file))
     # Passing through a contract file holds an archive to the same schema and the same sense.
     return Loaded(read_contract(write_contract(spec)), unread)

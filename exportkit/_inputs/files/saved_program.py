@@ -196,9 +196,8 @@ def _key(data: Any) -> Hashable:
         case {"__enum__": True, "fqn": name, "name": member}:
             data = constants.decode({"enum": name, "member": member})
         case list():
-            data = tuple(map(_key, data))
-    key: Hashable = data
-    return key
+            data = list(map(_key, data))
+    return containers.saved_key(data)
 
 
 def _interval(limits: Any) -> Interval:
