@@ -12,7 +12,6 @@ import torch
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
 from exportkit._errors import UnsupportedError
-from exportkit._graph.walk import graph_modules
 from exportkit._program.arguments import repair_arguments_
 from exportkit._program.dims import record_dim_names_
 from exportkit._program.dynamic_shapes import shapes_by_parameter
@@ -20,6 +19,7 @@ from exportkit._program.examples import independent_copy, refuse_unregistered
 from exportkit._program.flat_call import FlatCall
 from exportkit._program.naming import name_placeholders_
 from exportkit._program.parameters import record_positional_names_
+from exportkit._program.repairs import repair_nodes_
 from exportkit._pytree.signatures import as_call, bind
 from exportkit._torch.shapes_spec import is_shapes_spec
 
@@ -130,15 +130,4 @@ def finish_(program: ExportedProgram, call: PreparedCall) -> None:
     record_positional_names_(program, call.signature)
     repair_arguments_(program, call.names)
     name_placeholders_(program)
-    _drop_constant_reads_(program)
-
-
-def _drop_constant_reads_(program: ExportedProgram) -> None:
-    """A constant tensor used as a size leaves an `item` with no value, which torch cannot load."""
-    for module in graph_modules(program.graph_module):
-        reads = module.graph.find_nodes(op="call_function", target=torch.ops.aten.item.default)
-        for node in reads:
-            if node.meta.get("val") is None and not node.users:
-                module.graph.erase_node(node)
-        if reads:
-            module.recompile()
+    repair_nodes_(program)

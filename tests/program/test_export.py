@@ -195,3 +195,21 @@ def test_mistakes_are_named():
 def test_constant_tensor_as_a_size_can_be_saved_and_loaded():
     model = module_of(lambda self, x: x.view(torch.div(4, 2, rounding_mode="trunc"), -1))
     assert_sound(ek.export(model, (torch.ones(4),)))
+
+
+@pytest.mark.parametrize("mutates", [False, True])
+def test_a_view_of_attention_can_be_decomposed(mutates):
+    def forward(self, x):
+        heads = x.view(*x.shape[:2], 2, 4).transpose(1, 2)
+        mixed = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        rows = mixed.transpose(1, 2).reshape(x.shape).contiguous().view(-1, 8)
+        return (rows.add_(1), mixed) if mutates else rows
+
+    x = torch.randn(3, 5, 8)
+    shapes = [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}]
+    program = ek.export(module_of(forward), (x,), dynamic_shapes=shapes)
+    assert_same(program.module()(x), forward(None, x))
+    views = program.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default)
+    assert len(views) == 1 + mutates
+    if not mutates:
+        assert_sound(program)
