@@ -31,7 +31,7 @@ def main():
     ops(programs)
     scaling(programs["llama"])
     running({name: (cases[name], programs[name]) for name in ("bert", "llama")})
-    later_steps(cases["bert"], programs["bert"])
+    later_steps(cases["bert"])
 
 
 def count_ops(program):
@@ -109,7 +109,8 @@ def running(subjects):
     table("Deduplication: a call of the result", header, rows)
 
 
-def later_steps(case, program):
+def later_steps(case):
+    program = case.export(dynamic=False)
     shared = ek.deduplicate_subgraphs(program)
     inputs = case.inputs(2, 7)
     steps = {
@@ -125,7 +126,7 @@ def later_steps(case, program):
         flat, ours = (once(lambda s=step, p=p: s(p))[0] for p in (program, shared))
         rows.append((name, duration(flat), duration(ours), f"{flat / ours:.1f}"))
     header = ("Step", "Flat", "Deduplicated", "Flat / deduplicated")
-    table("Deduplication: later steps on BERT, 12 layers, one run each", header, rows)
+    table("Deduplication: later steps on BERT, 12 layers, static shapes, one run each", header, rows)
 
 
 def compile_cold(program, inputs):

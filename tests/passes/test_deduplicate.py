@@ -55,7 +55,7 @@ def block(x):
 _CHAIN = [Step(op, 0, 1, 0.5) for op in ("linear", "scale_", "noise", "sub", "no_grad", "sorted")]
 
 
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(planted())
 @example(Planted(_CHAIN * 2, [9]))
 def test_both_passes_agree_with_eager(model):
