@@ -126,7 +126,7 @@ def later_steps(case):
         flat, ours = (once(lambda s=step, p=p: s(p))[0] for p in (program, shared))
         rows.append((name, duration(flat), duration(ours), f"{flat / ours:.1f}"))
     header = ("Step", "Flat", "Deduplicated", "Flat / deduplicated")
-    table("Deduplication: later steps on BERT, 12 layers, static shapes, one run each", header, rows)
+    table("Deduplication: later steps on BERT, 12 layers, static shapes, one run", header, rows)
 
 
 def compile_cold(program, inputs):
