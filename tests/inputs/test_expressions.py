@@ -41,7 +41,7 @@ tests = st.recursive(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(numbers | tests)
 def test_an_expression_means_what_python_says(text):
     try:

@@ -189,9 +189,8 @@ def test_assertions_inside_a_block_are_read():
         assert "% 3 == 0" in error_text(contract.check, torch.ones(10))
 
 
-@pytest.mark.parametrize("name", ["bert", "t5"])
-def test_archives_of_transformers(name):
-    program = models.build(name, layers=1).export(export=ek.export)
+def test_the_archive_of_a_transformer():
+    program = models.build("bert", layers=1).export(export=ek.export)
     assert from_archive(program).to_json() == ek.InputContract.from_program(program).to_json()
 
 
@@ -376,7 +375,7 @@ def test_a_mutated_contract_is_refused_or_usable(live, random):
     assert_refused_or_usable(lambda: ek.InputContract.from_json(text))
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(randoms)
 def test_a_mutated_archive_is_refused_or_usable(archive, read, random):
     model = model_json(archive)

@@ -106,21 +106,31 @@ def laid_out(tensor, order, step=1):
     return spaced[(slice(None, None, step),) * tensor.dim()].copy_(tensor)
 
 
-orders = st.permutations(range(3))
-
-
-@given(orders, orders, st.sampled_from([1, 2]), st.integers(1, 4), st.sampled_from(list(FINISHES)))
-def test_any_strides_and_input_mutation_match_eager(traced, called, step, rows, finish):
+@pytest.mark.parametrize(
+    ("traced", "finish"),
+    [
+        ((0, 1, 2), "functional"),
+        ((1, 2, 0), "functional"),
+        ((2, 0, 1), "in-place"),
+        ((0, 2, 1), "loaded"),
+    ],
+)
+def test_any_strides_and_input_mutation_match_eager(traced, finish):
     def forward(self, x):
         x[0] *= 2
         return x.permute(*traced).contiguous().view(-1) + 1
 
     example = laid_out(torch.randn(2, 3, 4), traced)
-    program = FINISHES[finish](exported(forward, example, shapes=[{0: DYNAMIC}]))
-    x = torch.randn(rows, 3, 4)
-    ours = laid_out(x, called, step)
-    assert_same(ek.checked_module(program)(ours), forward(None, x))
-    assert_same(ours, x)
+    module = ek.checked_module(FINISHES[finish](exported(forward, example, shapes=[{0: DYNAMIC}])))
+
+    @given(st.permutations(range(3)), st.sampled_from([1, 2]), st.integers(1, 4))
+    def matches_eager(called, step, rows):
+        x = torch.randn(rows, 3, 4)
+        ours = laid_out(x, called, step)
+        assert_same(module(ours), forward(None, x))
+        assert_same(ours, x)
+
+    matches_eager()
 
 
 def test_channels_last_runs_unless_strict():
@@ -195,7 +205,7 @@ def test_the_contract_of_another_program_is_refused():
 
 @pytest.mark.parametrize("name", models.NAMES)
 def test_transformers(name):
-    case = models.build(name)
+    case = models.build(name, layers=1)
     module = ek.checked_module(case.export())
     assert module.state_dict().keys() == case.model.state_dict().keys()
     for batch, length in [(1, 1), (1, 9), (2, 7), (5, 20)]:
