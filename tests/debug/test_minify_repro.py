@@ -20,7 +20,7 @@ from tests.debug.minify_support import aten, chain, export, has, ops_in
 from tests.support.programs import assert_sound, module_of
 
 X = torch.tensor([0.5, -1.0, 2.0])
-WRONG = {torch.ops.aten.erf.default: torch.ops.aten.tanh.default}
+WRONG = {aten.erf.default: lambda x: aten.tanh.default(x), aten.neg.default: torch.neg}
 minify = functools.partial(ek.minify, progress=False)
 
 

@@ -48,29 +48,46 @@ class _Definitions:
                 raise _OutOfReachError
             return
         self._values[name] = value
-        if isinstance(value, ModuleType):
+        if isinstance(value, ModuleType) and not value.__name__.startswith("torch.ops"):
             self._imports.append(f"import {value.__name__}{_alias(value.__name__, name)}")
-        elif isinstance(value, FunctionType | type) and value.__module__ == self._home:
-            self._define(name, value)
-        elif _is_importable(value):
+        elif self._is_own(value) and value.__name__ == name:
+            self._blocks.append(self._with_globals(_source(value), value))
+        elif _is_importable(value) and not self._is_own(value):
             own = value.__name__
             self._imports.append(f"from {value.__module__} import {own}{_alias(own, name)}")
         else:
-            self._blocks.append(f"{name} = {_constant(value)}")
+            self._blocks.append(f"{name} = {self._expression(value)}")
 
-    def _define(self, name: str, value: Any) -> None:
-        if value.__name__ not in (name, "<lambda>"):
+    def _is_own(self, value: Any) -> bool:
+        return isinstance(value, FunctionType | type) and value.__module__ == self._home
+
+    def _expression(self, value: Any) -> str:
+        """An expression for the value. What it names is defined first."""
+        if type(value) is dict:
+            pairs = (": ".join(map(self._expression, pair)) for pair in value.items())
+            return "".join(["{\n", *(f"    {pair},\n" for pair in pairs), "}"])
+        if type(value) in (list, tuple, set, frozenset):
+            return f"{type(value).__name__}([{', '.join(map(self._expression, value))}])"
+        if isinstance(value, ModuleType) and value.__name__.startswith("torch.ops"):
+            return value.__name__  # These look like modules, but cannot be imported.
+        if self._is_own(value) and value.__name__ == "<lambda>":
+            return self._with_globals(_lambda(value), value)
+        if self._is_own(value) or _is_importable(value):
             self._bind(value.__name__, value)
-            self._blocks.append(f"{name} = {value.__name__}")
-            return
-        source = f"{name} = {_lambda(value)}" if value.__name__ == "<lambda>" else _source(value)
+            return str(value.__name__)
+        if (text := literal(value)) is None:
+            raise _OutOfReachError
+        return text
+
+    def _with_globals(self, source: str, value: Any) -> str:
+        """The source of a function or class, once all that it uses is defined."""
         scope = _scope(value)
         for used in _global_names(source):
             if used in scope:
                 self._bind(used, scope[used])
-            elif used != name and not hasattr(builtins, used):
+            elif used != value.__name__ and not hasattr(builtins, used):
                 raise _OutOfReachError
-        self._blocks.append(source)
+        return source
 
 
 def _alias(own: str, name: str) -> str:
@@ -85,17 +102,6 @@ def _is_importable(value: Any) -> bool:
     module, name = getattr(value, "__module__", None), getattr(value, "__name__", "")
     found = getattr(sys.modules.get(module or ""), name, None)
     return module != "__main__" and literal(value) is None and found is value
-
-
-def _constant(value: Any) -> str:
-    if type(value) is dict:
-        pairs = (f"{_constant(key)}: {_constant(item)}" for key, item in value.items())
-        return f"{{{', '.join(pairs)}}}"
-    if type(value) in (list, tuple, set, frozenset):
-        return f"{type(value).__name__}([{', '.join(map(_constant, value))}])"
-    if (text := literal(value)) is not None:
-        return text
-    raise _OutOfReachError
 
 
 def _source(value: Any) -> str:
