@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -20,3 +22,9 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+def pytest_collection_finish():
+    # Otherwise every full collection walks all of torch and transformers.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)

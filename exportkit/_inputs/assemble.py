@@ -8,7 +8,7 @@ from typing import Any
 
 from exportkit._errors import UnsupportedError
 from exportkit._inputs.spec import Container, Node, Spec, Unsaved, argument_path
-from exportkit._inputs.spelling import _BUILD, Call
+from exportkit._inputs.spelling import BUILDERS, Call
 from exportkit._pytree import constants
 from exportkit._torch.node_classes import loaded_context, node_class
 from exportkit._torch.nodes import close_node, type_name
@@ -34,9 +34,9 @@ def assemble(spec: Spec, values: Mapping[str, Any]) -> Call:
 
 def _close(node: Container, children: list[Any], path: str) -> Any:
     if node.kind == "sequence":
-        return _BUILD[node.type](children)
+        return BUILDERS[node.type](children)
     if node.kind == "mapping":
-        return _BUILD[node.type](zip(node.keys, children, strict=True))
+        return BUILDERS[node.type](zip(node.keys, children, strict=True))
     cls = node_class(node.type) or _named_tuple(node)
     if cls is None:
         raise UnsupportedError(

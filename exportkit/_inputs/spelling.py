@@ -19,7 +19,7 @@ from exportkit._torch import nodes
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
-_BUILD: dict[str, Any] = {
+BUILDERS: dict[str, Any] = {
     TUPLE: tuple,
     LIST: list,
     DICT: dict,
@@ -119,9 +119,9 @@ def _respell(node: Node, value: Any, strict: bool) -> Any:
     by_key = dict(zip(node.keys, new, strict=True))
     if node.kind == "mapping":
         # Under `strict` the caller's order stays, for the check to refuse.
-        return _BUILD[node.type]((key, by_key[key]) for key in (value if strict else node.keys))
+        return BUILDERS[node.type]((key, by_key[key]) for key in (value if strict else node.keys))
     if node.kind == "sequence":
-        return _BUILD[node.type](new)
+        return BUILDERS[node.type](new)
     if node.kind == "custom":
         return nodes.close_node(type(value), new, nodes.open_node(value)[1])
     return _replace_fields(value, by_key)

@@ -1,1 +1,24 @@
-"""Private torch names and differences between torch versions, one module a topic."""
+"""torch's private names, and the differences between its versions.
+
+There is a file for each topic, so that a name that a later torch lacks fails only the features that
+need it.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from exportkit._errors import UnsupportedError
+
+
+@contextlib.contextmanager
+def private_names() -> Iterator[None]:
+    """Goes around every import of a private name."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise UnsupportedError(
+            f"this feature needs a part of torch that torch {torch.__version__} lacks: {error}; "
+            "upgrade exportkit, or install a torch from 2.13 to 2.16"
+        ) from error

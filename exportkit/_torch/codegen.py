@@ -8,10 +8,13 @@ from typing import Any
 
 from torch import nn
 from torch.fx import Graph, GraphModule
-from torch.fx._pytree import tree_flatten_spec
-from torch.fx.graph import CodeGen, _PyTreeCodeGen
 
+from exportkit._torch import private_names
 from exportkit._torch.pytree import pytree
+
+with private_names():
+    from torch.fx._pytree import tree_flatten_spec
+    from torch.fx.graph import CodeGen, _PyTreeCodeGen
 
 __all__ = [
     "IN_SPEC",

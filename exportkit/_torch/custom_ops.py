@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._library.fake_impl import allocate_size
-from torch._library.utils import has_fake_kernel
 
+from exportkit._torch import private_names
 from exportkit._torch.real_values import eager, example_value, expression
+
+with private_names():
+    from torch._library.fake_impl import allocate_size
+    from torch._library.utils import has_fake_kernel
 
 _Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 

@@ -9,14 +9,17 @@ from typing import Any, cast
 
 import sympy
 import torch
-from torch._dynamo.exc import UserError, UserErrorType
-from torch._export.non_strict_utils import _flatten_dynamic_shapes, make_fake_inputs
 from torch.export import Dim
-from torch.export.dynamic_shapes import _combine_args, _DimHint
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from exportkit._torch import private_names
 from exportkit._torch.pytree import pytree
+
+with private_names():
+    from torch._dynamo.exc import UserError, UserErrorType
+    from torch._export.non_strict_utils import _flatten_dynamic_shapes, make_fake_inputs
+    from torch.export.dynamic_shapes import _combine_args, _DimHint
+    from torch.utils._sympy.numbers import int_oo
+    from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 
 @dataclass(frozen=True)

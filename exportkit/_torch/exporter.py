@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from torch._export.passes.lift_constants_pass import ConstantAttrMap
-from torch._guards import TracingContext, active_fake_mode
-from torch.fx.proxy import _COPY_META_FIELDS as TRACED_META_KEYS
-
+from exportkit._torch import private_names
 from exportkit._torch.fake import FakeTensorMode
+
+with private_names():
+    from torch._export.passes.lift_constants_pass import ConstantAttrMap
+    from torch._guards import TracingContext, active_fake_mode
+    from torch.fx.proxy import _COPY_META_FIELDS as TRACED_META_KEYS
 
 __all__ = ["TRACED_META_KEYS", "ConstantAttrMap", "active_fake_mode", "tracing_fake_mode"]
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 from weakref import WeakValueDictionary
 
 import torch
-from torch._subclasses.fake_tensor import (
-    FakeTensorMode,
-    maybe_get_fake_mode,
-    unset_fake_temporarily,
-)
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from exportkit._torch import private_names
+
+with private_names():
+    from torch._subclasses.fake_tensor import (
+        FakeTensorMode,
+        maybe_get_fake_mode,
+        unset_fake_temporarily,
+    )
 
 __all__ = ["FakeTensorMode", "fake_like", "fake_mode_of", "mode_for", "unset_fake_temporarily"]
 

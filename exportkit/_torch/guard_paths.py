@@ -14,6 +14,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from exportkit._torch import private_names
 from exportkit._torch.pytree import pytree
 
 
@@ -24,9 +25,10 @@ def mend_guards_for(field_names: Iterable[str]) -> None:
 
 @functools.cache
 def _wrap_guard_builder() -> None:
-    from torch.export import _unlift
+    with private_names():
+        from torch.export import _unlift
 
-    build = _unlift._convert_guards_code_to_fn
+        build = _unlift._convert_guards_code_to_fn
 
     @functools.wraps(build)
     def build_from_whole_paths(guards_code: list[str], paths_of_placeholders: list[Any]) -> Any:

@@ -7,9 +7,12 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch._library.fake_class_registry import FakeScriptObject
 
+from exportkit._torch import private_names
 from exportkit._torch.pytree import pytree
+
+with private_names():
+    from torch._library.fake_class_registry import FakeScriptObject
 
 
 def type_name(cls: type) -> str:

@@ -3,8 +3,12 @@
 from typing import Any
 
 import torch
-from torch._library.fake_class_registry import has_fake_class, tracing_with_real
-from torch._library.opaque_object import get_opaque_type_name
+
+from exportkit._torch import private_names
+
+with private_names():
+    from torch._library.fake_class_registry import has_fake_class, tracing_with_real
+    from torch._library.opaque_object import get_opaque_type_name
 
 KEEPS_PYTHON_OBJECT_NAMES = torch.__version__ >= "2.16.0.dev0"
 

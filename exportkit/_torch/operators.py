@@ -7,8 +7,12 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._higher_order_ops.effects import _get_effect
-from torch._ops import HigherOrderOperator, OpOverload
+
+from exportkit._torch import private_names
+
+with private_names():
+    from torch._higher_order_ops.effects import _get_effect
+    from torch._ops import HigherOrderOperator, OpOverload
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,12 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from torch._export.verifier import SpecViolationError
 from torch.export import ExportedProgram
+
+from exportkit._torch import private_names
+
+with private_names():
+    from torch._export.verifier import SpecViolationError
 
 __all__ = ["SpecViolationError", "with_parts"]
 

@@ -11,18 +11,21 @@ from unittest import mock
 
 import sympy
 import torch
-from torch._export import non_strict_utils
-from torch._export.utils import _compiling_state_context
-from torch._library.utils import is_builtin
-from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import _MakefxTracer
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
 from torch.overrides import BaseTorchFunctionMode
 
+from exportkit._torch import private_names
 from exportkit._torch.custom_ops import OpCall
 from exportkit._torch.pytree import pytree
 from exportkit._torch.real_values import NoValueError, RealValues, eager, example_value
+
+with private_names():
+    from torch._export import non_strict_utils
+    from torch._export.utils import _compiling_state_context
+    from torch._library.utils import is_builtin
+    from torch._ops import HigherOrderOperator, OpOverload
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import _MakefxTracer
 
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 

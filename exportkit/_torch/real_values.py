@@ -13,15 +13,18 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dispatch.python import no_python_dispatcher
-from torch._library.fake_class_registry import FakeScriptObject
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
-from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.weak import WeakIdKeyDictionary
 
+from exportkit._torch import private_names
 from exportkit._torch.pytree import pytree
+
+with private_names():
+    from torch._dispatch.python import no_python_dispatcher
+    from torch._library.fake_class_registry import FakeScriptObject
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+    from torch.utils._sympy.printers import PythonPrinter
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

@@ -6,11 +6,14 @@ import copy
 from typing import Any
 
 import torch
-from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
 
+from exportkit._torch import private_names
 from exportkit._torch.fake import FakeTensorMode, fake_like, fake_mode_of
+
+with private_names():
+    from torch._dynamo.source import ConstantSource
 
 
 def mend_loaded_(module: torch.fx.GraphModule) -> None:

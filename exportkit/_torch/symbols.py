@@ -4,7 +4,11 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
+
+from exportkit._torch import private_names
+
+with private_names():
+    from torch._dynamo.source import ConstantSource
 
 
 def traced_dim_names(size: torch.SymInt) -> dict[str, str]:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import _weights_only_unpickler
+from exportkit._torch import private_names
+
+with private_names():
+    from torch import _weights_only_unpickler
 
 _ALLOWED: dict[str, Any] = {}
 

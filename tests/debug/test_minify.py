@@ -289,7 +289,7 @@ def test_a_budget_gives_the_best_result_so_far():
     result = minify(module, has("sin"), (X,), max_calls=3)
     assert (result.calls, result.ops, result.finished) == (3, 16, False)
     assert repr(result) == "<MinifyResult: 16 of 64 ops left after 3 calls (unfinished)>"
-    result = minify(module, has("sin"), (X,), timeout=1e-9)
+    result = minify(module, has("sin"), (X,), max_seconds=1e-9)
     assert (result.calls, result.ops, result.finished) == (1, 64, False)
     assert str(result).endswith("... and 6 more lines")
     needed = minify(module, has("sin"), (X,)).calls
@@ -355,7 +355,7 @@ def test_the_bar_shows_ops_and_calls(capsys):
         ({"args": (X, X)}, ek.InputError, r"do not fit forward\(x\)"),
         ({"max_calls": 0}, ek.InputError, "max_calls must be a positive integer"),
         ({"max_step": 1.5}, ek.InputError, "max_step must be a positive integer"),
-        ({"timeout": math.nan}, ek.InputError, "timeout must be a positive number"),
+        ({"max_seconds": math.nan}, ek.InputError, "max_seconds must be a positive number"),
     ],
 )
 def test_refusals(changes, error, message):

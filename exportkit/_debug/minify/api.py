@@ -32,7 +32,7 @@ def minify(
     *,
     kwargs: Mapping[str, Any] | None = None,
     max_calls: int | None = None,
-    timeout: float | None = None,
+    max_seconds: float | None = None,
     max_step: int | None = None,
     offload_dir: str | os.PathLike[str] | None = None,
     on_reduce: Callable[[MinifyResult[Kind]], object] | None = None,
@@ -61,7 +61,7 @@ def minify(
         args: The inputs on which the subject fails, by default a program's example inputs.
         kwargs: Those of them that are passed by keyword.
         max_calls: Stop after this many calls of `fails`.
-        timeout: Start no call of `fails` after this many seconds.
+        max_seconds: Start no call of `fails` after this many seconds.
         max_step: Remove at most this many ops in one step.
         offload_dir: Keep intermediate values in files under this folder, instead of in memory.
             They are deleted at the end.
@@ -75,7 +75,11 @@ def minify(
         InputError: The subject does not fail, the inputs do not fit it, or a limit is not positive.
         UnsupportedError: The subject is of another kind, or holds an object that cannot be copied.
     """
-    for name, limit in {"max_calls": max_calls, "timeout": timeout, "max_step": max_step}.items():
+    for name, limit in {
+        "max_calls": max_calls,
+        "max_seconds": max_seconds,
+        "max_step": max_step,
+    }.items():
         _check_limit(name, limit)
     if not callable(fails):
         raise InputError("`fails` must be a function; the order is minify(subject, fails, args)")
@@ -88,7 +92,7 @@ def minify(
             start,
             fails,
             max_calls=max_calls or math.inf,
-            timeout=timeout or math.inf,
+            max_seconds=max_seconds or math.inf,
             on_reduce=on_reduce,
             bar=bar,
         )
@@ -103,7 +107,7 @@ def minify(
 
 
 def _check_limit(name: str, limit: object) -> None:
-    kinds, wanted = (int | float, "number") if name == "timeout" else (int, "integer")
+    kinds, wanted = (int | float, "number") if name == "max_seconds" else (int, "integer")
     if limit is not None and not (isinstance(limit, kinds) and limit > 0):
         raise InputError(f"{name} must be a positive {wanted} or None, got {limit!r}")
 

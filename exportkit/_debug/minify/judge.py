@@ -29,14 +29,14 @@ class Judge:
         fails: Callable[[Any, tuple[Any, ...]], object],
         *,
         max_calls: float,
-        timeout: float,
+        max_seconds: float,
         on_reduce: Callable[[MinifyResult[Any]], object] | None,
         bar: tqdm[Any],
     ) -> None:
         self._subject = subject
         self._conditions = Conditions(fails)
         self._max_calls = max_calls
-        self._deadline = time.monotonic() + timeout
+        self._deadline = time.monotonic() + max_seconds
         self._on_reduce = on_reduce
         self._bar = bar
         self._best = subject.case
