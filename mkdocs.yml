@@ -36,6 +36,7 @@ validation:
   anchors: warn
 
 markdown_extensions:
+  - pycon
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true}

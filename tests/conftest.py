@@ -20,8 +20,11 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _seeded_and_tidy():
     torch.manual_seed(0)
+    with torch.enable_grad():
+        yield
+        assert torch.is_grad_enabled(), "the test left grad mode off"
 
 
 def pytest_collection_finish():

@@ -101,13 +101,19 @@ class Runner:
             operands[slot] = in_order(given[slot], order)
         if self._pinned:
             self._pass_as_given(given, operands)
-        if self._updates and torch.is_grad_enabled():
+        grad_enabled = torch.is_grad_enabled()
+        if self._updates and grad_enabled:
             # Autograd may save an operand, which the write-back must then leave alone.
             for _, slot, _ in self._updates:
                 operands[slot] = operands[slot].clone()
         if self._written:
             self._refuse_overlap(given, operands)
-        results = self._module.forward(*operands)
+        try:
+            results = self._module.forward(*operands)
+        except BaseException:
+            # torch does not restore the mode when a graph raises inside a `no_grad` block.
+            torch.set_grad_enabled(grad_enabled)
+            raise
         if self._written or self._updates:
             self._write_back(given, operands, results)
         if self._one_output:

@@ -82,4 +82,5 @@ def _hashable(argument: Any) -> Hashable:
     # Python holds 1, 1.0 and True to be equal, and 0.0 and -0.0 too. Ops do not.
     if isinstance(argument, int | float | complex | slice):
         return repr(argument)
-    return type(argument), argument if isinstance(argument, Hashable) else id(argument)
+    kind: object = type(argument)
+    return kind, argument if isinstance(argument, Hashable) else id(argument)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Iterable
+from typing import cast
 
 import torch
 from torch.export import ExportedProgram
@@ -28,7 +29,8 @@ def inline_calls_(module: GraphModule, calls: Iterable[Node]) -> None:
         assert isinstance(attribute, Node)
         body = attribute_of(attribute).graph
         results, stack = outputs(body), stack_of(call)
-        items = {n.name: results[n.args[1]] for n in call.users if n.target is operator.getitem}
+        reads = (user for user in call.users if user.target is operator.getitem)
+        items = {read.name: results[cast(int, read.args[1])] for read in reads}
         copies = splicer.splice(call, str(attribute.target), operands)
         for node in body.nodes:
             if node.op == "call_function" and stack:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
+from torch.fx.node import Target
 
 from exportkit._graph.effects import Memory
 from exportkit._graph.walk import graph_modules
@@ -50,5 +51,5 @@ def _loosen_attention_views_(graph: Graph) -> bool:
     return bool(views)
 
 
-def _calls(graph: Graph, target: object) -> list[Node]:
+def _calls(graph: Graph, target: Target) -> list[Node]:
     return list(graph.find_nodes(op="call_function", target=target))

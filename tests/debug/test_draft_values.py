@@ -49,7 +49,7 @@ def test_program_matches_eager_and_refuses_other_data(body):
     model = model_of(body)
     program = ek.draft_export(model, (X,)).program
     assert_sound(program)
-    module = program.module()
+    module = ek.checked_module(program)
     assert_same(module(X), model(X))
     with pytest.raises(RuntimeError, match=rf"assertion failed.*{model.path.name}:\d"):
         module(-X)

@@ -231,3 +231,14 @@ def test_as_strided_keeps_the_addresses_of_a_sliced_example():
 def test_a_path_is_not_a_contract():
     with pytest.raises(TypeError, match=r"InputContract\.from_file"):
         ek.checked_module(exported(lambda self, x: x + 1, *vectors(2)), "contract.json")
+
+
+def test_a_failure_inside_a_no_grad_block_leaves_grad_enabled():
+    def forward(self, x, index):
+        with torch.no_grad():
+            return x[index]
+
+    module = ek.checked_module(exported(forward, torch.ones(2), torch.tensor([0])))
+    with pytest.raises(IndexError):
+        module(torch.ones(2), torch.tensor([5]))
+    assert torch.is_grad_enabled()

@@ -28,9 +28,8 @@ def paths_of(node):
 @pytest.mark.parametrize("name", models.NAMES)
 def test_each_layer_is_one_call(name):
     case = models.build(name, layers=2)
-    # With a larger batch, torch cannot decompose GPT-2 even as it was exported.
-    inputs = case.inputs(3, 5) if name == "llama" else case.inputs(1, 7)
-    program = case.export() if name == "llama" else torch.export.export(case.model, (), inputs)
+    inputs = case.inputs(3, 5) if name == "llama" else case.inputs(2, 7)
+    program = case.export(dynamic=name == "llama", export=ek.export)
     result = ek.deduplicate_subgraphs(program)
     calls = {paths_of(call)[-1]: call.args[0].target for call in calls_in(result)}
     sizes = Counter(path for node in program.graph.nodes for path in paths_of(node))

@@ -116,7 +116,8 @@ class LayerFolder:
             affine: What `ops` do to each channel.
         """
         arguments = arguments_of(layer.node)
-        inputs = [arguments[layer.weight], layer.bias and arguments[layer.bias], *operands]
+        bias = arguments[layer.bias] if layer.bias else None
+        inputs: list[Any] = [arguments[layer.weight], bias, *operands]
         readers = {user for user in layer.node.users if aten_name(user) not in READS_SHAPE_ONLY}
         if not (
             readers == {ops[0]}
