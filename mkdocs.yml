@@ -36,7 +36,6 @@ validation:
   anchors: warn
 
 markdown_extensions:
-  - pycon
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true}

@@ -19,14 +19,15 @@ def inputs(
 ) -> SearchStrategy[tuple[tuple[Any, ...], dict[str, Any]]]:
     """A strategy of `(args, kwargs)` that the contract accepts. It shrinks toward small sizes.
 
-    >>> import exportkit.testing, hypothesis
-    >>> batch = torch.export.Dim("batch", min=1, max=64)
-    >>> model, example = torch.nn.Linear(8, 2), torch.randn(4, 8)
-    >>> program = torch.export.export(model, (example,), dynamic_shapes=[{0: batch}])
-    >>> calls = exportkit.testing.inputs(ek.InputContract.from_program(program))
-    >>> args, kwargs = hypothesis.find(calls, lambda call: len(call[0][0]) > 2)
-    >>> args[0].shape
-    torch.Size([3, 8])
+    Examples:
+        >>> import exportkit.testing, hypothesis
+        >>> batch = torch.export.Dim("batch", min=1, max=64)
+        >>> model, example = torch.nn.Linear(8, 2), torch.randn(4, 8)
+        >>> program = torch.export.export(model, (example,), dynamic_shapes=[{0: batch}])
+        >>> calls = exportkit.testing.inputs(ek.InputContract.from_program(program))
+        >>> args, kwargs = hypothesis.find(calls, lambda call: len(call[0][0]) > 2)
+        >>> args[0].shape
+        torch.Size([3, 8])
 
     The values are those of `InputContract.sample`. Unlike it, the strategy also gives size 0
     where the contract accepts that.

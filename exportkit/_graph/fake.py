@@ -21,7 +21,7 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 def detect_fake_mode(source: GraphModule | ExportedProgram) -> FakeTensorMode | None:
     """Return the fake mode that a graph's values belong to, whatever mode is active.
 
-    Example:
+    Examples:
         >>> program = torch.export.export(torch.nn.ReLU(), (torch.ones(2),))
         >>> with ek.detect_fake_mode(program):
         ...     torch.ones(3)
@@ -45,7 +45,7 @@ def detect_fake_mode(source: GraphModule | ExportedProgram) -> FakeTensorMode | 
 def detect_shape_env(source: GraphModule | ExportedProgram) -> ShapeEnv | None:
     """Return the shape environment that a graph's symbolic sizes belong to.
 
-    Example:
+    Examples:
         >>> batch = torch.export.Dim("batch", max=8)
         >>> program = torch.export.export(
         ...     torch.nn.ReLU(), (torch.ones(2),), dynamic_shapes=[{0: batch}]

@@ -23,7 +23,7 @@ def inline_node_(node: Node) -> None:
     The callee is not changed, and its weights stay where they are, so `state_dict` keeps its keys.
     It leaves the parent if it holds no state and no node names it any more.
 
-    Example:
+    Examples:
         >>> graph = torch.fx.Graph()
         >>> call = graph.call_module("layer", (graph.placeholder("x"),))
         >>> _ = graph.output(call)
@@ -67,7 +67,7 @@ def inline_all_(graph_module: GraphModule, where: Callable[[Node], object] | Non
 
     Calls of other modules, such as `nn.Linear`, and the bodies of higher-order ops stay.
 
-    Example:
+    Examples:
         >>> module = torch.fx.symbolic_trace(lambda x: x.sin().cos().tan())
         >>> split = ek.split_sequential(module, lambda node: node.name == "tan")
         >>> ek.inline_all_(split, where=lambda node: node.target == "submod_0")

@@ -27,7 +27,7 @@ def replace_node_(old: Node, new: Node) -> None:
     Where `new` is computed from `old`, those uses stay, and so does `old`. As with fx's own edits,
     call `recompile()` when you have finished, or `sync_signature_` for a program.
 
-    Example:
+    Examples:
         >>> module = torch.fx.symbolic_trace(lambda x: x.neg() + 1)
         >>> _, neg, add, _ = module.graph.nodes
         >>> with module.graph.inserting_after(neg):

@@ -28,7 +28,7 @@ def split_sequential(
     The result is called like the argument, shares its weights and submodules, and has the same
     `state_dict` keys. `inline_all_` undoes the split.
 
-    Example:
+    Examples:
         >>> module = torch.fx.symbolic_trace(lambda x: x.sin().cos() + x)
         >>> split = ek.split_sequential(module, lambda node: node.name == "cos")
         >>> [node.name for node in split.graph.nodes]

@@ -27,13 +27,14 @@ if TYPE_CHECKING:
 class InputContract:
     """Everything that a program records about its inputs, ready to check calls against.
 
-    >>> batch = torch.export.Dim("batch", min=1, max=64)
-    >>> model, example = torch.nn.Linear(8, 2), torch.randn(4, 8)
-    >>> program = torch.export.export(model, (example,), dynamic_shapes=[{0: batch}])
-    >>> contract = ek.InputContract.from_program(program)
-    >>> contract.check(torch.randn(16, 8))
-    >>> print(*contract.violations(torch.randn(100, 8)))
-    input: axis 0 is 100, but batch must be between 1 and 64
+    Examples:
+        >>> batch = torch.export.Dim("batch", min=1, max=64)
+        >>> model, example = torch.nn.Linear(8, 2), torch.randn(4, 8)
+        >>> program = torch.export.export(model, (example,), dynamic_shapes=[{0: batch}])
+        >>> contract = ek.InputContract.from_program(program)
+        >>> contract.check(torch.randn(16, 8))
+        >>> print(*contract.violations(torch.randn(100, 8)))
+        input: axis 0 is 100, but batch must be between 1 and 64
 
     Make one with `from_program`, `from_file` or `from_json`. A contract holds no graph and no
     weights. It is immutable, pickles, and can be shared between threads.
@@ -109,11 +110,12 @@ class InputContract:
     def to_json(self) -> str:
         """The contract as versioned JSON. The same contract always gives the same text.
 
-        >>> program = torch.export.export(torch.nn.Linear(8, 2), (torch.randn(4, 8),))
-        >>> text = ek.InputContract.from_program(program).to_json()
-        >>> print(ek.InputContract.from_json(text))
-        Inputs
-          input  f32[4, 8]  cpu
+        Examples:
+            >>> program = torch.export.export(torch.nn.Linear(8, 2), (torch.randn(4, 8),))
+            >>> text = ek.InputContract.from_program(program).to_json()
+            >>> print(ek.InputContract.from_json(text))
+            Inputs
+              input  f32[4, 8]  cpu
 
         Raises:
             UnsupportedError: A dict key, or the context of a custom class, cannot be stored.
@@ -167,12 +169,13 @@ class InputContract:
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Arguments and keyword arguments that the contract accepts.
 
-        >>> shapes = [{0: torch.export.Dim("batch")}]
-        >>> model, example = torch.nn.Linear(8, 2), torch.randn(4, 8)
-        >>> program = torch.export.export(model, (example,), dynamic_shapes=shapes)
-        >>> (x,), _ = ek.InputContract.from_program(program).sample({"batch": 3})
-        >>> x.shape
-        torch.Size([3, 8])
+        Examples:
+            >>> shapes = [{0: torch.export.Dim("batch")}]
+            >>> model, example = torch.nn.Linear(8, 2), torch.randn(4, 8)
+            >>> program = torch.export.export(model, (example,), dynamic_shapes=shapes)
+            >>> (x,), _ = ek.InputContract.from_program(program).sample({"batch": 3})
+            >>> x.shape
+            torch.Size([3, 8])
 
         Args:
             sizes: The values of some dims, by name. The others are chosen, and stay small.

@@ -24,16 +24,17 @@ from exportkit._torch.module_slots import holder_of
 def checked_module(program: ExportedProgram, contract: InputContract | None = None) -> nn.Module:
     """A module that binds a call, checks it against the contract, and runs the program.
 
-    >>> program = torch.export.export(torch.nn.Linear(8, 2), (torch.randn(4, 8),))
-    >>> module = ek.checked_module(program)
-    >>> module(input=torch.randn(8, 4).T).shape
-    torch.Size([4, 2])
-    >>> module(torch.randn(4, 8).double())
-    Traceback (most recent call last):
-    exportkit.InputError: 1 problem with the inputs
-    <BLANKLINE>
-      input: expected f32[4, 8], got f64[4, 8]
-        dtype is float64, but the program was exported with float32
+    Examples:
+        >>> program = torch.export.export(torch.nn.Linear(8, 2), (torch.randn(4, 8),))
+        >>> module = ek.checked_module(program)
+        >>> module(input=torch.randn(8, 4).T).shape
+        torch.Size([4, 2])
+        >>> module(torch.randn(4, 8).double())
+        Traceback (most recent call last):
+        exportkit.InputError: 1 problem with the inputs
+        <BLANKLINE>
+          input: expected f32[4, 8], got f64[4, 8]
+            dtype is float64, but the program was exported with float32
 
     It takes any spelling that `InputContract.bind` does, and any strides. `state_dict()` has the
     model's keys and gradients flow. Weights are shared with the program, except those that the

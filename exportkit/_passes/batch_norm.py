@@ -21,7 +21,7 @@ BATCH_NORMS = frozenset(
 def fold_batch_norm(program: ExportedProgram) -> ExportedProgram:
     """Return a program whose convolutions and linear layers do the batch norm that follows them.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4)).eval()
         >>> program = torch.export.export(model, (torch.ones(1, 3, 8, 8),))
         >>> folded = ek.fold_batch_norm(program)

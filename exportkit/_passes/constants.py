@@ -18,7 +18,7 @@ from exportkit._passes.rewrite.sharing import Sharing
 def fold_constants(program: ExportedProgram, *, max_growth: int = MAX_GROWTH) -> ExportedProgram:
     """Return a program that stores the results of the ops which depend on no input.
 
-    Example:
+    Examples:
         >>> class Scaled(torch.nn.Module):
         ...     def forward(self, x):
         ...         return x * torch.arange(3).exp()

@@ -22,7 +22,7 @@ _BLOCKS = {"wrap_with_autocast", "wrap_with_set_grad_enabled", "cond"}
 def deduplicate_subgraphs(program: ExportedProgram) -> ExportedProgram:
     """Return a program in which repeated regions, such as layers, are calls of one shared body.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> layers = [nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4), nn.GELU()) for _ in range(6)]
         >>> program = torch.export.export(nn.Sequential(*layers), (torch.ones(2, 4),))

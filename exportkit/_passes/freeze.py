@@ -28,7 +28,7 @@ def freeze(
 ) -> ExportedProgram:
     """Return a smaller and faster program for inference, with the same results up to rounding.
 
-    Example:
+    Examples:
         >>> nn = torch.nn
         >>> model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout()).eval()
         >>> frozen = ek.freeze(torch.export.export(model, (torch.ones(2, 3),)))

@@ -16,7 +16,7 @@ from exportkit._torch.operators import higher_order_name
 def inline_subgraphs(program: ExportedProgram) -> ExportedProgram:
     """Return a program without `invoke_subgraph`, for a back end that cannot call subgraphs.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> layers = [nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4), nn.GELU()) for _ in range(6)]
         >>> program = torch.export.export(nn.Sequential(*layers), (torch.ones(2, 4),))

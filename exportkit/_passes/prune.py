@@ -14,7 +14,7 @@ from exportkit._passes.rewrite.scope import Scope, TopLevel, rewritten
 def prune(program: ExportedProgram) -> ExportedProgram:
     """Return a program without no-ops, proven assertions, dead code and unused weights.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.ReLU()).eval()
         >>> program = torch.export.export(model, (torch.ones(3),))
         >>> [node.name for node in ek.prune(program).graph.nodes]

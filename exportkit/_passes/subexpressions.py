@@ -22,7 +22,7 @@ from exportkit._passes.rewrite.sharing import Sharing
 def eliminate_common_subexpressions(program: ExportedProgram) -> ExportedProgram:
     """Return a program in which an op that repeats an earlier one uses that one's result.
 
-    Example:
+    Examples:
         >>> class Twice(torch.nn.Module):
         ...     def forward(self, x):
         ...         return x.sin() * x.sin()

@@ -34,7 +34,7 @@ def export(
 ) -> ExportedProgram:
     """Call `torch.export.export`, and get a program that is right for ordinary inputs.
 
-    Example:
+    Examples:
         >>> class Net(torch.nn.Module):
         ...     def forward(self, gain, loss):
         ...         return gain - loss

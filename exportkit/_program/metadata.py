@@ -36,7 +36,7 @@ _TRACE_KEYS = frozenset(
 def collect_metadata(source: GraphModule | ExportedProgram) -> dict[str, dict[str, Any]]:
     """Return the metadata of each parameter, buffer and constant, by qualified name.
 
-    Example:
+    Examples:
         >>> program = torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))
         >>> ek.named_state(program)["weight"].node.meta["bits"] = 4
         >>> ek.collect_metadata(program)
@@ -71,7 +71,7 @@ def restore_metadata_(program: GraphModule | ExportedProgram, metadata: Metadata
     buffer that was non-persistent becomes so again. Names that the program lacks are skipped,
     because retracing drops unused state.
 
-    Example:
+    Examples:
         >>> program = torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))
         >>> retraced = torch.export.export(program.module(), (torch.ones(2),))
         >>> ek.restore_metadata_(retraced, {"weight": {"bits": 4}})

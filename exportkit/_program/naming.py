@@ -45,7 +45,7 @@ def name_placeholders_(program: ExportedProgram, names: Mapping[str, str] | None
     The program is called as before, unless `module()` cannot have an argument of that name, such
     as `"class"` or `"a.b"`. Then the argument is renamed too, here to `class_1` and `a_b`.
 
-    Example:
+    Examples:
         >>> program = torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))
         >>> ek.name_placeholders_(program, {"input": "features"})
         >>> program.graph.find_nodes(op="placeholder")

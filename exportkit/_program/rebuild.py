@@ -62,7 +62,7 @@ def copy_program(program: ExportedProgram) -> ExportedProgram:
     The copy has its own graph, subgraphs, signature and dictionaries. It keeps the names of the
     nodes, the guards, the ranges, the example inputs and the names of the `Dim`s.
 
-    Example:
+    Examples:
         >>> program = torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))
         >>> copy = ek.copy_program(program)
         >>> copy.graph is program.graph, copy.state_dict["bias"] is program.state_dict["bias"]

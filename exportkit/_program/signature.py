@@ -47,7 +47,7 @@ def sync_signature_(program: ExportedProgram) -> None:
     erased are carried into the signature. New calls get their fake `val`, subgraphs that nothing
     uses are dropped, and the code is generated again.
 
-    Example:
+    Examples:
         >>> program = torch.export.export(torch.nn.Tanh(), (torch.ones(2),))
         >>> output = program.graph.output_node()
         >>> with program.graph.inserting_before(output):

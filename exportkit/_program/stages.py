@@ -28,7 +28,7 @@ def split_program(
     between, each stage takes the tuple of contiguous tensors that the one before it returns, as
     `torch.distributed.pipelining` expects. A stage holds only the state that it uses.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 1))
         >>> x = torch.ones(4, 2)
         >>> first, second = ek.split_program(torch.export.export(model, (x,)), at=["1"])

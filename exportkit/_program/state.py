@@ -77,7 +77,7 @@ class State:
 def find_state(program: ExportedProgram, node: Node) -> State | None:
     """Return the state that a node stands for, or None if it is not a state placeholder.
 
-    Example:
+    Examples:
         >>> program = torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))
         >>> for node in program.graph.find_nodes(op="placeholder"):
         ...     print(ek.find_state(program, node))
@@ -110,7 +110,7 @@ def find_state(program: ExportedProgram, node: Node) -> State | None:
 def named_state(program: ExportedProgram) -> dict[str, State]:
     """Return all of a program's state by qualified name, in the order of the placeholders.
 
-    Example:
+    Examples:
         >>> program = torch.export.export(torch.nn.BatchNorm1d(2), (torch.ones(4, 2),))
         >>> [name for name, state in ek.named_state(program).items() if state.mutated]
         ['running_mean', 'running_var', 'num_batches_tracked']

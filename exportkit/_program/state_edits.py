@@ -66,7 +66,7 @@ def add_state_(
 ) -> Node:
     """Add a parameter, buffer, constant or custom object, and return its placeholder.
 
-    Example:
+    Examples:
         >>> program = torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))
         >>> ek.add_state_(program, "head.scale", torch.ones(3), kind="buffer")
         b_head_scale
@@ -96,7 +96,7 @@ def set_state_(program: ExportedProgram, name: str, value: Any) -> None:
 
     The old tensor is not written, so other programs that share it are not affected.
 
-    Example:
+    Examples:
         >>> program = torch.export.export(torch.nn.Linear(2, 1, bias=False), (torch.ones(2),))
         >>> ek.set_state_(program, "weight", torch.tensor([[2.0, 3.0]]))
         >>> program.module()(torch.ones(2)).item()
@@ -117,7 +117,7 @@ def set_state_(program: ExportedProgram, name: str, value: Any) -> None:
 def remove_state_(program: ExportedProgram, name: str) -> None:
     """Remove state that the graph no longer uses. Names that are tied to it stay.
 
-    Example:
+    Examples:
         >>> program = torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))
         >>> (linear,) = ek.named_state(program)["bias"].node.users
         >>> linear.update_arg(2, None)

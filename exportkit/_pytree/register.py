@@ -65,7 +65,7 @@ def register_dataclass(
 ) -> type[T] | Callable[[type[T]], type[T]]:
     """Let a dataclass be an input or output of an exported program, and be saved with it.
 
-    Example:
+    Examples:
         >>> from dataclasses import dataclass
         >>> @ek.register_dataclass(static=["scale"])
         ... @dataclass

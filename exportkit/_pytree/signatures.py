@@ -22,7 +22,7 @@ _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 def forward_signature(module: torch.nn.Module | ExportedProgram) -> Signature:
     """The parameters that a module or program is called with, without `self`.
 
-    Example:
+    Examples:
         >>> program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),))
         >>> ek.forward_signature(program)
         <Signature (input)>
@@ -62,7 +62,7 @@ def bind_inputs(
 ) -> dict[str, Any]:
     """Match the arguments of a call to the parameters of `forward`, as Python does.
 
-    Example:
+    Examples:
         >>> class Model(torch.nn.Module):
         ...     def forward(self, x, *rest, scale=1, **options): ...
         >>> ek.bind_inputs(Model(), (1, 2), {"mode": "fast"})

@@ -32,7 +32,7 @@ def draft_export(
 ) -> DraftResult:
     """Export past every problem that can be passed, and report each with a fix.
 
-    Example:
+    Examples:
         >>> class Net(torch.nn.Module):
         ...     def forward(self, x):
         ...         return x * 2 if x.sum() > 0 else -x

@@ -40,7 +40,7 @@ def minify(
 ) -> MinifyResult[Kind]:
     """Reduce a failing graph or program until no single step keeps its failure.
 
-    Example:
+    Examples:
         >>> class Net(torch.nn.Module):
         ...     def forward(self, x):
         ...         return (x.cos() - 2).log().tanh() + x

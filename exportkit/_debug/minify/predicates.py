@@ -32,7 +32,7 @@ Predicate = Callable[[Any, tuple[Any, ...]], bool]
 def raises_same_error(backend: Backend, *, match: str | None = None) -> Predicate:
     """Make a predicate for `minify`: the back end raises the error that it raised on the subject.
 
-    Example:
+    Examples:
         >>> def backend(program, args):
         ...     if any("tanh" in str(node.target) for node in program.graph.nodes):
         ...         raise NotImplementedError("no kernel for tanh")
@@ -65,7 +65,7 @@ def differs_from_eager(
 ) -> Predicate:
     """Make a predicate for `minify`: the back end runs, but gives another result than eager.
 
-    Example:
+    Examples:
         >>> def backend(program, args):
         ...     for node in program.graph.nodes:
         ...         if node.target is torch.ops.aten.tanh.default:

@@ -34,16 +34,17 @@ def verify(
 ) -> VerifyResult:
     """Compare a program with its model at the sizes most likely to differ.
 
-    >>> class FirstTwo(torch.nn.Module):
-    ...     def forward(self, x):
-    ...         return x[:2].sum(0) / x[:2].shape[0]
-    >>> model, shapes = FirstTwo(), [{0: torch.export.Dim("n", min=1)}]
-    >>> program = torch.export.export(model, (torch.randn(4, 3),), dynamic_shapes=shapes)
-    >>> result = ek.verify(model, program)
-    >>> [(mismatch.sizes, mismatch.path) for mismatch in result.mismatches]
-    [({'n': 1}, 'output')]
-    >>> print(result.contract.dims["n"])
-    n: at least 2
+    Examples:
+        >>> class FirstTwo(torch.nn.Module):
+        ...     def forward(self, x):
+        ...         return x[:2].sum(0) / x[:2].shape[0]
+        >>> model, shapes = FirstTwo(), [{0: torch.export.Dim("n", min=1)}]
+        >>> program = torch.export.export(model, (torch.randn(4, 3),), dynamic_shapes=shapes)
+        >>> result = ek.verify(model, program)
+        >>> [(mismatch.sizes, mismatch.path) for mismatch in result.mismatches]
+        [({'n': 1}, 'output')]
+        >>> print(result.contract.dims["n"])
+        n: at least 2
 
     It tries the example's sizes, then 0, 1, 2, each bound and a ladder of larger sizes, and
     bisects between a size that agreed and one that failed. The model, the program and the random
