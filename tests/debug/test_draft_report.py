@@ -33,7 +33,7 @@ def test_text():
     result = ek.draft_export(model, (torch.arange(3.0),))
     assert repr(result) == "<DraftResult: 1 finding>"
     assert (
-        str(result)
+        str(result).replace("lambda :", "lambda:")  # Python 3.10 unparses it with the space.
         == f"""\
 Draft export: 1 finding. The draft program checks what it assumed, and refuses other inputs.
 
