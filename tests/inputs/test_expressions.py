@@ -11,10 +11,12 @@ from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 
 import exportkit as ek
+from exportkit._inputs.conditions import Recorded, make_spec
 from exportkit._inputs.expressions import FUNCTIONS, evaluate, holds, render
 from exportkit._inputs.intervals import bounds
 from exportkit._inputs.parse import parse
 from exportkit._inputs.solve import candidate, solve
+from exportkit._inputs.spec import Argument, Tensor
 
 numbers = st.recursive(
     st.sampled_from(["n", "m"]) | st.integers(-3, 6).map("({})".format),
@@ -128,3 +130,12 @@ def test_solving_finds_the_dim(slope, offset, term):
 @pytest.mark.parametrize("size", ["d // 2", "d % 3", "max(d, 4)", "d*d - 5*d"])
 def test_a_size_that_does_not_fix_its_dim(size):
     assert solve(parse(size), "d") is None
+
+
+def test_a_chain_of_equalities_is_not_expanded_into_one_formula():
+    names = [f"s{index}" for index in range(12)]
+    argument = Argument("x", False, Tensor("float32", "cpu", "strided", tuple(names)))
+    tests = [f"{after}*{after} + {after} == {name}" for name, after in itertools.pairwise(names)]
+    spec = make_spec((argument,), Recorded([], [], tests, {}, {}))
+    assert max(len(render(size)) for size in spec.arguments[0].value.shape) < 20
+    assert len(spec.dims) - len(spec.conditions) == 1
