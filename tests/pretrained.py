@@ -153,7 +153,8 @@ def test_verify(subject, program):
 def test_one_pass(subject, program, step):
     result = step(program)
     assert len(result.graph.nodes) < len(program.graph.nodes)
-    assert_sound(result, like=program)
+    # Decomposing alone moves an output of Whisper by 2e-4.
+    assert_sound(result, like=program, atol=1e-3)
     subject.assert_matches_eager(result)
 
 

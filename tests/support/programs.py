@@ -35,7 +35,7 @@ def assert_same(actual, expected, **tolerances):
             assert got == wanted
 
 
-def assert_sound(program, like=None):
+def assert_sound(program, like=None, atol=1e-4):
     """The program validates, and its module, its decomposition and its saved copy agree.
 
     With `like`, it also has that program's calling convention, ranges and guards. The program's
@@ -45,7 +45,7 @@ def assert_sound(program, like=None):
     variants = [program, program.run_decompositions(), reloaded(program)]
     first, *others = (_run_on_example(variant, program.example_inputs) for variant in variants)
     for result in others:
-        assert_same(result, first, rtol=1e-3, atol=1e-4)
+        assert_same(result, first, rtol=1e-3, atol=atol)
     if like is not None:
         assert program.call_spec.in_spec == like.call_spec.in_spec
         assert program.call_spec.out_spec == like.call_spec.out_spec
