@@ -25,7 +25,7 @@ from exportkit._graph.call_effects import (
 from exportkit._graph.walk import Body, attribute_of, bodies_of, outputs, unwrap_call
 from exportkit._torch.operators import higher_order_name, is_guard_call
 
-__all__ = ["Effects", "Memory", "effects_of"]
+__all__ = ["Effects", "Memory", "effects_of", "root_of"]
 
 # Higher-order ops that write no operand and return new tensors, whatever their bodies get.
 _FUNCTIONAL = {"auto_functionalized", "auto_functionalized_v2", "flex_attention"}
@@ -146,16 +146,20 @@ class Memory:
         return {block for node in nodes for block in self.blocks(node)}
 
     def _find(self, key: Hashable) -> Hashable:
-        parents = self._parents
-        while key in parents:
-            parents[key] = parents.get(parents[key], parents[key])
-            key = parents[key]
-        return key
+        return root_of(self._parents, key)
 
     def _join(self, *keys: Hashable) -> None:
         roots = list(dict.fromkeys(map(self._find, keys)))
         for root in roots[:-1]:
             self._parents[root] = roots[-1]
+
+
+def root_of(parents: dict[Hashable, Hashable], key: Hashable) -> Hashable:
+    """The key that stands for all those joined with this one. It shortens the path on the way."""
+    while key in parents:
+        parents[key] = parents.get(parents[key], parents[key])
+        key = parents[key]
+    return key
 
 
 class _Analyses(dict[Graph, Memory]):

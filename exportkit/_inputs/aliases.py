@@ -10,7 +10,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from exportkit._errors import UnsupportedError
-from exportkit._inputs.spec import Alias, Argument, is_graph_input, leaves
+from exportkit._inputs.spec import Alias, Argument, input_paths
 from exportkit._program.state import memory_of, named_state
 from exportkit._torch.pytree import pytree
 
@@ -22,7 +22,7 @@ def find_aliases(
     program: ExportedProgram, arguments: tuple[Argument, ...], inputs: Sequence[fx.Node]
 ) -> tuple[Alias, ...]:
     """`inputs` are the placeholders of the user's inputs."""
-    paths = [path for path, leaf in leaves(arguments) if is_graph_input(leaf)]
+    paths = input_paths(arguments)
     groups: dict[Hashable, dict[str, fx.Node]] = defaultdict(dict)
     for path, node, identity in zip(paths, inputs, _identities(program, inputs), strict=True):
         if identity is not None:
@@ -41,7 +41,7 @@ def refuse_weights_as_examples(
 ) -> None:
     """Where an example was one of the model's own tensors, the graph reads the input for both."""
     weights = {id(value): name for name, value in (program.state_dict | program.constants).items()}
-    paths = (path for path, leaf in leaves(arguments) if is_graph_input(leaf))
+    paths = input_paths(arguments)
     for path, example in zip(paths, examples, strict=True):
         if id(example) not in weights:
             continue

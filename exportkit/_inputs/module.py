@@ -15,7 +15,7 @@ from exportkit._errors import GraphError
 from exportkit._inputs.contract import InputContract
 from exportkit._inputs.from_program import read_program
 from exportkit._inputs.runner import Runner
-from exportkit._inputs.spec import Constant, Spec, is_graph_input, leaves
+from exportkit._inputs.spec import Constant, Spec, input_paths, leaves
 from exportkit._inputs.text import describe
 from exportkit._program.state import named_state
 from exportkit._torch.module_slots import holder_of
@@ -71,7 +71,7 @@ class _Parts:
 class CheckedModule(nn.Module):
     def __init__(self, program: ExportedProgram, contract: InputContract) -> None:
         super().__init__()
-        paths = [path for path, leaf in leaves(contract._spec.arguments) if is_graph_input(leaf)]
+        paths = input_paths(contract._spec.arguments)
         runner = Runner(program, paths)
         holders = _add_state(self, program)
         # One attribute, so that it is unlikely to take the name of one of the model's own.

@@ -164,6 +164,11 @@ def is_graph_input(leaf: Leaf) -> bool:
     return not (isinstance(leaf, Constant) and leaf.static)
 
 
+def input_paths(arguments: tuple[Argument, ...]) -> list[str]:
+    """The path of each input that the graph takes, in its order."""
+    return [path for path, leaf in leaves(arguments) if is_graph_input(leaf)]
+
+
 def sizes_of(leaf: Leaf) -> list[tuple[int | None, Expr]]:
     """The size of each axis of a tensor, or the value of a dynamic int with None for its axis."""
     if isinstance(leaf, Tensor):

@@ -26,8 +26,7 @@ from exportkit._inputs.spec import (
     Object,
     Spec,
     Tensor,
-    is_graph_input,
-    leaves,
+    input_paths,
 )
 from exportkit._program.notes import DIM_NAMES, POSITIONAL_NAMES
 from exportkit._pytree import constants
@@ -125,7 +124,7 @@ class _Reader:
         readers = [node for node in self._graph["nodes"] if node["target"] not in _READS_NO_DATA]
         operands = [each["arg"] for node in readers for each in node["inputs"]]
         read = set(_tensor_names([operands, self._graph["outputs"]]))
-        paths = [path for path, leaf in leaves(spec.arguments) if is_graph_input(leaf)]
+        paths = input_paths(spec.arguments)
         for path, argument in zip(paths, self._inputs, strict=True):
             if "as_tensor" in argument and argument["as_tensor"]["name"] not in read:
                 yield path

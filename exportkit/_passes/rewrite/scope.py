@@ -66,10 +66,6 @@ Step = Callable[[Scope], None]
 
 def rewritten(program: ExportedProgram, *steps: Step) -> ExportedProgram:
     """A copy of `program` on whose graphs the steps have run, one after another."""
-    if not isinstance(program, ExportedProgram):
-        raise TypeError(
-            f"expected an ExportedProgram, got {type(program).__name__}. Export the model first."
-        )
     with unset_fake_temporarily(), torch.inference_mode(False), torch.no_grad():
         result = copy_program(program)
         _copy_mutated_state_(result)

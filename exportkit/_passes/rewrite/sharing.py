@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch.fx import Node
 
+from exportkit._graph.effects import root_of
 from exportkit._graph.walk import bodies_of, placeholders
 from exportkit._passes.rewrite.calls import aten_name, both_decide_sizes, has_tag
 from exportkit._passes.rewrite.scope import Scope
@@ -106,11 +107,5 @@ class Sharing:
         return not blocks.isdisjoint(self._blocks([node]))
 
     def _blocks(self, nodes: Iterable[Node]) -> set[Hashable]:
-        return {self._root(block) for node in nodes for block in self._memory.blocks(node)}
-
-    def _root(self, block: Hashable) -> Hashable:
-        merged = self._merged
-        while block in merged:
-            merged[block] = merged.get(merged[block], merged[block])
-            block = merged[block]
-        return block
+        blocks = (block for node in nodes for block in self._memory.blocks(node))
+        return {root_of(self._merged, block) for block in blocks}
