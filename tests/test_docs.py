@@ -18,14 +18,24 @@ import exportkit
 from exportkit._cli.commands import main
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^```(python|pycon|console)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+    if BLOCK.search(page.read_text(encoding="utf-8"))
+]
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 MODULES = [
     module.name
     for module in pkgutil.walk_packages(exportkit.__path__, "exportkit.")
     if not module.name.endswith("__main__")
 ]
-BLOCK = re.compile(r"^```(python|pycon|console)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+DOCSTRINGS = [
+    test
+    for name in MODULES
+    for test in doctest.DocTestFinder().find(importlib.import_module(name))
+    if test.examples
+]
 
 
 @pytest.fixture(autouse=True)
@@ -64,11 +74,10 @@ def test_page(page, monkeypatch):
             run_doctest(test, vars(module))
 
 
-@pytest.mark.parametrize("name", MODULES)
-def test_docstrings(name):
+@pytest.mark.parametrize("test", DOCSTRINGS, ids=lambda test: test.name)
+def test_docstring(test):
     """Docstring examples may use `torch` and `ek` without importing them."""
-    for test in doctest.DocTestFinder().find(importlib.import_module(name)):
-        run_doctest(test, {"torch": torch, "ek": exportkit, "__name__": __name__})
+    run_doctest(test, {"torch": torch, "ek": exportkit, "__name__": __name__})
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
