@@ -1,0 +1,1 @@
+"""Real tensors: copying them, and how they lie in memory."""
