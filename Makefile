@@ -3,17 +3,21 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 MATRIX ?= 2.13.0 2.14.1 2.15.0 2.16.0
 OLDEST_PYTHON ?= python3.10
 
-.PHONY: demo test lint docs bench models matrix
+.PHONY: demo test thorough lint docs bench models matrix
 
 demo: $(READY)
 	$(BIN)/python examples/validate.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+thorough: $(READY)
+	$(PYTEST) -m hypothesis --hypothesis-profile thorough -k "$(ONLY)"
 
 lint: $(READY)
 	$(BIN)/ruff check .

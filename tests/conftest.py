@@ -2,18 +2,12 @@ import gc
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
-settings.register_profile(
-    "quick",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=25,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("quick")
 pytest.register_assert_rewrite("tests.support")
+
+from tests.support.properties import register_profiles  # noqa: E402
+
+register_profiles()
 
 # The tests run in parallel processes, on tiny tensors.
 torch.set_num_threads(1)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch._export import utils
 from torch._subclasses import FakeTensorMode
@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from exportkit import compat
 from tests.compat.support import both, outcome
 from tests.support.programs import assert_sound, module_of, reloaded
+from tests.support.properties import examples
 
 
 def check(helpers, program, *args, **kwargs):
@@ -33,7 +34,7 @@ def programs():
     return program, reloaded(program)
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(st.dictionaries(st.integers(0, 5), st.integers(0, 8), max_size=2), st.integers(2, 7))
 def test_sizes_get_torchs_verdict(programs, changes, n):
     sizes = [changes.get(index, size) for index, size in enumerate([n, n + 1, 4, 3, 2, 3])]

@@ -3,7 +3,7 @@ from collections import defaultdict
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch._export import utils
 from torch.export import graph_signature as specs
@@ -15,11 +15,12 @@ from torch.utils import _pytree as pytree
 from exportkit import compat
 from tests.compat.support import both, outcome
 from tests.support.programs import module_of
+from tests.support.properties import examples
 
 NAMES = st.sampled_from(["x", "x_1", "x_2", "x_01", "x_1_1", "x_1b", "X", "mul", "mul_1", "p_w"])
 
 
-@settings(max_examples=200)
+@examples(200)
 @given(st.lists(st.tuples(NAMES, st.booleans())))
 def test_renaming_without_collisions(wishes):
     def names(helpers):
@@ -69,7 +70,7 @@ TARGETS = st.lists(
 ANY_KEYWORDS = module_of(lambda self, **kwargs: None)
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(st.dictionaries(KEYS, TREES, min_size=1, max_size=3), TARGETS)
 def test_the_naming_pass_gives_torchs_names(kwargs, targets):
     def named(helpers):
@@ -113,7 +114,7 @@ MODULES = [
 ]
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(
     st.sampled_from(MODULES),
     st.integers(0, 4),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim
@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 import exportkit as ek
 from tests.debug.draft_support import FIRST_LINE, model_of, new_op, option, pasted, with_fixes
 from tests.support.programs import assert_same, assert_sound, module_of
+from tests.support.properties import examples
 
 UNARY = "(Tensor x) -> Tensor"
 BATCH = {"x": {0: Dim("batch")}}
@@ -41,7 +42,7 @@ def line_of(kind, number):
 KINDS = ["data_dependent", "guard_added", "missing_fake_kernel", "mismatched_fake_kernel"]
 
 
-@settings(max_examples=10)
+@examples(10)
 @given(st.lists(st.tuples(st.sampled_from([*KINDS, None]), st.integers(1, 3))), st.booleans())
 def test_each_problem_is_reported_once_at_its_line(problems, stops):
     problems = problems[:5] + [("untraceable", 1)] * stops

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.fx import Graph, GraphModule, symbolic_trace
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -23,10 +23,11 @@ from tests.debug.minify_support import (
     ops_in,
 )
 from tests.support.programs import module_of
+from tests.support.properties import examples
 
 X = torch.tensor([0.5, -1.0, 2.0])
 SIN, ERF, ATAN = aten.sin.default, aten.erf.default, aten.atan.default
-few = settings(max_examples=10)
+few = examples(10)
 FILLERS = {
     "tanh": lambda g, a, b: g.call_function(aten.tanh.default, (a,)),
     "add": lambda g, a, b: g.call_function(aten.add.Tensor, (a, b)),
@@ -111,7 +112,7 @@ def test_an_op_gets_the_value_that_it_had_in_the_whole_graph(module):
     assert [arg.tolist() for arg in result.args] == [wanted.tolist()]
 
 
-@settings(max_examples=2)
+@examples(2)
 @given(st.integers(0, 63), st.integers(1, 64))
 def test_calls_grow_with_the_logarithm(first, gap):
     module = chain(128, {first: SIN, first + gap: ERF})

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from exportkit._debug.verify.explore import Budget, Exploration
@@ -13,6 +13,7 @@ from exportkit._inputs.expressions import holds, render
 from exportkit._inputs.parse import parse
 from exportkit._inputs.plan import make_plan, ranges_of
 from exportkit._inputs.spec import Argument, Condition, Dim, Spec, Tensor
+from tests.support.properties import examples
 
 
 def spec_of(dims, *conditions):
@@ -43,7 +44,7 @@ def explore(spec, truth, example):
     return separating(agreed, failed, example), trials
 
 
-@settings(max_examples=50)
+@examples(50)
 @given(st.integers(1, 5), st.integers(6, 600), st.sampled_from([1, 2, 8]))
 def test_limits_are_exact(low, high, step):
     spec = spec_of("n", f"n % {step} == 0")
@@ -75,7 +76,7 @@ def test_the_narrowed_contract_is_the_truth(truth, example):
         assert accepts(spec, sizes) == eval(truth, {}, sizes), (sizes, set(map(render, tests)))
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(st.dictionaries(st.tuples(*[st.integers(0, 4)] * 3), st.booleans(), min_size=1))
 def test_any_verdicts_are_told_apart(verdicts):
     points = [(dict(zip("abc", point, strict=True)), ok) for point, ok in verdicts.items()]

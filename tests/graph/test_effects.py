@@ -5,7 +5,7 @@ import operator
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.export import export
@@ -15,6 +15,7 @@ from exportkit._graph.effects import Memory, effects_of
 from exportkit._graph.mutation import MutationFinder
 from exportkit._graph.walk import placeholders
 from tests.support.programs import module_of
+from tests.support.properties import examples
 
 aten = torch.ops.aten
 F = nn.functional
@@ -120,13 +121,13 @@ def check(recipe, holds):
         assert effects_of(node) == memory.effects[node]
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(recipes(EXACT + CAUTIOUS))
 def test_nothing_that_eager_does_is_missed(recipe):
     check(recipe, operator.le)
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(recipes(EXACT))
 def test_nothing_is_made_up_about_plain_ops(recipe):
     check(recipe, operator.eq)

@@ -1,17 +1,18 @@
 import builtins
 import keyword
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from exportkit._graph.names import Namespace
+from tests.support.properties import examples
 
 WISHES = st.text(max_size=3) | st.sampled_from(
     ["x", "x_1", "class", "self", "input", "torch", "inf", "__x", "a.b", "a_b", "ﬁ", "fi"]
 )
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(st.lists(WISHES, max_size=6))
 def test_claimed_names_are_distinct_variables_of_a_method(wishes):
     names = list(Namespace().claim_all(dict(enumerate(wishes))).values())

@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import fx, nn
 
@@ -12,6 +12,7 @@ import exportkit as ek
 from tests.graph.test_inline import X, calls, snapshot, traced
 from tests.support import models
 from tests.support.programs import assert_same, assert_sound, module_of
+from tests.support.properties import examples
 
 STEPS = {
     "add": lambda graph, a, b: graph.call_function(operator.add, (a, b)),
@@ -74,7 +75,7 @@ def computing(module):
     return [node for node in module.graph.nodes if node.op != "get_attr"]
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(modules(), st.data())
 def test_split_and_inline_are_a_round_trip(module, data):
     is_boundary = data.draw(some_nodes(module))

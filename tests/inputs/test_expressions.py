@@ -5,7 +5,7 @@ import math
 
 import pytest
 import sympy
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
@@ -17,6 +17,7 @@ from exportkit._inputs.intervals import bounds
 from exportkit._inputs.parse import parse
 from exportkit._inputs.solve import candidate, solve
 from exportkit._inputs.spec import Argument, Tensor
+from tests.support.properties import examples
 
 numbers = st.recursive(
     st.sampled_from(["n", "m"]) | st.integers(-3, 6).map("({})".format),
@@ -43,7 +44,7 @@ tests = st.recursive(
 )
 
 
-@settings(max_examples=120)
+@examples(120)
 @given(numbers | tests)
 def test_an_expression_means_what_python_says(text):
     try:

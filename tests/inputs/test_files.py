@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch._export.serde import serialize
 from torch.export import Dim
@@ -30,6 +30,7 @@ from exportkit._inputs.files import saved_program
 from tests.inputs.support import DYNAMIC, codes, error_text, exported, from_archive, vectors
 from tests.support import models
 from tests.support.programs import module_of
+from tests.support.properties import examples
 
 SAVED = Path(__file__).parent / "saved"
 SCHEMA = json.loads(
@@ -134,7 +135,7 @@ def with_model(model):
 sizes = st.integers(0, 11)
 
 
-@settings(max_examples=200)
+@examples(200)
 @example(1, 3, 2, 0, Mode.FAST)
 @example(1, 2, 2, 0, Mode.FAST)
 @given(sizes, sizes, sizes, st.sampled_from([-1, 0, 7, 1.5]), st.sampled_from(Mode))
@@ -368,14 +369,14 @@ def assert_refused_or_usable(open_contract):
 randoms = st.randoms(use_true_random=True)
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(randoms)
 def test_a_mutated_contract_is_refused_or_usable(live, random):
     text = json.dumps(mutated(json.loads(live.to_json()), random))
     assert_refused_or_usable(lambda: ek.InputContract.from_json(text))
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(randoms)
 def test_a_mutated_archive_is_refused_or_usable(archive, read, random):
     model = model_json(archive)

@@ -23,6 +23,7 @@ from exportkit._inputs import spec
 from exportkit.testing import inputs
 from tests.inputs.support import DYNAMIC, contract_of, exported, vectors
 from tests.support.programs import assert_same
+from tests.support.properties import examples
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -100,7 +101,7 @@ def sizes_of(call):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-@hypothesis.settings(max_examples=12)
+@examples(12)
 @given(data=st.data())
 def test_samples_pass_the_check_and_run(name, data):
     forward, module, contract, _ = case(name)

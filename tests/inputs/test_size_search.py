@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import exportkit as ek
@@ -15,6 +15,7 @@ from exportkit._inputs.parse import parse
 from exportkit._inputs.plan import make_plan
 from exportkit._inputs.sizes import SizeSearch
 from exportkit._inputs.spec import Argument, Condition, Dim, Spec, Tensor
+from tests.support.properties import examples
 
 
 def search_of(conditions, **ranges):
@@ -60,7 +61,7 @@ def solutions(conditions, box):
     return [sizes for sizes in every if meets(conditions, sizes)]
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(systems, boxes, st.dictionaries(dims, st.integers(0, 9), max_size=2), st.integers(0, 8))
 def test_picks_a_solution_whenever_there_is_one(conditions, box, pins, steps):
     valid = [sizes for sizes in solutions(conditions, box) if pins.items() <= sizes.items()]
@@ -72,7 +73,7 @@ def test_picks_a_solution_whenever_there_is_one(conditions, box, pins, steps):
             search.pick(pins, lambda: steps, start=1)
 
 
-@settings(max_examples=50)
+@examples(50)
 @given(systems, boxes, st.fixed_dictionaries(dict.fromkeys("abc", st.integers(0, 9))))
 def test_nearest_keeps_valid_sizes_and_mends_others(conditions, box, wanted):
     valid, found = solutions(conditions, box), search_of(conditions, **box).nearest(wanted)

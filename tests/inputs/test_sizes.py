@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.export import Dim
 
@@ -23,6 +23,7 @@ from tests.inputs.support import (
     vectors,
 )
 from tests.support.programs import module_of, reloaded
+from tests.support.properties import examples
 
 ROWS = {0: DYNAMIC}
 
@@ -266,7 +267,7 @@ comparisons = st.builds(
 )
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(
     comparisons,
     st.integers(2, 8),

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from torch import nn
 from torch.export import Dim
 
@@ -20,6 +20,7 @@ from tests.passes.planted import (
     planted,
 )
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
+from tests.support.properties import examples
 
 
 class Layer(nn.Module):
@@ -55,7 +56,7 @@ def block(x):
 _CHAIN = [Step(op, 0, 1, 0.5) for op in ("linear", "scale_", "noise", "sub", "no_grad", "sorted")]
 
 
-@settings(max_examples=2)
+@examples(2)
 @given(planted())
 @example(Planted(_CHAIN * 2, [9]))
 def test_both_passes_agree_with_eager(model):

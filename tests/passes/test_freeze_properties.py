@@ -3,13 +3,14 @@
 import copy
 
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
 import exportkit as ek
 from tests.passes.freezing import checked, with_statistics
+from tests.support.properties import examples
 
 PASSES = (ek.prune, ek.eliminate_common_subexpressions, ek.fold_constants, ek.fold_batch_norm)
 
@@ -125,13 +126,13 @@ def check(passes, model, inputs, functional_graph, dynamic_shapes=None):
         checked(apply, program, reference, [(x,) for x in inputs], sound=apply is passes[-1])
 
 
-@settings(max_examples=4, phases=[Phase.generate])
+@examples(4, phases=[Phase.generate])
 @given(models(Squares), st.booleans())
 def test_each_pass_acts_as_eager(model, functional_graph):
     check([*PASSES, ek.freeze], model, [torch.randn(3, 3)], functional_graph)
 
 
-@settings(max_examples=3, phases=[Phase.generate])
+@examples(3, phases=[Phase.generate])
 @given(models(Images), st.booleans(), st.booleans())
 def test_channels_last_acts_as_eager(model, functional_graph, dynamic):
     inputs = [torch.randn(batch, 3, 4, 4) for batch in ((2, 1) if dynamic else (2,))]

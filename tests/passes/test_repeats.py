@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -25,6 +25,7 @@ from tests.passes.planted import (
     planted,
 )
 from tests.support.programs import assert_same
+from tests.support.properties import examples
 
 
 def traced(function, *inputs):
@@ -46,7 +47,7 @@ def traced_model(model):
     return traced(flat, torch.ones(4, SIZE), torch.ones(4, SIZE), list(model.weights))
 
 
-@settings(max_examples=20)
+@examples(20)
 @given(planted())
 def test_outlining_changes_nothing_that_a_caller_can_see(model):
     module = traced_model(model)
@@ -60,7 +61,7 @@ def test_outlining_changes_nothing_that_a_caller_can_see(model):
         assert_same(actual, observed(model, aliased=aliased), rtol=0, atol=0)
 
 
-@settings(max_examples=8)
+@examples(8)
 @given(planted())
 def test_a_call_mutates_no_operand_and_returns_no_alias(model):
     module = traced_model(model)
@@ -75,7 +76,7 @@ def test_a_call_mutates_no_operand_and_returns_no_alias(model):
         assert len(set(storages)) == len(storages)
 
 
-@settings(max_examples=8)
+@examples(8)
 @given(st.lists(st.sampled_from(sorted(PURE)), min_size=3, max_size=6), st.integers(3, 6))
 def test_an_exact_repeat_reaches_the_ideal(ops, copies):
     block = [Step(op, 0, 0, 0.5) for op in ops] + [Step("scale", 0, 0, 7)]

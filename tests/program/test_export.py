@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, given
 from hypothesis import strategies as st
 from torch.export import Dim
 
@@ -12,6 +12,7 @@ import exportkit as ek
 from exportkit._program.dims import dim_names
 from tests.support import models
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
+from tests.support.properties import examples
 
 both_tracers = pytest.mark.parametrize("strict", [False, True])
 
@@ -131,7 +132,7 @@ AWKWARD = st.sampled_from(
 )
 
 
-@settings(max_examples=4, phases=[Phase.generate])
+@examples(4, phases=[Phase.generate])
 @given(st.lists(AWKWARD, min_size=1, max_size=4, unique=True))
 def test_any_keywords_give_a_sound_program(keys):
     def forward(self, x, /, *rest, **inputs):

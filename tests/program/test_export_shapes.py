@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, given
 from hypothesis import strategies as st
 from torch.export import AdditionalInputs, Dim, ShapesCollection
 from torch.utils import _pytree as pytree
@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 import exportkit as ek
 from tests.pytree.strategies import Mode
 from tests.support.programs import assert_sound, module_of
+from tests.support.properties import examples
 
 N = {0: Dim("n")}
 Point = collections.namedtuple("Point", "x y")
@@ -132,7 +133,7 @@ def containers(inner):
     return st.builds(build, kinds, inner, inner)
 
 
-@settings(max_examples=5, phases=[Phase.generate])
+@examples(5, phases=[Phase.generate])
 @given(containers(leaves | containers(leaves)))
 def test_exactly_the_addressed_tensors_are_dynamic(case):
     value, spec, expected = case

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.export import export
@@ -10,6 +10,7 @@ from torch.export import export
 import exportkit as ek
 from tests.program.snapshots import snapshot
 from tests.support.programs import assert_sound, module_of, reloaded
+from tests.support.properties import examples
 
 NAMES = ["head.weight", "head.bias", "offset", "cache", "table"]
 EXAMPLE = (torch.ones(2),)
@@ -63,7 +64,7 @@ def test_metadata_survives_a_round_trip(trip):
     nodes = nodes_of(target)
     blank = {name: node.meta for name, node in nodes.items()}
 
-    @settings(max_examples=5)
+    @examples(5)
     @given(tags=st.fixed_dictionaries(dict.fromkeys(NAMES, METAS)), unlifted=st.booleans())
     def carry(tags, unlifted):
         source = tagged(tags)

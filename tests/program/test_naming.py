@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.export import Dim, export
@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 import exportkit as ek
 from exportkit._graph.walk import all_nodes, graph_modules, placeholders
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
+from tests.support.properties import examples
 
 
 def names(module):
@@ -200,7 +201,7 @@ def weighted(self, **kwargs):
     return sum(leaf * index for index, leaf in enumerate(pytree.tree_leaves(kwargs), 2))
 
 
-@settings(max_examples=4)
+@examples(4)
 @given(st.dictionaries(ARGUMENTS, TREES, min_size=1, max_size=3))
 def test_any_names_become_valid_and_repeatable(kwargs):
     program = export(module_of(weighted), (), kwargs)

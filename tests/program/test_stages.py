@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.export import Dim
@@ -10,6 +10,7 @@ from torch.export import Dim
 import exportkit as ek
 from tests.support import models
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
+from tests.support.properties import examples
 
 X = torch.arange(12.0).reshape(3, 4) - 5
 ALL = slice(None)
@@ -90,7 +91,7 @@ def generated(draw):
     return model, all(name in PURE for name, _, _ in steps)
 
 
-@settings(max_examples=4)
+@examples(4)
 @given(generated(), st.booleans(), st.data())
 def test_stages_match_eager_or_the_cut_is_refused(case, decomposed, data):
     model, pure = case

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch import nn
@@ -15,6 +14,7 @@ import exportkit as ek
 from exportkit._graph.walk import outputs, placeholders
 from tests.program.snapshots import snapshot
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
+from tests.support.properties import examples
 
 NAMES = st.sampled_from(["a", "b", "a.b", "a.0.w", "a_b", "inner", "inner.gain", "calls", "x"])
 KINDS = st.sampled_from(
@@ -152,7 +152,7 @@ class Edits(RuleBasedStateMachine):
 
 
 TestEdits = Edits.TestCase
-TestEdits.settings = settings(max_examples=3, stateful_step_count=6)
+TestEdits.settings = examples(3, stateful_step_count=6)
 
 
 def test_a_run_through_every_rule():

@@ -6,29 +6,30 @@ import sys
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 
 import exportkit as ek
 from exportkit._pytree.constants import decode, describe, encode
 from exportkit._pytree.layout import Layout, read_saved
 from tests.pytree import strategies
 from tests.pytree.strategies import Access, Mode, constants, exact, near_equal
+from tests.support.properties import examples
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(constants)
 def test_a_constant_survives_strict_json(value):
     text = json.dumps(encode(value), allow_nan=False)
     assert exact(decode(json.loads(text))) == exact(value)
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(constants)
 def test_a_description_is_source_for_the_value(value):
     assert exact(eval(describe(encode(value)), vars(strategies))) == exact(value)
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(near_equal | constants, near_equal | constants)
 def test_sameness_is_by_type_and_exact_value(first, second):
     same = exact(first) == exact(second)

@@ -10,13 +10,14 @@ from typing import Generic, TypeVar
 import optree
 import pytest
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, given
 from torch.utils import _cxx_pytree as cxx_pytree
 from torch.utils import _pytree as pytree
 
 import exportkit as ek
 from tests.pytree.strategies import Access, Level, Mode, exact, instances
 from tests.support.programs import assert_sound, module_of, reloaded
+from tests.support.properties import examples
 
 T = TypeVar("T")
 pytestmark = pytest.mark.usefixtures("weights_only")
@@ -79,7 +80,7 @@ def round_trip(value):
     return pytree.tree_unflatten(*pytree.tree_flatten(value))
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(instances())
 def test_every_pytree_sees_the_same_fields(case):
     instance, expected = case
@@ -103,7 +104,7 @@ def double(value):
     return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor * 2, value)
 
 
-@settings(max_examples=6, phases=[Phase.generate])
+@examples(6, phases=[Phase.generate])
 @given(instances())
 def test_export_save_and_load(case):
     instance, _ = case

@@ -3,13 +3,14 @@ from inspect import Parameter, Signature
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.jit._script import script
 from torch.jit._trace import trace
 
 import exportkit as ek
 from tests.support.programs import assert_sound, module_of, reloaded
+from tests.support.properties import examples
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 
@@ -37,7 +38,7 @@ def signatures(draw):
     return Signature(sorted(parameters, key=lambda parameter: parameter.kind))
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(signatures(), st.integers(0, 4), st.sets(st.sampled_from([*"abcd", "rest"]), max_size=3))
 def test_binding_agrees_with_python(signature, count, keys):
     namespace = {}
