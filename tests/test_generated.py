@@ -9,7 +9,6 @@ import exportkit as ek
 from exportkit._graph.walk import all_nodes, placeholders
 from tests.support.generated import DIMS, DTYPES, TIES, TOUR, assert_same_calls, recipes
 from tests.support.programs import assert_sound, module_of
-from tests.support.properties import THOROUGH_EXAMPLES
 from tests.support.steps import STEPS
 
 
@@ -19,9 +18,9 @@ def assert_everything_is_among(drawn):
         assert {getattr(recipe, option) for recipe in drawn} == set(choices)
 
 
-def test_a_thorough_run_draws_every_step_and_option():
+def test_every_step_and_option_is_drawn():
     drawn = []
-    settings(max_examples=THOROUGH_EXAMPLES)(given(recipes())(lambda r: drawn.append(r)))()
+    settings(max_examples=1000)(given(recipes())(lambda r: drawn.append(r)))()
     assert_everything_is_among(drawn)
 
 
