@@ -7,23 +7,26 @@ may name has to be allowed when the class is registered.
 from __future__ import annotations
 
 import contextlib
-import copyreg
 import dataclasses
 import enum
 import functools
+import operator
 import pickle
 import re
 import sys
 import typing
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from exportkit._pytree.constants import decode, encode, remember_enum
+from exportkit._pytree.layout import Layout
 from exportkit._torch.unpickler import allow_global, allowed_global
 
 _DOTTED_NAME = re.compile(r"[\w.]+")
+_MENDED: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def full_name(cls: type) -> str:
@@ -45,12 +48,55 @@ def allow_unpickling(cls: type, former_names: Iterable[str]) -> None:
     allow_global(full_name(cls), cls)
     for kind in enums:
         _allow_enum(kind, kind.__module__, kind.__qualname__)
-    # torch cannot pickle a memory format, so it is pickled as a call of `decode`.
-    copyreg.pickle(torch.memory_format, lambda value: (decode, (encode(value),)))
+    for holder in (cls, Layout):
+        _pickle_memory_formats_(holder)
     allow_global("exportkit._pytree.constants.decode", decode)
     # Pickle reaches a nested class, and in some Pythons an enum member, through getattr.
     if enums or "." in cls.__qualname__:
         allow_global("builtins.getattr", _restricted_getattr)
+
+
+def _pickle_memory_formats_(cls: Any) -> None:
+    """Let instances be pickled with a memory format in them, by `torch.save` too.
+
+    In torch 2.13 a memory format can only be pickled from protocol 4 on, and `torch.save` uses 2.
+    Any pickle that worked without this stays the same.
+    """
+    if cls not in _MENDED:
+        _MENDED.add(cls)
+        cls.__reduce_ex__ = functools.partialmethod(_reduce, cls.__reduce_ex__)
+
+
+def _reduce(instance: object, own: Callable[[object, int], Any], protocol: int) -> Any:
+    recipe = own(instance, protocol)
+    return recipe if protocol >= 4 else _with_stand_ins(recipe, set())
+
+
+def _with_stand_ins(value: Any, seen: set[int]) -> Any:
+    """The value with a stand-in for each memory format, or the value itself if it has none."""
+    if isinstance(value, torch.memory_format):
+        return _StandIn(value)
+    if type(value) not in (tuple, list, dict) or id(value) in seen:
+        return value
+    old = [*value, *value.values()] if type(value) is dict else value
+    seen.add(id(value))
+    new = [_with_stand_ins(item, seen) for item in old]
+    seen.remove(id(value))
+    if all(map(operator.is_, old, new)):
+        return value
+    if type(value) is dict:
+        return dict(zip(new, new[len(value) :], strict=False))
+    return type(value)(new)
+
+
+@dataclasses.dataclass(frozen=True)
+class _StandIn:
+    """Unpickles as its value."""
+
+    value: torch.memory_format
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return decode, (encode(self.value),)
 
 
 def _allow_enum(kind: type[enum.Enum], module: str, qualname: str) -> None:

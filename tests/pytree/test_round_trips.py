@@ -1,6 +1,7 @@
 """Flattening, unflattening, exporting, saving and loading give back exactly what went in."""
 
 import copy
+import dataclasses
 import enum
 import pickle
 from dataclasses import InitVar, dataclass, field
@@ -10,7 +11,8 @@ from typing import Generic, TypeVar
 import optree
 import pytest
 import torch
-from hypothesis import Phase, given
+from hypothesis import example, given
+from hypothesis import strategies as st
 from torch.utils import _cxx_pytree as cxx_pytree
 from torch.utils import _pytree as pytree
 
@@ -104,16 +106,29 @@ def double(value):
     return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor * 2, value)
 
 
-@examples(6, phases=[Phase.generate])
-@given(instances())
-def test_export_save_and_load(case):
+@examples(20)
+@given(instances(), st.sampled_from([torch.export.export, ek.export]), st.booleans())
+@example((Config(torch.ones(2), Mode.FAST, window=[torch.channels_last]), {}), ek.export, True)
+def test_a_saved_program_takes_and_returns_an_instance(case, export, by_keyword):
     instance, _ = case
-    x = torch.ones(1)
-    program = ek.export(module_of(lambda self, x, value: (x + 1, double(value))), (x, instance))
-    assert_sound(program)
-    loaded = reloaded(program)
-    assert exact(loaded.example_inputs[0][1]) == exact(instance)
-    assert exact(loaded.module()(x, double(instance))[1]) == exact(double(double(instance)))
+    model = module_of(lambda self, x, value: (x + 1, double(value)))
+    x, other = torch.ones(1), double(instance)
+    args, kwargs = ((x,), {"value": instance}) if by_keyword else ((x, instance), {})
+    loaded = reloaded(export(model, args, kwargs))
+    assert exact(loaded.example_inputs) == exact((args, kwargs))
+    expected = exact(model(x, other))
+    stock, checked = loaded.module(), ek.checked_module(loaded)
+    assert exact(stock(x, value=other) if by_keyword else stock(x, other)) == expected
+    assert exact(checked(x, value=other)) == expected
+
+    contract = ek.InputContract.from_json(ek.InputContract.from_program(loaded).to_json())
+    contract.bind(x, other)
+    for name in (each.name for each in dataclasses.fields(other)):
+        changed = copy.copy(other)
+        object.__setattr__(changed, name, "another value")
+        with pytest.raises(ek.InputError) as error:
+            contract.bind(x, changed)
+        assert [violation.path for violation in error.value.violations] == [f"value.{name}"]
 
 
 @pytest.mark.parametrize("export", [torch.export.export, ek.export])

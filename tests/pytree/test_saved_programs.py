@@ -1,5 +1,6 @@
 """Programs that another process saved, from a module `old_library` that no longer exists."""
 
+import copy
 import enum
 import io
 import json
@@ -118,3 +119,35 @@ def test_the_unpickler_may_look_up_enum_members_only():
     for owner in (Mode, Plain):
         with pytest.raises(pickle.UnpicklingError, match="'__name__' is not allowed"):
             load_restricted(Lookup(owner, "__name__"))
+
+
+@ek.register_dataclass(aliases=["old_library.Image"])
+@dataclass
+class Image:
+    pixels: torch.Tensor
+    order: torch.memory_format
+
+
+def test_examples_that_hold_a_memory_format():
+    program = torch.export.load(SAVED / "memory_format.pt2")
+    image = Image(torch.ones(1, 2, 2, 2), torch.channels_last)
+    for loaded in (program, reloaded(program)):
+        assert exact(loaded.example_inputs) == exact(((image,), {}))
+        assert loaded.module()(image).is_contiguous(memory_format=torch.channels_last)
+
+
+@dataclass
+class Late:
+    value: object
+
+
+def test_registering_changes_no_pickle_that_worked():
+    shared = [1]
+    values = [(torch.channels_last, 4), (Late(torch.channels_last), 4)]
+    values += [([Late({"k": shared}), shared], protocol) for protocol in range(6)]
+    before = [pickle.dumps(*each) for each in values]
+    ek.register_dataclass(Late)
+    assert [pickle.dumps(*each) for each in values] == before
+    assert b"exportkit" not in b"".join(before)
+    nested = Late({torch.preserve_format: [(torch.channels_last,)]})
+    assert load_restricted(nested) == copy.copy(nested) == nested
