@@ -84,9 +84,9 @@ class SizeSearch:
             sizes = search.run(box, tests)
             if sizes is None:
                 raise search.error({dim: pins[dim] for dim in dims if dim in pins}, box)
+            box = search.box
             for dim in (dim for dim in dims if dim not in pins):
-                sizes = _step_up(dim, steps(), sizes, box, tests)
-                box[dim] = sizes[dim], sizes[dim]
+                sizes, box = _step_up(dim, steps(), sizes, box, tests)
             found |= sizes
         return {dim: found[dim] for dim in self._box}
 
@@ -121,8 +121,10 @@ def _groups(tests: Sequence[_Test], dims: Collection[str]) -> list[tuple[list[st
     """The sets of dims that tests tie together, with those tests. Each keeps the given order."""
     group_of = {dim: {dim} for dim in dims}
     for test in tests:
-        joined = set().union(*(group_of[dim] for dim in test.dims if dim in group_of))
-        group_of.update(dict.fromkeys(joined, joined))
+        tied = sorted((group_of[dim] for dim in test.dims if dim in group_of), key=len)
+        for smaller in (group for group in tied if group is not tied[-1]):
+            tied[-1].update(smaller)
+            group_of.update(dict.fromkeys(smaller, tied[-1]))
     groups: dict[int, tuple[list[str], list[_Test]]] = defaultdict(lambda: ([], []))
     for test in tests:
         group = next((group_of[dim] for dim in test.dims if dim in group_of), None)
@@ -132,13 +134,19 @@ def _groups(tests: Sequence[_Test], dims: Collection[str]) -> list[tuple[list[st
     return list(groups.values())
 
 
-def _step_up(dim: str, steps: int, sizes: Sizes, box: _Box, tests: Sequence[_Test]) -> Sizes:
+def _step_up(
+    dim: str, steps: int, sizes: Sizes, box: _Box, tests: Sequence[_Test]
+) -> tuple[Sizes, _Box]:
+    """Valid sizes with `dim` this many valid sizes higher, and a box that keeps it there."""
     # Valid sizes may lie far apart, as the multiples of 4096 do.
     most = min(box[dim][1], sizes[dim] + max(4 * MOST_STEPS, min(3 * sizes[dim], 256)))
     for _ in range(steps):
-        above = {**box, dim: (sizes[dim] + 1, most)}
-        sizes = _Search({dim: sizes[dim], **sizes}).run(above, tests) or sizes
-    return sizes
+        search = _Search({dim: sizes[dim], **sizes})
+        higher = search.run({**box, dim: (sizes[dim] + 1, most)}, tests, narrowed=dim)
+        if higher is None:
+            break
+        sizes, box = higher, search.box
+    return sizes, {**box, dim: (sizes[dim], sizes[dim])}
 
 
 class _OutOfWork(Exception):
@@ -146,23 +154,35 @@ class _OutOfWork(Exception):
 
 
 class _Search:
-    """One search for the sizes of one group."""
+    """One search for the sizes of one group.
+
+    Attributes:
+        box: The box of the last run, less the ends at which it found that no sizes are valid.
+    """
 
     def __init__(self, wanted: Mapping[str, int]) -> None:
+        self.box: _Box = {}
         self._wanted = wanted
         self._work = _MAX_WORK
         self._width = 0
         self._complete = True
         self._failed: dict[str, _Test] = {}
 
-    def run(self, box: _Box, tests: Sequence[_Test]) -> Sizes | None:
-        """A dim may have endless values that all fail, so each gets a few tries and then more."""
+    def run(self, box: _Box, tests: Sequence[_Test], narrowed: str | None = None) -> Sizes | None:
+        """A dim may have endless values that all fail, so each gets a few tries and then more.
+
+        Args:
+            narrowed: The one dim in which `box` differs from that of an earlier search, if any.
+        """
         if any(low > high for low, high in box.values()):
             return None
         try:
-            if self._refuted(box, tests):
+            if self._refuted(box, [t for t in tests if narrowed is None or narrowed in t.dims]):
                 return None
-            box = self._shaved(box, tests)
+            self.box = box = self._shaved(box, tests, narrowed)
+            nearest = {dim: min(max(self._wanted[dim], box[dim][0]), box[dim][1]) for dim in box}
+            if all(holds(test.expr, nearest) for test in tests):
+                return nearest
             for self._width in (2 * 4**power for power in itertools.count()):
                 self._complete = True
                 sizes = self._solve(box, [dim for dim in self._wanted if dim in box], tests)
@@ -207,17 +227,30 @@ class _Search:
                 return True
         return False
 
-    def _shaved(self, box: _Box, tests: Sequence[_Test]) -> _Box:
+    def _shaved(self, box: _Box, tests: Sequence[_Test], narrowed: str | None) -> _Box:
         """The box without ends that cannot hold, so that `a >= b >= c >= 999` starts at 999."""
         box = dict(box)
+        own: dict[str, list[_Test]] = defaultdict(list)
+        for test in tests:
+            for dim in test.dims:
+                own[dim].append(test)
+
+        def neighbours(dim: str) -> set[str]:
+            return {other for test in own[dim] for other in test.dims if other != dim}
+
+        order = list(box)
+        pending = set(order) if narrowed is None else {narrowed, *neighbours(narrowed)}
         for _ in range(len(box) - 1):
-            before = dict(box)
-            for dim, (low, high) in before.items():
-                own = [test for test in tests if dim in test.dims]
-                low = self._inner_end(box, dim, low, high, own)
-                box[dim] = low, self._inner_end(box, dim, high, low, own)
-            if box == before:
+            for dim in filter(pending.__contains__, order):
+                pending.remove(dim)
+                before = low, high = box[dim]
+                low = self._inner_end(box, dim, low, high, own[dim])
+                box[dim] = low, self._inner_end(box, dim, high, low, own[dim])
+                if box[dim] != before:
+                    pending.update(neighbours(dim))
+            if not pending:
                 break
+            order.reverse()  # Lower bounds travel one way along a chain, and upper ones the other.
         return box
 
     def _inner_end(self, box: _Box, dim: str, end: int, other: int, tests: list[_Test]) -> int:

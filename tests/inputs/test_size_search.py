@@ -1,5 +1,6 @@
 """The search for sizes, against brute force."""
 
+import cProfile
 import itertools
 import math
 import subprocess
@@ -108,6 +109,20 @@ def test_a_long_chain_under_a_tight_bound():
     chain = [f"{low} < {high}" for low, high in itertools.pairwise(names)]
     search = search_of(chain, **dict.fromkeys(names, (1, 12)))
     assert list(search.nearest(dict.fromkeys(names, 9)).values()) == list(range(1, 13))
+
+
+@pytest.mark.parametrize("test", ["{} < {}", "{} > {}"])
+def test_the_work_for_a_chain_is_at_most_quadratic(test):
+    def calls(length):
+        names = [f"d{index}" for index in range(length)]
+        chain = [test.format(*pair) for pair in itertools.pairwise(names)]
+        search = search_of(chain, **dict.fromkeys(names, (1, None)))
+        with cProfile.Profile() as profile:
+            sizes = search.pick({}, lambda: 2, start=1)
+        assert meets(chain, sizes)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(32) < 5 * calls(16)
 
 
 def test_the_first_wanted_dim_moves_least():
