@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -167,3 +168,20 @@ def test_a_bad_file_and_the_version(tmp_path):
     assert "a checkpoint from torch.save" in output
     assert run("inspect", tmp_path / "absent.pt2")[0] == 2
     assert run("--version") == (0, f"exportkit, version {ek.__version__}\n")
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "{'descr': '<f4',",
+        "{[]: 1}",
+        "{'descr': (), 'fortran_order': False, 'shape': (1,)}",
+        f"{{'descr': '<f4', 'fortran_order': False, 'shape': ({10**30},)}}",
+    ],
+)
+def test_a_damaged_array_header(file, header, tmp_path):
+    with zipfile.ZipFile(tmp_path / "in.npz", "w") as archive:
+        size = len(header).to_bytes(2, "little")
+        archive.writestr("ids.npy", b"\x93NUMPY\x01\x00" + size + header.encode())
+    code, output = run("check", file, tmp_path / "in.npz")
+    assert (code, "cannot read" in output) == (2, True)

@@ -11,7 +11,6 @@ import safetensors.torch
 import torch
 
 from exportkit._errors import FormatError
-from exportkit._inputs.files.archive import ZIP_ERRORS
 
 SUFFIXES = (".safetensors", ".npz")
 MAX_UNPACKED_BYTES = 2 * 2**30
@@ -25,7 +24,7 @@ def read_tensors(path: Path) -> dict[str, Any]:
         )
     try:
         return _read_npz(path) if suffix == ".npz" else safetensors.torch.load_file(path)
-    except (safetensors.SafetensorError, MemoryError, *ZIP_ERRORS) as error:
+    except Exception as error:  # NumPy lets the errors of Python's own parser through.
         raise FormatError(f"cannot read {path}: {error!s:.200}") from None
 
 

@@ -10,10 +10,10 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from exportkit._inputs.expressions import Expr, Op, apply, is_whole, substitute, symbols
-from exportkit._inputs.guards import GuardReader
+from exportkit._inputs.guards import GuardReader, InnerShapes
 from exportkit._inputs.intervals import ANY, TRUE, Interval, bounds, finite
 from exportkit._inputs.parse import Parser
 from exportkit._inputs.spec import (
@@ -54,6 +54,7 @@ class Recorded:
     """Symbol -> `Dim` name, or the formula of a derived `Dim`."""
     examples: Mapping[Expr, int]
     """A size -> its value in the example."""
+    inner_shapes: InnerShapes = field(default_factory=dict)
 
 
 def make_spec(arguments: tuple[Argument, ...], recorded: Recorded) -> Spec:
@@ -71,7 +72,7 @@ class _System:
         self._formulas = {s: name for s, name in recorded.names.items() if s not in self._names}
         self._examples = dict(recorded.examples)
         self._set_arguments(arguments)
-        reader, parse = GuardReader(arguments), Parser().parse
+        reader, parse = GuardReader(arguments, recorded.inner_shapes), Parser().parse
         tests = [reader.read(guard) for guard in recorded.guards]
         tests += [parse(text) for text in recorded.assertions if self._is_about_inputs(text)]
         self._conditions = [Condition(part) for test in tests for part in _conjuncts(test)]

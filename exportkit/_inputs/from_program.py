@@ -40,6 +40,7 @@ from exportkit._program.parameters import positional_names
 from exportkit._torch import nodes
 from exportkit._torch.guards import guards_of
 from exportkit._torch.operators import higher_order_name
+from exportkit._torch.subclasses import inner_tensors
 from exportkit._torch.symbols import first_expression
 
 
@@ -71,6 +72,11 @@ def read_program(program: ExportedProgram) -> Spec:
         assertions=list(_assertions(program.graph_module)),
         names=dim_names(program),
         examples=reader.examples,
+        inner_shapes={
+            (index, *attributes): reader.inner_shape(inner)
+            for index, node in enumerate(inputs)
+            for attributes, inner in inner_tensors(node.meta.get("val"))
+        },
     )
     has_keywords = any(argument.keyword for argument in arguments)
     return replace(
@@ -110,6 +116,12 @@ class _LeafReader:
             f"the input {node.name} has no example value in meta['val']; export the model again"
         )
 
+    def inner_shape(self, value: torch.Tensor) -> tuple[Expr, ...]:
+        return tuple(map(self._expression, value.shape))
+
+    def _expression(self, size: int | torch.SymInt) -> Expr:
+        return size if isinstance(size, int) else self._parse(size.node.expr)
+
     def _tensor(self, name: str, value: torch.Tensor, layout: torch.layout) -> Tensor:
         if value.is_nested:
             raise UnsupportedError(
@@ -121,7 +133,7 @@ class _LeafReader:
             device=str(value.device),
             layout=str(layout).removeprefix("torch."),
             shape=tuple(map(self._size, value.shape)),
-            strides=tuple(s if isinstance(s, int) else self._parse(s.node.expr) for s in strides),
+            strides=tuple(map(self._expression, strides)),
         )
 
     def _size(self, size: int | torch.SymInt) -> Expr:

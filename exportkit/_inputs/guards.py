@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import json
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
-from exportkit._inputs.expressions import Expr
+from exportkit._errors import UnsupportedError
+from exportkit._inputs.expressions import Expr, Op, symbols
 from exportkit._inputs.parse import Parser
 from exportkit._inputs.spec import (
     Argument,
@@ -19,6 +21,9 @@ from exportkit._inputs.spec import (
     leaves,
 )
 
+InnerShapes: TypeAlias = Mapping[tuple[Hashable, ...], tuple[Expr, ...]]
+"""(An input's index, the attributes that lead to a tensor inside it) -> that tensor's shape."""
+
 _ABOUT_MEMORY = ("_base", "stride", "storage_offset")
 _DENSITY_TESTS = ("eval_is_non_overlapping_and_dense", "IsNonOverlappingAndDenseIndicator")
 
@@ -27,10 +32,13 @@ class GuardReader:
     """Reads the guards of a program with these arguments.
 
     A fact about the example's memory, such as a stride or the size of the tensor that it was
-    sliced from, becomes a symbol that no input has.
+    sliced from, becomes a symbol that no input has. So does the size of a tensor inside a wrapper
+    subclass, unless `inner_shapes` gives it in terms of the wrapper's own sizes.
     """
 
-    def __init__(self, arguments: tuple[Argument, ...]) -> None:
+    def __init__(self, arguments: tuple[Argument, ...], inner_shapes: InnerShapes) -> None:
+        self._inner_shapes = inner_shapes
+        self._hidden: set[str] = set()
         self._named = {argument.name: argument.value for argument in arguments}
         self._flat = [leaf for _, leaf in leaves(arguments) if is_graph_input(leaf)]
         self._positional = [argument.value for argument in arguments if not argument.keyword]
@@ -40,7 +48,16 @@ class GuardReader:
     def read(self, guard: str) -> Expr:
         for text in self._unspellable:
             guard = guard.replace(f"[{text}]", f"[{text!r},]")
-        return self._parser.parse(guard)
+        test = self._parser.parse(guard)
+        match test:
+            case Op("==", (str(), str())):  # A wrapper keeps its inner tensors in step itself.
+                return test
+        if hidden := self._hidden.intersection(symbols(test)):
+            raise UnsupportedError(
+                f"the program needs {guard}, but {min(hidden)} lies inside a tensor subclass, "
+                "where a contract cannot check it; test the size of the input itself in the model"
+            )
+        return test
 
     def _resolve(self, syntax: ast.expr) -> Expr | None:
         match syntax:
@@ -54,8 +71,10 @@ class GuardReader:
             match _descend(node, rest):
                 case Tensor(shape=shape), ["size" | "shape", int(axis)] if 0 <= axis < len(shape):
                     return shape[axis]
-                case Tensor(), [step, *_] if step in _ABOUT_MEMORY:
+                case Tensor(), [*inner] if any(step in _ABOUT_MEMORY for step in inner):
                     return ast.unparse(syntax)
+                case Tensor() as wrapper, [*inner, "size" | "shape", int(axis)] if inner:
+                    return self._inner_size(wrapper, tuple(inner), axis, ast.unparse(syntax))
                 case Container(kind="custom", type=name), [_, *_]:
                     raise ValueError(
                         f"the names of the children of {name} are not known; "
@@ -66,6 +85,17 @@ class GuardReader:
                 case Constant(text), [] if isinstance(value := json.loads(text), int):
                     return value
         raise ValueError(f"{ast.unparse(syntax)} is not a size of one of the program's inputs")
+
+    def _inner_size(
+        self, wrapper: Tensor, attributes: tuple[Hashable, ...], axis: int, text: str
+    ) -> Expr:
+        index = next(index for index, leaf in enumerate(self._flat) if leaf is wrapper)
+        shape = self._inner_shapes.get((index, *attributes), ())
+        outer = {name for size in wrapper.shape for name in symbols(size)}
+        if 0 <= axis < len(shape) and outer.issuperset(symbols(shape[axis])):
+            return shape[axis]
+        self._hidden.add(text)
+        return text
 
     def _key(self, step: Hashable) -> Hashable:
         """The key that `read` has put in quotes, or else the step as it is."""

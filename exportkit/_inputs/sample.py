@@ -6,19 +6,20 @@ import json
 import operator
 import random
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from exportkit._errors import FormatError, InputError, UnsupportedError, Violation
 from exportkit._inputs.assemble import assemble
-from exportkit._inputs.expressions import evaluate
+from exportkit._inputs.expressions import UNDEFINED, Expr, evaluate, render, symbols
 from exportkit._inputs.plan import Plan
 from exportkit._inputs.sizes import MOST_STEPS, Sizes, SizeSearch
 from exportkit._inputs.spec import Constant, Leaf, Number, Object, Tensor
 from exportkit._inputs.spelling import Call
-from exportkit._inputs.text import short_type
+from exportkit._inputs.text import clipped, listed, short_type
 from exportkit._inputs.values import torch_value
 from exportkit._pytree import constants
 
@@ -52,12 +53,14 @@ def random_leaf(path: str, leaf: Leaf, sizes: Sizes, generator: torch.Generator)
     match leaf:
         case Tensor():
             dtype = torch_value("dtype", leaf.dtype)
-            return _random_tensor(shape_at(leaf, sizes), dtype, generator, path)
+            with _refusing(path):
+                return _random_tensor(shape_at(leaf, sizes), dtype, generator, path)
         case Number(size=None):
             value = torch.randn((), generator=generator, device="cpu").item()
             return {"float": value, "bool": value > 0, "int": int(value > 0)}[leaf.type]
         case Number(size=size) if size is not None:
-            return int(evaluate(size, sizes))
+            with _refusing(path):
+                return _value(size, sizes)
         case Constant():
             try:
                 return constants.decode(json.loads(leaf.text))
@@ -70,7 +73,28 @@ def random_leaf(path: str, leaf: Leaf, sizes: Sizes, generator: torch.Generator)
 
 
 def shape_at(leaf: Tensor, sizes: Sizes) -> list[int]:
-    return [int(evaluate(size, sizes)) for size in leaf.shape]
+    return [_value(size, sizes) for size in leaf.shape]
+
+
+def _value(size: Expr, sizes: Sizes) -> int:
+    try:
+        value = evaluate(size, sizes)
+        if value == int(value):
+            return int(value)
+    except UNDEFINED:
+        pass
+    where = listed([f"{dim} is {sizes[dim]}" for dim in symbols(size)])
+    raise ValueError(f"{render(size)} is not a whole number{where and f' when {where}'}")
+
+
+@contextmanager
+def _refusing(path: str) -> Iterator[None]:
+    """A contract that was edited can ask for sizes or strides that no tensor has."""
+    try:
+        yield
+    except (RuntimeError, *UNDEFINED) as error:
+        reason = str(error).partition("\n")[0]
+        raise UnsupportedError(f"cannot make {path}: {clipped(reason, 200)}") from error
 
 
 def arranged(plan: Plan, sizes: Sizes, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,7 +103,8 @@ def arranged(plan: Plan, sizes: Sizes, values: Mapping[str, Any]) -> dict[str, A
     for path, leaf in plan.leaves.items():
         if isinstance(leaf, Tensor):
             tensor = _on_device(values[path], leaf, path)
-            result[path] = _laid_out(tensor, leaf, sizes, plan.spec.strict, path)
+            with _refusing(path):
+                result[path] = _laid_out(tensor, leaf, sizes, plan.spec.strict, path)
     for alias in plan.spec.aliases:
         result.update(dict.fromkeys(alias.paths, result[alias.paths[0]]))
     return result
@@ -128,7 +153,7 @@ def _laid_out(
     if not leaf.strides or tensor.numel() == 0:
         return tensor
     # A stride that is not recorded comes from a slice, so it spans at least the whole tensor.
-    strides = [tensor.numel() if s is None else int(evaluate(s, sizes)) for s in leaf.strides]
+    strides = [tensor.numel() if s is None else _value(s, sizes) for s in leaf.strides]
     if strict:
         last = sum((size - 1) * step for size, step in zip(tensor.shape, strides, strict=True))
         memory = tensor.reshape(-1).repeat(last // tensor.numel() + 1)

@@ -160,6 +160,18 @@ def leaves(arguments: tuple[Argument, ...]) -> Iterator[tuple[str, Leaf]]:
             yield path, node
 
 
+def positional_order(spec: Spec) -> tuple[str, ...]:
+    """The parameter that each position of a call fills."""
+    exported = tuple(argument.name for argument in spec.arguments if not argument.keyword)
+    return spec.positional_names if spec.positional_names[: len(exported)] == exported else exported
+
+
+def in_call_order(spec: Spec) -> tuple[Argument, ...]:
+    """The arguments as a positional call lists them, and then those that need a keyword."""
+    places = {name: place for place, name in enumerate(positional_order(spec))}
+    return tuple(sorted(spec.arguments, key=lambda each: places.get(each.name, len(places))))
+
+
 def is_graph_input(leaf: Leaf) -> bool:
     return not (isinstance(leaf, Constant) and leaf.static)
 

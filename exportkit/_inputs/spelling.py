@@ -13,7 +13,15 @@ from typing import Any
 from exportkit._errors import Violation
 from exportkit._inputs import values
 from exportkit._inputs.containers import DICT, LIST, TUPLE
-from exportkit._inputs.spec import MAX_VALUES, Container, Node, Spec, argument_path
+from exportkit._inputs.spec import (
+    MAX_VALUES,
+    Container,
+    Node,
+    Spec,
+    argument_path,
+    in_call_order,
+    positional_order,
+)
 from exportkit._inputs.text import counted, describe, listed
 from exportkit._torch import nodes
 
@@ -45,7 +53,7 @@ def bind_arguments(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """Match a call's arguments to parameters, as Python does."""
     binding = Binding()
     expected = {argument.name: argument for argument in spec.arguments}
-    order = _positional_order(spec)
+    order = positional_order(spec)
     if len(args) > len(order):
         binding.add_problem("", len(order), len(args), _too_many(spec, len(order), len(args)))
     if len(kwargs) > MAX_VALUES:
@@ -74,18 +82,13 @@ def did_you_mean(name: str, choices: list[str]) -> str:
     return f"did you mean {close[0]}?" if close else ""
 
 
-def _positional_order(spec: Spec) -> tuple[str, ...]:
-    exported = tuple(argument.name for argument in spec.arguments if not argument.keyword)
-    return spec.positional_names if spec.positional_names[: len(exported)] == exported else exported
-
-
 def _takes(spec: Spec) -> str:
-    return listed([argument.name for argument in spec.arguments[:100]]) or "no arguments"
+    return listed([argument.name for argument in in_call_order(spec)[:100]]) or "no arguments"
 
 
 def _too_many(spec: Spec, most: int, given: int) -> str:
     message = f"got {counted(given, 'positional argument')}, but the program takes {most}"
-    order = _positional_order(spec)
+    order = positional_order(spec)
     keywords = [a.name for a in spec.arguments if a.keyword and a.name not in order]
     return f"{message}; pass {listed(keywords)} by keyword" if keywords else message
 

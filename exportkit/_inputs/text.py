@@ -10,7 +10,17 @@ from exportkit._errors import Violation
 from exportkit._inputs.expressions import render
 from exportkit._inputs.intervals import Interval
 from exportkit._inputs.plan import ranges_of
-from exportkit._inputs.spec import Constant, Container, Node, Number, Object, Spec, Tensor, leaves
+from exportkit._inputs.spec import (
+    Constant,
+    Container,
+    Node,
+    Number,
+    Object,
+    Spec,
+    Tensor,
+    in_call_order,
+    leaves,
+)
 
 MAX_SHOWN = 12
 """The most problems that the text of an error shows, and the most items that a message lists."""
@@ -90,7 +100,7 @@ def summary(spec: Spec, remarks: Mapping[str, str] | None = None) -> str:
     """A table of the inputs, then the dims and conditions. `remarks` go beside their paths."""
     inputs = [
         (path, describe(leaf), _placement(leaf), (remarks or {}).get(path, ""))
-        for path, leaf in leaves(spec.arguments)
+        for path, leaf in leaves(in_call_order(spec))
     ]
     dims = [(name, describe_range(limits)) for name, limits in ranges_of(spec).items()]
     conditions = [render(condition.expr) for condition in spec.conditions]

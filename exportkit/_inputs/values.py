@@ -23,7 +23,9 @@ NUMBER_TYPES: dict[str, tuple[type, ...]] = {
 
 
 def torch_value(kind: str, name: str) -> Any:
-    """The dtype, layout or device of this name."""
+    """The dtype, layout or device of this name, as a real tensor would report it."""
+    if kind == "device" and name.startswith(("cpu:", "meta:")):
+        name = name.partition(":")[0]  # A fake tensor keeps the index that a real one drops.
     try:
         return constants.decode({kind: name})
     except FormatError as error:

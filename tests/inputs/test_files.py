@@ -1,6 +1,7 @@
 """Contract files and archives give the live contract, and bad ones get a `FormatError`."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import enum
@@ -385,3 +386,62 @@ def test_a_mutated_archive_is_refused_or_usable(archive, read, random):
     if random.random() < 0.3:
         content[random.randint(-150, 60)] = random.randrange(256)
     assert_refused_or_usable(lambda: read(content))
+
+
+@pytest.mark.parametrize("name", ["m", "extra"])
+def test_extra_files_are_not_the_program(name, tmp_path):
+    extras = dict.fromkeys(["models/model.json", "models/other.json", "archive_format"], "{}")
+    path = tmp_path / f"{name}.pt2"
+    torch.export.save(exported(lambda self, x: x + 1, *vectors(2)), path, extra_files=extras)
+    assert list(ek.InputContract.from_file(path).inputs) == ["x"]
+
+
+def test_two_saved_programs_in_one_zip_are_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "both.zip", "w") as archive:
+        for name in "ab":
+            archive.writestr(f"{name}/models/model.json", "{}")
+    with pytest.raises(ek.FormatError, match="several saved programs, in a and b"):
+        ek.InputContract.from_file(tmp_path / "both.zip")
+
+
+operands = st.sampled_from(["k", "k", "0", "2", "-1", "0.5", "True", "2**62", "10**30"])
+formulas = st.one_of(
+    st.sampled_from([0, -1, 2**62, 10**30]),
+    st.builds("({}){}({})".format, operands, st.sampled_from([*"+-*/%&<", "//", "**"]), operands),
+    st.builds("{}(k - {})".format, st.sampled_from(["sqrt", "log", "float", "acos"]), operands),
+)
+edited = st.sampled_from(["size", "stride", "int", "condition", "min", "max"])
+
+
+@examples(100)
+@given(st.dictionaries(edited, formulas, min_size=1, max_size=2), st.booleans())
+@example({"stride": "k//0"}, False)
+def test_an_edited_formula_gives_a_valid_sample_or_our_own_error(edits, strict):
+    new = {"size": 3, "stride": 3, "int": "k", "condition": "k > 0", "min": 1, "max": 4} | edits
+    tensor = {"kind": "tensor", "dtype": "float32", "device": "cpu", "layout": "strided"}
+    tensor |= {"shape": ["k", new["size"]], "strides": [new["stride"], 1]}
+    number = {"kind": "number", "type": "int", "size": new["int"]}
+    document = {
+        "format": "exportkit.contract",
+        "version": 1,
+        "arguments": [
+            {"name": "x", "keyword": False, "value": tensor},
+            {"name": "n", "keyword": False, "value": number},
+        ],
+        "dims": [{"name": "k", "min": new["min"], "max": new["max"]}],
+        "conditions": [{"test": new["condition"], "code": "guard"}],
+        "strict": strict,
+    }
+    with contextlib.suppress(ek.ExportKitError):
+        contract = ek.InputContract.from_json(json.dumps(document))
+        assert str(contract).startswith("Inputs")
+        assert list(contract.inputs) == ["x", "n"]
+        assert isinstance(contract.violations(torch.ones(2, 3), 2), tuple)
+        args, _ = contract.sample()
+        assert contract.violations(*args) == ()
+
+
+def test_a_contract_that_the_first_release_pickled():
+    contract = pickle.loads((SAVED / "contract-1.pickle").read_bytes())
+    assert contract.dims["rows"].max == 8
+    assert codes(contract, torch.ones(9, 2, device="meta"), torch.ones(9, 2)) == ["range"]

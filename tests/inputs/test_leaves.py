@@ -6,9 +6,19 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.export.passes import move_to_device_pass
+from torch.testing._internal.two_tensor import TwoTensor
 
 import exportkit as ek
-from tests.inputs.support import DYNAMIC, codes, contract_of, error_text, exported, problems
+from tests.inputs.support import (
+    DYNAMIC,
+    codes,
+    contract_of,
+    error_text,
+    exported,
+    from_archive,
+    problems,
+)
 from tests.support.programs import reloaded
 
 X = torch.ones(2, 3)
@@ -207,3 +217,28 @@ def test_an_enum_input_is_a_constant():
 def test_a_module_input_is_refused():
     with pytest.raises(ek.UnsupportedError, match="an input is a module, Linear"):
         contract_of(lambda self, x, layer: layer(x), X, torch.nn.Linear(3, 2))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_an_index_that_real_tensors_drop(device):
+    program = move_to_device_pass(exported(lambda self, x: x + 1, torch.ones(2)), f"{device}:0")
+    x = torch.ones(2, device=f"{device}:0")
+    for contract in (ek.InputContract.from_program(program), from_archive(program)):
+        assert codes(contract, x) == []
+        assert contract.inputs["x"].device == x.device
+
+
+def test_sizes_inside_a_wrapper_subclass():
+    def pair(size):
+        return TwoTensor(torch.ones(size), torch.ones(size))
+
+    def inner(self, x):
+        return x.sin() if x.a.shape[0] % 3 == 0 else x
+
+    shapes = [{0: torch.export.Dim.AUTO}]
+    assert codes(from_archive(exported(lambda self, x: -x, pair(12), shapes=shapes)), pair(8)) == []
+    program = exported(inner, pair(12), shapes=shapes)
+    contract = ek.InputContract.from_program(program)
+    assert (codes(contract, pair(9)), codes(contract, pair(8))) == ([], ["guard"])
+    with pytest.raises(ek.FormatError, match="lies inside a tensor subclass"):
+        from_archive(program)

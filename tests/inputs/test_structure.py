@@ -297,3 +297,12 @@ def test_check_and_violations_agree_with_a_plain_comparison(example, others, dat
         others.append(pytree.tree_unflatten(changed, structure))
     for tree in [example, *others]:
         assert (codes(contract, X, tree) == []) == (outline(tree) == outline(example))
+
+
+def test_arguments_are_listed_in_the_order_of_a_positional_call():
+    model = module_of(lambda self, ids, mask=None, types=None, *, gain: ids + mask + types + gain)
+    example = {name: torch.ones(2) for name in ("gain", "types", "ids", "mask")}
+    contract = ek.InputContract.from_program(ek.export(model, (), example))
+    names = [line.split()[0] for line in str(contract).splitlines()[1:]]
+    assert names == ["ids", "mask", "types", "gain"]
+    assert "takes ids, mask, types and gain" in error_text(contract.check, **example, zzz=1)

@@ -14,7 +14,7 @@ from exportkit._inputs.text import listed
 
 MAX_UNPACKED_BYTES = 256 * 2**20
 
-ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 """What `zipfile` raises for a damaged or encrypted archive."""
 
 
@@ -31,19 +31,29 @@ def read_model_json(file: IO[bytes]) -> Any:
                 raise FormatError("the archive is compressed in a way that torch cannot read")
             with archive.open(member) as stream:
                 return json.loads(stream.read(member.file_size))
-    except ZIP_ERRORS as error:
+    except _ZIP_ERRORS as error:
         raise FormatError(f"the archive is damaged or cut short: {error!s:.200}") from None
 
 
 def _find_model(archive: zipfile.ZipFile) -> zipfile.ZipInfo:
     paths = {PurePosixPath(member.filename): member for member in archive.infolist()}
-    models = {
-        path.stem: member
-        for path, member in paths.items()
-        if path.match("models/*.json") and not path.name.startswith(".")
-    }
-    if not models:
+    # The user's extra files may have any names, those of an archive's own members included.
+    extras = {path.with_name("extra") for path in paths if path.name == "archive_format"}
+    found = [
+        path
+        for path in paths
+        if path.match("models/*.json")
+        and not path.name.startswith(".")
+        and extras.isdisjoint(path.parents)
+    ]
+    if not found:
         raise wrong_kind(guess_zip(archive.namelist()))
+    if len(roots := {str(path.parent.parent) for path in found}) > 1:
+        raise FormatError(
+            f"the archive holds several saved programs, in {listed(sorted(roots))}; "
+            "zip one of them alone"
+        )
+    models = {path.stem: paths[path] for path in found}
     if len(models) > 1 and "model" not in models:
         raise FormatError(
             f"the archive holds several programs, {listed(sorted(models))}; "
