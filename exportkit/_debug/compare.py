@@ -18,7 +18,7 @@ from exportkit._torch import nodes
 
 # Room for the rounding that a deep network gathers when its operations are fused or reordered.
 _DEFAULT_RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2}
-_SMALLEST_SCALE = 0.1
+SMALLEST_SCALE = 0.1
 _SCALE_SAMPLES = 10_000
 _CHUNK = 2**20
 
@@ -42,6 +42,7 @@ class Tolerance:
 
 
 DEFAULT_TOLERANCE = Tolerance()
+EXACT = Tolerance(rtol=0, atol=0)
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,15 @@ def compare(
 ) -> list[Difference]:
     """Each output that differs, in order; `path` names the root. NaN agrees with NaN."""
     return list(_differences(actual, expected, tolerance, path))
+
+
+def leaves_by_path(value: object, path: str) -> dict[str, Any]:
+    """Each leaf of a nested value, under the path that `compare` would give it."""
+    children = None if isinstance(value, torch.Tensor) else _children(value)
+    if children is None:
+        return {path: value}
+    trees = (leaves_by_path(child, path + step) for step, child in children.items())
+    return {inner: leaf for tree in trees for inner, leaf in tree.items()}
 
 
 def _differences(
@@ -197,7 +207,19 @@ def _scale(got: torch.Tensor, wanted: torch.Tensor) -> float:
     step = len(wanted) // _SCALE_SAMPLES + 1
     got, wanted = _wide(got[::step]), _wide(wanted[::step])
     sizes = wanted[(got != wanted) & wanted.isfinite()].abs()
-    return max(sizes.median().item(), _SMALLEST_SCALE) if len(sizes) else _SMALLEST_SCALE
+    return max(sizes.median().item(), SMALLEST_SCALE) if len(sizes) else SMALLEST_SCALE
+
+
+def relative_error(actual: Any, expected: Any, error: float) -> float:
+    """An error as a share of the largest of the expected values that differ, and at most 1."""
+    if not isinstance(expected, torch.Tensor):
+        scale = abs(expected) if isinstance(expected, int | float) else 0
+    elif expected.is_nested:
+        scale = 0
+    else:
+        got, wanted = _wide(_flat(actual)), _wide(_flat(expected))
+        scale = wanted.abs().masked_fill((got == wanted) | ~wanted.isfinite(), 0).max().item()
+    return min(error / max(scale, SMALLEST_SCALE), 1)
 
 
 def _errors(got: torch.Tensor, wanted: torch.Tensor, rtol: float, atol: float) -> torch.Tensor:

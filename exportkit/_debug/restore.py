@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import random
-import sys
+import dataclasses
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from exportkit._torch.generators import restoring_generators
 from exportkit._torch.real_values import storages_of
 
 _Container = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
@@ -18,18 +19,25 @@ _CONTAINERS = (list, dict, set, deque)
 
 
 @contextmanager
-def restoring(*roots: Any) -> Iterator[None]:
-    """Restore the global random generators, and the attributes and containers in `roots`."""
-    with ExitStack() as stack:
-        containers = [value for value in reachable(roots) if isinstance(value, _CONTAINERS)]
-        # One callback for all: a module has over a dozen containers, mostly empty ones for hooks.
-        stack.callback(_refill_all, containers, {id(c): _contents(c) for c in containers if c})
-        stack.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
-        yield
+def restoring(*roots: Any) -> Iterator[Callable[[], bool]]:
+    """Restore the default random generators, and the attributes and containers in `roots`.
+
+    It yields a function that says whether an attribute or a container has changed so far.
+    """
+    containers = [value for value in reachable(roots) if isinstance(value, _CONTAINERS)]
+    # A module has over a dozen containers, mostly empty ones for hooks.
+    contents = {id(container): _contents(container) for container in containers if container}
+
+    def changed() -> list[_Container]:
+        filled = (each for each in containers if each or id(each) in contents)
+        return [each for each in filled if not _holds(each, contents.get(id(each), []))]
+
+    try:
+        with restoring_generators():
+            yield lambda: bool(changed())
+    finally:
+        for container in changed():  # The others may be of a read-only subclass.
+            _refill(container, contents.get(id(container), []))
 
 
 @contextmanager
@@ -50,24 +58,39 @@ def restoring_data(*roots: Any) -> Iterator[None]:
         yield
 
 
+def beside_parameters(*roots: Any) -> list[Any]:
+    """The tensors and generators in `roots` that are not parameters."""
+    values = (v for v in reachable(roots) if isinstance(v, torch.Tensor | torch.Generator))
+    return [value for value in values if not isinstance(value, torch.nn.Parameter)]
+
+
 def _rewrite(memory: torch.Tensor, saved: torch.Tensor) -> None:
     if not torch.equal(memory, saved):  # It may be mapped from a file.
         memory.copy_(saved)
 
 
-def reachable(roots: Any) -> Iterator[Any]:
-    """Each value that containers and the attributes of modules and tensors lead to, once."""
-    pending, seen = [roots], set()
+def reachable(roots: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    """Each value that containers and the attributes of modules, tensors and records lead to, once.
+
+    Args:
+        seen: The ids of values to leave out. Those of the values that are found are added.
+    """
+    pending, seen = [roots], set() if seen is None else seen
     while pending:
         value = pending.pop()
         if id(value) in seen:
             continue
         seen.add(id(value))
         yield value
-        if isinstance(value, torch.nn.Module | torch.Tensor):
+        if isinstance(value, torch.nn.Module | torch.Tensor) or _is_record(value):
             pending.append(vars(value))
         elif isinstance(value, tuple | list | dict | set | deque):
             pending.extend(value.values() if isinstance(value, dict) else value)
+
+
+def _is_record(value: object) -> bool:
+    is_record = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value))
+    return is_record and hasattr(value, "__dict__")
 
 
 def _contents(container: _Container) -> list[Any]:
@@ -76,15 +99,11 @@ def _contents(container: _Container) -> list[Any]:
     return list(container)
 
 
-def _refill_all(containers: list[_Container], contents: dict[int, list[Any]]) -> None:
-    for container in containers:
-        if container or id(container) in contents:
-            _refill(container, contents.get(id(container), []))
+def _holds(container: _Container, contents: list[Any]) -> bool:
+    return list(map(id, _contents(container))) == list(map(id, contents))
 
 
 def _refill(container: _Container, contents: list[Any]) -> None:
-    if list(map(id, _contents(container))) == list(map(id, contents)):
-        return  # It may be a read-only subclass.
     container.clear()
     if isinstance(container, dict):
         for key, value in zip(contents[::2], contents[1::2], strict=True):

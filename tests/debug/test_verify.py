@@ -3,6 +3,7 @@
 import io
 import pickle
 import random
+import re
 import sys
 import time
 
@@ -292,6 +293,30 @@ def test_the_memory_budget_counts_what_the_graph_makes():
     largest = 2 * max(sizes["n"] for sizes in result.tried)
     assert 2**22 / 8 < 4 * largest**2 < 2**22
     assert str(result).endswith("cut short by max_bytes")
+    assert repr(result).endswith("sizes tried, but max_bytes cut the search short>")
+
+
+def test_the_report_says_where_max_size_ended_the_search():
+    shapes = [{0: N}, {0: Dim("m", max=300)}]
+    model, program = pair(lambda s, x, y: x.sum() + y, torch.ones(4), torch.ones(5), shapes=shapes)
+    assert str(verify(model, program)).endswith("\nNot tried: n above max_size")
+
+
+def test_the_report_shows_every_kind_of_mismatch_under_one_condition():
+    def forward(self, x):
+        return positions(self, x) * self.gain, x * self.gain
+
+    model, program = pair(forward, torch.randn(4, 3), table=nn.Embedding(3, 3), gain=2)
+    model.gain = 3
+    report = str(verify(model, program))
+    assert report.count("IndexError: index out of range") == 1
+    assert re.search(r"output\[\d\] is off by .*; output\[\d\] differs too", report)
+
+
+def test_the_values_of_the_example_are_tried_too():
+    program = pair(lambda s, x: x.sign(), torch.tensor([0.0, 3, 4]))[1]
+    (mismatch,) = verify(module_of(lambda s, x: x / x.abs()), program).mismatches
+    assert (mismatch.sizes, mismatch.error) == ({"n": 3}, torch.inf)
 
 
 def test_without_time_only_the_example_is_tried():

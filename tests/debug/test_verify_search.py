@@ -1,6 +1,9 @@
 """The sizes that `verify` tries and the conditions that it draws, against known truths."""
 
 import itertools
+import math
+from dataclasses import replace
+from operator import mul
 
 import pytest
 from hypothesis import given
@@ -83,3 +86,30 @@ def test_any_verdicts_are_told_apart(verdicts):
     agreed, failed = ([sizes for sizes, ok in points if ok is side] for side in (True, False))
     spec = narrowed(spec_of("abc"), separating(agreed, failed, example=points[0][0]))
     assert [accepts(spec, sizes) for sizes, _ in points] == list(verdicts.values())
+
+
+def test_a_budget_that_stops_only_dims_that_grow_together_is_reported():
+    spec = replace(spec_of("ab"), dims=(Dim("a", 0, 64), Dim("b", 0, 64)))
+    exploration = Exploration(
+        make_plan(spec), Budget(600, 1000, 5000), lambda sizes: None, lambda s: s["a"] * s["b"]
+    )
+    exploration.run({"a": 2, "b": 3})
+    assert {(64, 3), (2, 64)} <= exploration.trials.keys()
+    assert exploration.cut_short == {"a": "max_bytes", "b": "max_bytes"}
+
+
+@examples(40)
+@given(st.tuples(*[st.integers(2, 40)] * 4), st.integers(0, 2000), st.sampled_from([min, max, mul]))
+def test_a_search_is_cut_short_exactly_if_the_budget_kept_it_from_a_size(numbers, room, cost):
+    a, b, more_a, more_b = numbers
+    spec = replace(spec_of("ab"), dims=(Dim("a", 0, a + more_a), Dim("b", 0, b + more_b)))
+
+    def search(max_bytes):
+        budget = Budget(math.inf, max_bytes, 5000)
+        found = Exploration(make_plan(spec), budget, lambda s: None, lambda s: cost(*s.values()))
+        found.run({"a": a, "b": b})
+        return found
+
+    limited, free = search(room), search(math.inf)
+    assert not free.cut_short
+    assert bool(limited.cut_short) == bool(free.trials.keys() - limited.trials.keys())

@@ -1,58 +1,90 @@
-"""Holding a draft program to the model's own result on the example.
+"""Holding a draft program to the model's own result and writes on the example.
 
 A trace can go wrong with no error, as when the model catches what a fake tensor raises.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from exportkit._debug.compare import compare
+from exportkit._debug.compare import DEFAULT_TOLERANCE, Difference, compare
 from exportkit._debug.draft.untraceable import summary
-from exportkit._debug.restore import restoring, restoring_data
+from exportkit._debug.restore import beside_parameters, restoring, restoring_data
+from exportkit._debug.writes import Arguments, Left, ModelState
 from exportkit._program.examples import independent_copy
+from exportkit._pytree.signatures import bind_inputs
 from exportkit._torch.pytree import pytree
 from exportkit._torch.real_tracing import as_if_exporting
 
-Outputs = list[tuple[Any, Any]]
-"""The leaves of a result, each with its key path."""
+# The path of a difference that is about the whole program.
+_WHOLE = "it"
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    outputs: list[tuple[Any, Any]]
+    """The leaves of the result, each with its key path."""
+    arguments: Left
+    state: dict[str, Any]
 
 
 def disagreement(
     model: torch.nn.Module, program: ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> str | None:
-    """How the program differs from the model, if the model has one answer to hold it to."""
-    state = (model, program.state_dict, program.constants, program.graph_module)
-    if any(map(_cannot_run, pytree.tree_leaves((args, kwargs, state)))):
+    """How the program differs from the model, where the model has one answer to hold it to."""
+    roots = (model, program.state_dict, program.constants, program.graph_module)
+    if any(map(_cannot_run, pytree.tree_leaves((args, kwargs, roots)))):
         return None
+    state = ModelState(model, program)
+    volatile = [*beside_parameters(*roots), *state.mutated.values()]
 
-    def run(function: Callable[..., Any]) -> Outputs:
+    def run(module: torch.nn.Module) -> _Outcome:
         own_args, own_kwargs = independent_copy((args, kwargs))
-        with restoring(*state), restoring_data(*state):
-            result = function(*own_args, **own_kwargs)
-            return [(p, independent_copy(x)) for p, x in pytree.tree_leaves_with_path(result)]
+        arguments = Arguments(bind_inputs(model, own_args, own_kwargs))
+        with restoring(*roots), restoring_data(volatile), ExitStack() as stack:
+            stack.callback(state.put_back_parameters)
+            try:
+                result = module(*own_args, **own_kwargs)
+            finally:
+                state.scan()
+            outputs = [(p, independent_copy(x)) for p, x in pytree.tree_leaves_with_path(result)]
+            written = state.written() if module is model else state.written_by(module)
+            return _Outcome(outputs, arguments.left(), written)
+
+    def differences(actual: _Outcome, expected: _Outcome) -> list[Difference]:
+        return [
+            *_output_differences(actual.outputs, expected.outputs),
+            *actual.arguments.differences(expected.arguments, DEFAULT_TOLERANCE),
+            *state.differences(actual.state, expected.state, DEFAULT_TOLERANCE),
+        ]
 
     try:
         expected = run(model)
     except Exception:  # It may be written for export alone.
         return None
     try:
-        found = _difference(run(program.module(check_guards=False)), expected)
+        found = differences(run(program.module(check_guards=False)), expected)
     except Exception as error:
-        found = f"it raises {summary(error)}"
-    if found is None:
+        found = [Difference(_WHOLE, None, f"raises {summary(error)}")]
+    if not found:
         return None
     try:
         with as_if_exporting():
             again = run(model)
     except Exception:
         return None
-    # The model may not repeat itself, or may ask to be different in a program.
-    return None if _difference(again, expected) else found
+    # The model may not repeat itself, or may ask to be different in a program. That excuses the
+    # values that change, and no others.
+    unsteady = {each.path for each in differences(again, expected)}
+    if _WHOLE in unsteady:
+        unsteady |= {each.path for each in found if each.path.startswith("output")}
+    return next((str(each) for each in found if each.path not in unsteady), None)
 
 
 def _cannot_run(value: object) -> bool:
@@ -61,10 +93,11 @@ def _cannot_run(value: object) -> bool:
     return is_meta or isinstance(value, torch.ScriptObject)
 
 
-def _difference(actual: Outputs, expected: Outputs) -> str | None:
+def _output_differences(
+    actual: list[tuple[Any, Any]], expected: list[tuple[Any, Any]]
+) -> Iterator[Difference]:
     if len(actual) != len(expected):
-        return f"it has {len(actual)} outputs, not {len(expected)}"
+        yield Difference(_WHOLE, None, f"has {len(actual)} outputs, not {len(expected)}")
+        return
     for (_, got), (path, wanted) in zip(actual, expected, strict=True):
-        if differences := compare(got, wanted, path=f"output{pytree.keystr(path)}"):
-            return str(differences[0])
-    return None
+        yield from compare(got, wanted, path=f"output{pytree.keystr(path)}")

@@ -104,7 +104,8 @@ def of_wrong_result(difference: str, site: Site) -> Finding:
     advice = (
         "Look for code that can tell a traced value from a real one: an `except` around a step "
         "that export cannot trace, isinstance(n, int) or str(n) on a size or an .item(), or a "
-        "write through .data or .numpy()."
+        "write through .data or .numpy(). A program cannot assign to a field or an item of an "
+        "argument: return the new value, or write the old tensor in place with copy_."
     )
     return site.finding("untraceable", message, advice)
 

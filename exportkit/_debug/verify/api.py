@@ -60,6 +60,9 @@ def verify(
         max_bytes: No run starts whose tensors are estimated to need more, beside the weights.
         max_size: The largest size to try for a dim that has no upper bound.
 
+    Returns:
+        The mismatches, a contract that refuses them, and how far the search went.
+
     Raises:
         UnsupportedError: An option is out of range, or no inputs can be made for the program.
         GraphError: The contract is that of a program with other inputs.
@@ -87,17 +90,27 @@ def verify(
         def failure_at(sizes: Sizes) -> Failure | None:
             bar.set_postfix({dim: str(size) for dim, size in sizes.items()}, refresh=False)
             bar.update()
-            return runs.failure_at(sizes)
+            return runs.failure_at(sizes) or (on_example if sizes == example else None)
 
         exploration = Exploration(plan, budget, failure_at, Footprint(program, plan).bytes_at)
-        runs.find_random_outputs(example)
-        exploration.run(example)
+        try:
+            on_example = runs.failure_on_example(example)
+            exploration.run(example)
+            if runs.undo_unnoticed_writes():
+                exploration.repeat()  # Any of the runs may have made that write.
+        except BaseException:
+            runs.undo_unnoticed_writes()
+            raise
 
     trials = list(exploration.trials.values())
     mismatches, contract = _conclude(trials, contract)
-    tried = tuple(trial.sizes for trial in trials)
     return VerifyResult(
-        mismatches, contract, tried, exploration.cut_short, tuple(runs.random_outputs)
+        mismatches,
+        contract,
+        tuple(trial.sizes for trial in trials),
+        exploration.cut_short,
+        tuple(runs.random_outputs),
+        exploration.at_max_size,
     )
 
 

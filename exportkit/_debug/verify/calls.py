@@ -14,7 +14,7 @@ from exportkit._inputs.contract import InputContract
 from exportkit._inputs.sample import arranged, random_leaf, shape_at
 from exportkit._inputs.sizes import Sizes
 from exportkit._inputs.solve import candidate
-from exportkit._inputs.spec import Leaf, Number, Tensor
+from exportkit._inputs.spec import Leaf, Number, Tensor, argument_path
 from exportkit._inputs.spelling import Call
 from exportkit._torch.fake import fake_mode_of
 
@@ -61,6 +61,13 @@ class Calls:
 
     def call(self, values: dict[str, Any]) -> Call:
         return assemble(self._plan.spec, values)
+
+    def by_name(self, call: Call) -> dict[str, Any]:
+        """The arguments of a call, under the names that paths begin with."""
+        args, kwargs = call
+        names = (each.name for each in self._plan.spec.arguments if not each.keyword)
+        named = {**dict(zip(names, args, strict=True)), **kwargs}
+        return {argument_path(name): value for name, value in named.items()}
 
     def _value(
         self, path: str, leaf: Leaf, sizes: Sizes, generator: torch.Generator, cautious: bool

@@ -11,7 +11,6 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from exportkit._debug.verify.runs import Failure
@@ -59,7 +58,19 @@ class _Line:
     """Where the other dims stay, if not at the example."""
     rungs: list[int] = field(default_factory=list)
     seconds: float = 0
-    cut_by: str | None = None
+    refused: dict[int, str] = field(default_factory=dict)
+    """The positions that a budget did not allow, each with that budget."""
+
+    def cut_by(self) -> str | None:
+        """The budget that left a position untried, unless all failed from below it onwards."""
+        for position, budget in sorted(self.refused.items()):
+            below = max((each for each in self.trials if each < position), default=None)
+            past_a_limit = below is not None and all(
+                trial.failure for each, trial in self.trials.items() if each >= below
+            )
+            if position not in self.trials and not past_a_limit:
+                return budget
+        return None
 
     def gaps(self) -> Iterator[tuple[int, int]]:
         """Neighbours of which one agreed and one failed, with room between them."""
@@ -77,7 +88,8 @@ class Exploration:
 
     Attributes:
         trials: Every run so far, in order.
-        cut_short: The budget that ended the search along a dim.
+        cut_short: The budget that kept the search from sizes along a dim, alone or with others.
+        at_max_size: The dims that agreed up to `max_size`, and can be larger still.
     """
 
     def __init__(
@@ -89,6 +101,7 @@ class Exploration:
     ) -> None:
         self.trials: dict[tuple[int, ...], Trial] = {}
         self.cut_short: dict[str, str] = {}
+        self.at_max_size: tuple[str, ...] = ()
         self._ranges = plan.ranges
         self._search = SizeSearch(plan)
         self._budget = budget
@@ -103,19 +116,42 @@ class Exploration:
         # Dims that are equal in the example, such as two batch sizes, are often meant to be.
         equal = [[dim for dim in example if example[dim] == n] for n in set(example.values())]
         lines = [*alone.values(), *(self._line_of(dims) for dims in equal if len(dims) > 1)]
+        lines_of_one: list[_Line] = []
+        joint: list[_Line] = []
         for position, line in itertools.product((1, 2, 0), lines):
             self._step(line, position, share=1)
         for moved in self._combinations(alone):
-            with suppress(_OverBudget):
-                self._trial(moved, self._example, _CLIMBING_SHARE)
+            # A combination is a line with one position, at which all its dims have stopped.
+            lines_of_one.append(_Line(moved))
+            self._step(lines_of_one[-1], max(moved.values()), _CLIMBING_SHARE)
         if not all(trial.failure for trial in self.trials.values()):
             bounded = [line for dim, line in alone.items() if self._ranges[dim][1] < math.inf]
             self._climb(bounded, _LONG_STRIDES, share=1 / 2)
             self._climb(lines, _LONG_STRIDES)
             if len(example) > 1:
-                self._climb(self._joint_lines(lines), _LONG_STRIDES)
+                joint = self._joint_lines(lines)
+                self._climb(joint, _LONG_STRIDES)
             self._climb(lines, _SHORT_STRIDES)
-        self.cut_short = {dim: line.cut_by for line in lines if line.cut_by for dim in line.tops}
+        cuts = [(line, line.cut_by()) for line in (*lines_of_one, *joint, *lines)]
+        budgets = {dim: budget for line, budget in cuts if budget for dim in line.tops}
+        self.cut_short = {dim: budgets[dim] for dim in example if dim in budgets}
+        self.at_max_size = tuple(dim for dim in example if self._goes_on(dim, alone[dim]))
+
+    def repeat(self) -> None:
+        """Run every size again, whatever it costs."""
+        for trial in list(self.trials.values()):
+            self._measure(trial.sizes, trial.bytes)
+
+    def _goes_on(self, dim: str, line: _Line) -> bool:
+        """Whether the last position agreed, and the contract accepts larger sizes."""
+        last = line.trials.get(line.tops[dim])
+        if last is None or last.failure or self._ranges[dim][1] < math.inf:
+            return False
+        further = self._nearest({dim: 2 * last.sizes[dim] + 1})
+        return further is not None and further[dim] > last.sizes[dim]
+
+    def _nearest(self, moved: Sizes) -> Sizes | None:
+        return self._search.nearest({**moved, **self._example.sizes, **moved})
 
     def _top(self, dim: str) -> int:
         high = self._ranges[dim][1]
@@ -162,7 +198,6 @@ class Exploration:
             low, top = min(self._ranges[dim][0] for dim in line.tops), max(line.tops.values())
             negative = [-1, -2, int(low) if low > -math.inf else -9] if low < 0 else []
             line.rungs = [*negative, *(rung for rung in ladder if rung < top), top]
-            line.cut_by = None
         waiting = list(lines)
         while waiting:
             line = min(waiting, key=lambda line: line.seconds)
@@ -184,8 +219,7 @@ class Exploration:
         try:
             trial = self._trial(moved, like, share)
         except _OverBudget as over:
-            past_a_limit = like.failure and all(position > each for each in line.trials)
-            line.cut_by = line.cut_by if past_a_limit else str(over)
+            line.refused[position] = str(over)
             return False
         line.seconds += time.monotonic() - started
         if trial is not None:
@@ -194,7 +228,7 @@ class Exploration:
 
     def _trial(self, moved: Sizes, like: Trial, share: float) -> Trial | None:
         """Run at the valid sizes nearest to these. `like` is a run that foretells the time."""
-        sizes = self._search.nearest({**moved, **self._example.sizes, **moved})
+        sizes = self._nearest(moved)
         if sizes is None:
             return None
         if known := self.trials.get(tuple(sizes.values())):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from exportkit._inputs.contract import InputContract
 from exportkit._inputs.text import MAX_SHOWN, counted, listed
@@ -16,8 +18,8 @@ class Mismatch:
 
     Attributes:
         sizes: The value of each dim, as `InputContract.sample` takes them.
-        path: The output that differs most, such as `output['logits']`, or an input or buffer that
-            is mutated differently. None if a call raised.
+        path: The output that differs most, such as `output['logits']`, or an input, a field or a
+            buffer that the two leave in different states. None if a call raised.
         error: The largest absolute error there. It is infinite where one side alone has a NaN
             or an infinity, and None if a call raised or the shapes, dtypes or types differ.
         message: What went wrong, in words.
@@ -43,10 +45,11 @@ class VerifyResult:
         contract: The contract, narrowed to refuse the sizes that failed and accept those that
             agreed. Of other sizes nothing is known, whether it accepts them or not.
         tried: The sizes of every run, in order.
-        cut_short: For each dim whose search a budget ended, that budget: `"max_seconds"` or
-            `"max_bytes"`. A limit found for such a dim may lie below the true one.
-        random_outputs: The outputs whose values could not be compared, because the program and
-            the model draw different random numbers from one seed. Shapes and dtypes were.
+        cut_short: For each dim whose search a budget ended, alone or together with other dims,
+            that budget: `"max_seconds"` or `"max_bytes"`. A limit found for such a dim may lie
+            below the true one, and there may be a limit that was not found.
+        random_outputs: The outputs for which one seed gives the program other random numbers than
+            the model. They agree when both are handed the same numbers.
     """
 
     mismatches: tuple[Mismatch, ...]
@@ -54,6 +57,7 @@ class VerifyResult:
     tried: tuple[Mapping[str, int], ...]
     cut_short: Mapping[str, str]
     random_outputs: tuple[str, ...]
+    _at_max_size: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def ok(self) -> bool:
@@ -72,20 +76,27 @@ class VerifyResult:
 
     def _headline(self) -> str:
         tried = f"the {counted(len(self.tried), 'size')} tried"
-        if self.ok:
-            return f"No mismatch at {tried}"
-        return f"Mismatch at {len(self.mismatches)} of {tried}"
+        if not self.ok:
+            return f"Mismatch at {len(self.mismatches)} of {tried}"
+        budgets = listed(sorted(set(self.cut_short.values())))
+        return f"No mismatch at {tried}{f', but {budgets} cut the search short' if budgets else ''}"
 
     def _findings(self) -> Iterator[str]:
-        groups = defaultdict(list)
+        kinds: dict[Hashable, dict[str, list[Mismatch]]] = defaultdict(lambda: defaultdict(list))
         for mismatch in self.mismatches:
-            groups[mismatch.condition].append(mismatch)
-        for condition, (first, *others) in list(groups.items())[:MAX_SHOWN]:
+            kinds[_kind(mismatch)][mismatch.condition].append(mismatch)
+        # Every kind is shown, before any is shown again under another condition.
+        groups = [next(iter(kind.values())) for kind in kinds.values()]
+        further = [group for kind in kinds.values() for group in list(kind.values())[1:]]
+        room = max(MAX_SHOWN - len(groups), 0)
+        for first, *others in groups + further[:room]:
             yield f"  at {_shown(first.sizes)}{f' and {len(others)} more' if others else ''}"
             yield f"    {first.message}"
-            need = "refuses every call" if condition == "False" else f"needs {condition}"
+            need = (
+                "refuses every call" if first.condition == "False" else f"needs {first.condition}"
+            )
             yield f"    result.contract {need}"
-        if len(groups) > MAX_SHOWN:
+        if further[room:]:
             yield "  ... and more; .mismatches has them all"
 
     def _coverage(self) -> Iterator[str]:
@@ -97,8 +108,17 @@ class VerifyResult:
             span = f"{len(sizes)} sizes from {min(sizes)} to " if len(sizes) > 1 else "only "
             end = f"; cut short by {self.cut_short[dim]}" if dim in self.cut_short else ""
             yield f"  {dim} ({'' if site.size == dim else 'in '}{site}): {span}{max(sizes)}{end}"
+        if self.ok and self._at_max_size:
+            yield f"Not tried: {listed(self._at_max_size)} above max_size"
         if self.random_outputs:
-            yield f"Random, so compared by shape and dtype only: {listed(self.random_outputs)}"
+            yield f"Compared with the model's random numbers: {listed(self.random_outputs)}"
+
+
+def _kind(mismatch: Mismatch) -> Hashable:
+    """The place, and what is wrong there without the numbers that change with the sizes."""
+    if mismatch.error is None:
+        return mismatch.path, re.sub(r"-?\d+", "", mismatch.message.partition("; ")[0])
+    return mismatch.path, math.isinf(mismatch.error)
 
 
 def _shown(sizes: Mapping[str, int]) -> str:

@@ -15,6 +15,7 @@ import torch
 
 from exportkit._debug.draft.kernels.samples import Sample, named_leaves, sample
 from exportkit._torch.custom_ops import OpCall
+from exportkit._torch.generators import restoring_generators
 
 Change = Callable[[str, Any], Any]
 
@@ -28,7 +29,7 @@ def probe(call: OpCall) -> list[Sample]:
     if not (call.has_python_kernel and all(t.is_cpu for t in tensors.values())):
         return []
     samples = []
-    with torch.random.fork_rng(devices=[]):
+    with restoring_generators():
         for what, change in _changes(leaves, tensors):
             try:
                 changed = _changed(arguments, change)

@@ -1,0 +1,57 @@
+"""Seeing each op that eager code runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from exportkit._torch import private_names
+from exportkit._torch.operators import higher_order_name, schema_of
+
+with private_names():
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+Handler = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
+
+# Higher-order ops whose eager kernels do nothing with a body but call it.
+_CALL_THEIR_BODIES = {"cond", "while_loop", "map_impl", "scan", "invoke_subgraph"}
+
+
+@contextmanager
+def intercepting(handler: Handler) -> Iterator[None]:
+    """Have `handler(op, args, kwargs)` run each op of the block, those in control flow included."""
+    # In torch 2.13, a function that `torch.compile` meets under a dispatch mode is never compiled
+    # again. `torch.cond` compiles itself, and would be broken for the rest of the process.
+    with torch.compiler.set_stance("force_eager"), _Mode(handler):
+        yield
+
+
+class _Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handler = handler
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if higher_order_name(func) in _CALL_THEIR_BODIES:
+            return func(*(self._inside(arg) if callable(arg) else arg for arg in args), **kwargs)
+        if (schema := schema_of(func)) and schema.composite and schema.seeded:
+            # Inference mode leaves an op such as `dropout` whole, which hides its draws.
+            return self._inside(func.decompose)(*args, **kwargs)
+        return self._handler(func, args, kwargs)
+
+    def _inside(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """torch turns a mode off while the mode handles an op."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return call
