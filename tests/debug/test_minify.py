@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from torch.fx import Graph, GraphModule, symbolic_trace
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -112,15 +112,54 @@ def test_an_op_gets_the_value_that_it_had_in_the_whole_graph(module):
     assert [arg.tolist() for arg in result.args] == [wanted.tolist()]
 
 
-@examples(2)
-@given(st.integers(0, 63), st.integers(1, 64))
-def test_calls_grow_with_the_logarithm(first, gap):
-    module = chain(128, {first: SIN, first + gap: ERF})
-    assert ek.minify(module, has("sin"), (X,), progress=False).calls <= math.log2(128) + 4
-    for fails in (has("sin", "erf"), feeds("sin", "erf")):
-        result = ek.minify(module, fails, (X,), progress=False)
-        assert ops_in(result.reduced) == ["sin", "erf"]
-        assert result.calls <= 2 * math.log2(128) + 12
+@st.composite
+def places(draw):
+    """The length of a chain, and two places in it."""
+    length = draw(st.integers(2, 2 ** draw(st.integers(2, 7))))
+    return length, *sorted(draw(st.sets(st.integers(0, length - 1), min_size=2, max_size=2)))
+
+
+@examples(15)
+@given(places(), st.sampled_from(["one op", "two ops", "connected ops"]))
+@example((128, 40, 100), "one op")
+@example((128, 0, 127), "two ops")
+@example((128, 63, 64), "connected ops")
+def test_calls_grow_with_the_logarithm(place, failure):
+    length, first, second = place
+    halvings = math.ceil(math.log2(length))
+    fails, left, most_calls = {
+        "one op": (has("sin"), ["sin"], halvings + 4),
+        "two ops": (has("sin", "erf"), ["sin", "erf"], 2 * halvings + 12),
+        "connected ops": (feeds("sin", "erf"), ["sin", "erf"], 2 * halvings + 12),
+    }[failure]
+    asked = []
+
+    def counted(candidate, args):
+        asked.append(None)
+        return fails(candidate, args)
+
+    result = ek.minify(chain(length, {first: SIN, second: ERF}), counted, (X,), progress=False)
+    assert ops_in(result.reduced) == left
+    assert result.calls == len(asked) <= most_calls
+
+
+@few
+@given(graphs([SIN, ERF]), st.sampled_from([SIN, ERF]))
+def test_a_large_error_is_not_traded_for_the_rounding_of_other_ops(module, wrong):
+    class Rough(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            result = target(*args, **kwargs)
+            if target in (SIN, ERF, aten.tanh.default, aten.add.Tensor):
+                result = result.bfloat16().float()
+            return result + 1 if target is wrong else result
+
+    pairs = zip(Rough(module).run(*inputs()), module(*inputs()), strict=True)
+    assume(
+        any((got - wanted).abs().max() > 0.3 * wanted.abs().max() + 0.1 for got, wanted in pairs)
+    )
+    fails = ek.differs_from_eager(lambda candidate, args: Rough(candidate).run)
+    result = ek.minify(module, fails, inputs(), progress=False)
+    assert wrong in [node.target for node in calls_in(result.reduced)]
 
 
 def test_the_first_nan_is_found_with_the_finite_input_that_causes_it():

@@ -1,11 +1,14 @@
 """The ready predicates, and the scripts that `write_repro` writes."""
 
 import functools
+import itertools
 import math
 import operator
+import re
 import runpy
 import subprocess
 import sys
+import xml.dom.minidom
 
 import pytest
 import torch
@@ -15,7 +18,9 @@ from torch.fx import Graph, GraphModule, symbolic_trace
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import exportkit as ek
+from exportkit._debug.minify.function_source import source_of
 from exportkit._debug.minify.graph_source import GraphSource
+from exportkit._debug.minify.repro_check import COMPARING, REPRODUCED, problem_with
 from tests.debug.minify_support import aten, chain, export, has, ops_in
 from tests.support.programs import assert_sound, module_of
 
@@ -50,7 +55,7 @@ def traced():
 
 
 def run_here(result, folder):
-    runpy.run_path(str(result.write_repro(folder)), run_name="__main__")
+    runpy.run_path(str(result.write_repro(folder, check=False)), run_name="__main__")
 
 
 def test_the_search_does_not_slide_to_another_error():
@@ -121,7 +126,8 @@ def test_scripts_fail_in_a_fresh_process_that_has_only_torch(tmp_path):
         minify(program, ek.differs_from_eager(wrong_backend)),
     ]
     scripts = [
-        result.write_repro(tmp_path / f'it\'s "{index}" é') for index, result in enumerate(results)
+        result.write_repro(tmp_path / f'it\'s "{index}" é', check=False)
+        for index, result in enumerate(results)
     ]
     driver = (
         "import runpy, sys\n"
@@ -143,7 +149,9 @@ def test_the_script_gives_the_backend_fake_values(tmp_path):
 
 
 def test_the_script_passes_once_the_backend_is_mended(tmp_path, capsys):
-    script = minify(traced(), ek.differs_from_eager(wrong_backend), (X,)).write_repro(tmp_path)
+    script = minify(traced(), ek.differs_from_eager(wrong_backend), (X,)).write_repro(
+        tmp_path, check=False
+    )
     script.write_text(script.read_text().replace("aten.tanh", "aten.erf"))
     runpy.run_path(str(script), run_name="__main__")
     assert "The failure is gone" in capsys.readouterr().out
@@ -168,10 +176,141 @@ def test_the_script_says_so_if_it_cannot_hold_the_check(tmp_path, capsys):
     result = minify(traced(), functools.partial(has("erf")), (X,))
     run_here(result, tmp_path)
     assert "could not be copied" in capsys.readouterr().out
+    with pytest.warns(RuntimeWarning, match="could not be copied into it; define it with `def`"):
+        result.write_repro(tmp_path)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_script_that_fails_as_the_search_did_gives_no_warning(tmp_path):
+    result = minify(traced(), ek.raises_same_error(picky_backend), (X,))
+    assert result.write_repro(tmp_path).read_text().startswith('"""A failing graph')
+
+
+def test_a_script_that_fails_in_another_way_says_so(tmp_path):
+    def backend(candidate, args):
+        raise KeyError("here" if "pytest" in sys.modules else "elsewhere")
+
+    result = minify(chain(2, {}), ek.raises_same_error(backend), (X,))
+    with pytest.warns(RuntimeWarning, match="ends in another way, with KeyError: 'elsewhere'"):
+        script = result.write_repro(tmp_path)
+    assert "# When it was written, this script did not show the failure" in script.read_text()
+    compile(script.read_text(), "repro.py", "exec")
+
+
+def raising(error, **options):
+    def backend(candidate, args):
+        raise error
+
+    fails = ek.raises_same_error(backend, **options)
+    assert fails(None, ())
+    return fails
+
+
+@pytest.mark.parametrize(
+    ("source", "fails", "problem"),
+    [
+        ("raise KeyError('in 12 nodes')", raising(KeyError("in 3 nodes")), None),
+        ("raise OSError('wrapped') from AssertionError()", raising(AssertionError()), None),
+        ("import re; raise re.error('a')", raising(re.error("a"), match="^error: a"), None),
+        ("raise OSError('b')  # KeyError", raising(KeyError(), match="KeyError"), "OSError: b"),
+        ("try: {}[0]\nexcept KeyError: 1 / 0", raising(KeyError(0)), "ZeroDivisionError"),
+        (f"raise SystemExit({COMPARING!r})", ek.differs_from_eager(wrong_backend), None),
+        ("import absent", ek.differs_from_eager(wrong_backend), "No module named 'absent'"),
+        (f"raise SystemExit({REPRODUCED!r})", has("sin"), None),
+        ("raise SystemExit(3)", has("sin"), "the exit status 3"),
+        ("pass", has("sin"), "it passes in a new process"),
+    ],
+)
+def test_the_ways_in_which_a_script_ends(source, fails, problem, tmp_path):
+    (script := tmp_path / "repro.py").write_text(source)
+    found = problem_with(script, fails, 60)
+    assert found is None if problem is None else problem in found
+
+
+def test_a_script_that_hangs_is_stopped(tmp_path):
+    (script := tmp_path / "repro.py").write_text("import time; time.sleep(600)")
+    assert "did not end within" in problem_with(script, has("sin"), 0.1)
+
+
+def test_the_script_keeps_the_values_that_defaults_had(tmp_path):
+    predicates = []
+    for op in (aten.erf.default, aten.exp.default):
+
+        def fails(gm, args, op=op, *, ops=(op,), unwritable=torch.ones(1)):  # noqa: B008
+            return any(node.target is op and op in ops for node in gm.graph.nodes)
+
+        predicates.append(fails)
+    with pytest.raises(SystemExit, match="reproduced"):
+        run_here(minify(traced(), predicates[0], (X,)), tmp_path)
+
+
+def test_the_script_imports_the_submodules_that_its_predicate_uses(tmp_path):
+    def fails(gm, args):
+        return xml.dom.minidom.parseString("<a/>") is not None
+
+    source = source_of(fails, "fails", ())
+    subprocess.run([sys.executable, "-c", f"{source}\nassert fails(0, 0)"], check=True)
+
+
+def test_the_script_asks_the_predicate_about_a_graph_that_raises(tmp_path, capsys):
+    def crashes(gm, args):
+        try:
+            gm(*args)
+        except IndexError:
+            return True
+        return False
+
+    module = make_fx(lambda x, at: x.sin()[at].cos())(X, torch.tensor([0]))
+    with pytest.raises(SystemExit, match="reproduced"):
+        run_here(minify(module, crashes, (X, torch.tensor([7]))), tmp_path)
+    assert "IndexError" in capsys.readouterr().err
+
+
+FAULTS = {
+    "rounding": lambda y: y.bfloat16().float(),
+    "large": lambda y: y * 1.03,
+    "nan": lambda y: y * torch.nan,
+    "dtype": lambda y: y.double(),
+}
+
+
+def faulty_backend(faults):
+    class Faulty(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            result = target(*args, **kwargs)
+            return FAULTS[faults[target]](result) if target in faults else result
+
+    return lambda gm, args: Faulty(gm).run
+
+
+@pytest.mark.parametrize(("early", "late"), list(itertools.combinations(FAULTS, 2)))
+def test_the_search_keeps_to_the_difference_that_it_began_with(early, late):
+    backend = faulty_backend({aten.sin.default: early, aten.erf.default: late})
+    module = chain(8, {1: aten.sin.default, 7: aten.erf.default})
+    assert ops_in(minify(module, ek.differs_from_eager(backend), (X,)).reduced) == ["erf"]
+
+
+def test_outside_a_search_the_predicate_has_no_memory():
+    backend = faulty_backend({aten.sin.default: "rounding", aten.erf.default: "nan"})
+    fails = ek.differs_from_eager(backend)
+    assert all(fails(chain(1, {0: op}), (X,)) for op in (aten.erf.default, aten.sin.default))
+
+
+def test_the_script_passes_when_only_rounding_is_left(tmp_path, capsys):
+    def backend(gm, args):
+        return lambda x: (gm(x)[0].bfloat16().float() * 1.5,)
+
+    result = minify(chain(2, {}), ek.differs_from_eager(backend), (X,))
+    with pytest.raises(AssertionError, match="not close"):
+        run_here(result, tmp_path)
+    script = tmp_path / "repro.py"
+    script.write_text(script.read_text().replace("* 1.5", ""))
+    runpy.run_path(str(script), run_name="__main__")
+    assert "The failure is gone" in capsys.readouterr().out
 
 
 def test_a_failed_write_leaves_the_earlier_repro(tmp_path):
-    minify(traced(), has("erf"), (X,)).write_repro(tmp_path)
+    minify(traced(), has("erf"), (X,)).write_repro(tmp_path, check=False)
     before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
 
     def local(x):

@@ -85,7 +85,7 @@ def minify(
         raise InputError("`fails` must be a function; the order is minify(subject, fails, args)")
     start = _subject(subject, args, kwargs)
     if isinstance(fails, BackendPredicate):
-        fails = fails.unused()
+        fails = fails.for_a_search()
     bar = tqdm(desc="minify", unit=" calls", leave=False, disable=not progress)
     with bar, _store(offload_dir) as store:
         judge = Judge(

@@ -11,14 +11,14 @@ from torch.fx import GraphModule, Node, map_arg
 
 from exportkit._debug.minify.errors import Failure, outcome
 from exportkit._debug.minify.values import Copier, attributes_of
-from exportkit._debug.restore import restoring
+from exportkit._torch.generators import restoring_generators
 
 
 @contextmanager
 def leaving_no_trace() -> Iterator[None]:
     """Put back the random generators and the grad mode, so that every run starts alike."""
     with ExitStack() as stack:
-        stack.enter_context(restoring())
+        stack.enter_context(restoring_generators())
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         yield
 

@@ -26,6 +26,15 @@ class Failure:
     gist: object
     text: str = field(compare=False)
 
+    def is_described_by(self, text: str) -> bool:
+        """Whether a line of printed exceptions, as from another process, is this one."""
+        message = f": {self.gist}" if isinstance(self.gist, str) else ""
+        wanted = _NUMBER.sub("N", self.kind.__name__) + message
+        lines = (_NUMBER.sub("N", " ".join(line.split())) for line in text.splitlines())
+        return any(
+            line.rstrip(":").endswith(" ".join(wanted.split()).rstrip(":")) for line in lines
+        )
+
 
 def outcome(function: Callable[..., Any], *args: Any) -> tuple[Any, Failure | None]:
     """What a call returns, or how it fails."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
+import itertools
 import symtable
 import sys
 import textwrap
@@ -40,7 +41,8 @@ class _Definitions:
         self._imports: list[str] = []
         self._blocks: list[str] = []
         self._bind(name, function)
-        self.text = "\n\n\n".join(filter(None, ["\n".join(self._imports), *self._blocks]))
+        imports = "\n".join(dict.fromkeys(self._imports))
+        self.text = "\n\n\n".join(filter(None, [imports, *self._blocks]))
 
     def _bind(self, name: str, value: Any) -> None:
         if name in self._values:
@@ -81,13 +83,75 @@ class _Definitions:
 
     def _with_globals(self, source: str, value: Any) -> str:
         """The source of a function or class, once all that it uses is defined."""
-        scope = _scope(value)
+        scope, tree = _scope(value), ast.parse(source)
+        bound = self._with_real_defaults_(tree, value)
+        source = ast.unparse(tree) if bound else source
         for used in _global_names(source):
+            if used in bound:
+                continue
             if used in scope:
                 self._bind(used, scope[used])
             elif used != value.__name__ and not hasattr(builtins, used):
                 raise _OutOfReachError
+        self._imports += [f"import {name}" for name in _submodules(tree, scope)]
         return source
+
+    def _with_real_defaults_(self, tree: ast.Module, value: Any) -> set[str]:
+        """Put in the values that the defaults had, as their expressions may now give others.
+
+        Returns:
+            The names that stand for those values in `tree`.
+        """
+        names = set()
+        for arguments, function in _definitions(tree.body[0], value):
+            keywords = function.__kwdefaults__ or {}
+            for nodes, values in (
+                (arguments.defaults, function.__defaults__ or ()),
+                (arguments.kw_defaults, [keywords.get(each.arg) for each in arguments.kwonlyargs]),
+            ):
+                for index, (node, default) in enumerate(zip(nodes, values, strict=False)):
+                    is_plain = node is None or isinstance(node, ast.Constant)
+                    if not is_plain and (name := self._name_for(default)):
+                        nodes[index] = ast.Name(name)
+                        names.add(name)
+        return names
+
+    def _name_for(self, default: Any) -> str | None:
+        """A new name that is bound to the value, or None if no source gives it."""
+        free = (f"default_{number}" for number in itertools.count())
+        name, before = next(each for each in free if each not in self._values), dict(self._values)
+        try:
+            self._bind(name, default)
+        except _OutOfReachError:
+            self._values = before
+            return None
+        return name
+
+
+def _definitions(node: ast.AST, value: Any) -> Iterator[tuple[ast.arguments, FunctionType]]:
+    """The parameters in the source of a function, or of a class's methods, and each function."""
+    match node:
+        case ast.Expr(ast.Lambda(arguments)) | ast.FunctionDef(args=arguments):
+            if isinstance(function := inspect.unwrap(value), FunctionType):
+                yield arguments, function
+        case ast.ClassDef(body=body):
+            for method in (each for each in body if isinstance(each, ast.FunctionDef)):
+                yield from _definitions(method, vars(value).get(method.name))
+
+
+def _submodules(tree: ast.AST, scope: dict[str, Any]) -> Iterator[str]:
+    """The modules that the source reaches through a package, which may not import them itself."""
+
+    def module_at(node: ast.AST) -> str | None:
+        if isinstance(node, ast.Name):
+            return value.__name__ if isinstance(value := scope.get(node.id), ModuleType) else None
+        if isinstance(node, ast.Attribute) and (package := module_at(node.value)):
+            name = f"{package}.{node.attr}"
+            return name if getattr(sys.modules.get(name), "__spec__", None) else None
+        return None
+
+    attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    yield from filter(None, map(module_at, attributes))
 
 
 def _alias(own: str, name: str) -> str:

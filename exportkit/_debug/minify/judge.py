@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tqdm import tqdm
@@ -42,6 +43,7 @@ class Judge:
         self._best = subject.case
         self._seen: set[bytes] = set()
         self._calls = 0
+        self._slowest = 0.0
 
     def subject_fails(self) -> bool:
         """The first call, which no budget prevents."""
@@ -49,7 +51,7 @@ class Judge:
         return self._ask(*self._subject.present(self._best))
 
     def accepts(self, case: Case) -> bool:
-        """Whether a case fails. One that was seen before has been left behind, so it does not."""
+        """Whether to move to a case: it fails, and the search has not been there before."""
         if case.fingerprint in self._seen:
             return False
         self._seen.add(case.fingerprint)
@@ -72,14 +74,16 @@ class Judge:
             finished=finished,
             ops=self._best.size,
             original_ops=self._subject.case.size,
-            _conditions=self._conditions,
+            _conditions=replace(self._conditions, seconds=self._slowest),
         )
 
     def _ask(self, candidate: Any, args: tuple[Any, ...]) -> bool:
         self._calls += 1
         self._show()
+        started = time.monotonic()
         with leaving_no_trace():
             verdict = self._conditions.fails(candidate, args)
+        self._slowest = max(self._slowest, time.monotonic() - started)
         if verdict is None:
             raise TypeError("the predicate returned None; return True if the candidate fails")
         return bool(verdict)

@@ -12,10 +12,11 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from typing_extensions import Self
 
-from exportkit._debug.compare import Tolerance, compare
+from exportkit._debug.compare import Tolerance
 from exportkit._debug.minify.eager import leaving_no_trace
 from exportkit._debug.minify.errors import Failure, outcome
 from exportkit._debug.minify.symbols import shape_symbols
+from exportkit._debug.minify.symptoms import Symptom, symptoms_of
 from exportkit._debug.minify.values import Copier
 from exportkit._errors import InputError
 from exportkit._graph.fake import graph_module_of
@@ -79,6 +80,9 @@ def differs_from_eager(
     The outputs are compared, and so are the inputs after the call. Both runs start from the same
     weights and random state. A candidate on which either raises does not count as failing.
 
+    The search keeps to the subject's worst difference: a wrong structure, dtype or shape, a NaN
+    or an infinity, or else an error at least a tenth as large. So it does not slide to rounding.
+
     Args:
         backend: As in `raises_same_error`.
         rtol: The relative tolerance. By default it follows the dtype, as in `verify`.
@@ -96,10 +100,12 @@ class BackendPredicate:
 
     Attributes:
         remark: Why the last candidate did not fail.
+        in_search: Whether all its candidates come from one subject, which is the first of them.
     """
 
     backend: Backend
     remark: str = field(default="", init=False)
+    in_search: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if not callable(self.backend) and self.backend not in torch.compiler.list_backends(()):
@@ -108,9 +114,9 @@ class BackendPredicate:
                 f"torch.compiler.list_backends(), but got {self.backend!r}"
             )
 
-    def unused(self) -> Self:
+    def for_a_search(self) -> Self:
         """The same predicate, with no memory of another subject."""
-        return replace(self)
+        return replace(self, in_search=True)
 
     def _run(self, candidate: Candidate, args: tuple[Any, ...]) -> Any:
         if not isinstance(self.backend, str):
@@ -137,10 +143,17 @@ class RaisesSameError(BackendPredicate):
         self._first = self._first or failure
         return failure == self._first
 
+    def is_described_by(self, text: str) -> bool:
+        """Whether these printed exceptions would count as the failure."""
+        if self.pattern is not None:
+            return self.pattern.search(text) is not None
+        return self._first is not None and self._first.is_described_by(text)
+
 
 @dataclass
 class DiffersFromEager(BackendPredicate):
     tolerance: Tolerance
+    first: Symptom | None = field(default=None, init=False)
 
     def __call__(self, candidate: Candidate, args: tuple[Any, ...]) -> bool:
         copier = Copier()
@@ -157,7 +170,11 @@ class DiffersFromEager(BackendPredicate):
             )
             return False
         self.remark = "the back end agrees with eager; a smaller rtol and atol may show more"
-        return bool(compare(_leaves(actual, args), _leaves(expected, eager_args), self.tolerance))
+        found = symptoms_of(_leaves(actual, args), _leaves(expected, eager_args), self.tolerance)
+        if found and self.in_search:
+            self.first = self.first or found[0]
+            return self.first.is_among(found)
+        return bool(found)
 
 
 def is_dynamic(candidate: Candidate) -> bool:

@@ -10,15 +10,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from exportkit._debug.compare import Tolerance, compare
+from exportkit._debug.compare import EXACT, compare
 from exportkit._debug.minify.case import Case
 from exportkit._debug.minify.eager import EagerRun
 from exportkit._debug.minify.values import Copier, Load, Store, in_memory, without_history
 from exportkit._graph.effects import Memory
 from exportkit._graph.walk import placeholders
 from exportkit._torch.storage import storage_key
-
-_EXACT = Tolerance(rtol=0, atol=0)
 
 
 class Recording(EagerRun):
@@ -74,7 +72,7 @@ class Recording(EagerRun):
 
     def _refresh(self, node: Node, value: Any) -> bool:
         """Keep a value anew if it has changed, and say whether it has."""
-        if changed := bool(compare(value, self._latest[node](), _EXACT)):
+        if changed := bool(compare(value, self._latest[node](), EXACT)):
             self._keep(node, value)
         return changed
 

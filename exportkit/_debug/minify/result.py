@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -46,7 +47,7 @@ class MinifyResult(Generic[Kind]):
     def __repr__(self) -> str:
         return f"<MinifyResult: {self._headline()}>"
 
-    def write_repro(self, folder: str | os.PathLike[str]) -> Path:
+    def write_repro(self, folder: str | os.PathLike[str], *, check: bool = True) -> Path:
         """Write `repro.py` and the real inputs, for someone who has only torch.
 
         The script calls the graph, and then repeats the check that failed. It holds the source of
@@ -54,6 +55,8 @@ class MinifyResult(Generic[Kind]):
 
         Args:
             folder: It is made if it is missing. The files of an earlier repro are replaced.
+            check: Whether to run the script once, in a new process. If it does not fail as the
+                search did, a `RuntimeWarning` and a comment at its top say why.
 
         Returns:
             The path of the script, which runs from any folder.
@@ -61,7 +64,12 @@ class MinifyResult(Generic[Kind]):
         Raises:
             UnsupportedError: The graph or an input cannot be written. Nothing has been changed.
         """
-        return write_repro(Path(folder).expanduser(), self.reduced, self.args, self._conditions)
+        path = Path(folder).expanduser()
+        script, problem = write_repro(path, self.reduced, self.args, self._conditions, check)
+        if problem is not None:
+            message = f"{script} does not show the failure: {problem}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return script
 
     def _headline(self) -> str:
         headline = (

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from torch.fx import GraphModule
 
+from exportkit._debug.restore import reachable
 from exportkit._errors import UnsupportedError
 from exportkit._graph.copy import copy_graph_module
 from exportkit._graph.walk import attribute_of, graph_modules
+from exportkit._tensors.copy import TensorCopier
 from exportkit._torch.pytree import pytree
 
 Load = Callable[[], Any]
@@ -26,11 +27,11 @@ Store = Callable[[Any], Load]
 class Copier:
     """Copies values and modules, so that no edit of a copy reaches its original.
 
-    Tensors keep their strides and `requires_grad`, but not their history. Those that one copier
-    is given keep sharing what they shared.
+    Tensors are copied by one `TensorCopier`, those inside modules too, and so keep their ties.
     """
 
     def __init__(self) -> None:
+        self._tensors = TensorCopier()
         self._memo: dict[int, Any] = {}
         self._originals: list[object] = []  # The memo is keyed by `id`, so they must stay alive.
 
@@ -46,14 +47,12 @@ class Copier:
     def _new(self, value: Any) -> Any:
         if isinstance(value, GraphModule):
             return self._graph_module(value)
-        if not isinstance(value, torch.Tensor):
-            return self._object(value)
-        tensor = copy.deepcopy(value.detach(), self._memo)
-        if isinstance(value, nn.Parameter):
-            return nn.Parameter(tensor, value.requires_grad)
-        return tensor.requires_grad_(value.requires_grad)
+        return self._tensors(value) if isinstance(value, torch.Tensor) else self._object(value)
 
     def _object(self, value: Any) -> Any:
+        for inner in reachable(value):
+            if isinstance(inner, torch.Tensor):
+                self._leaf(inner)  # `deepcopy` then finds the copy in the memo.
         try:
             return copy.deepcopy(value, self._memo)
         except (TypeError, RuntimeError) as error:
