@@ -18,6 +18,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
 CUTS = ["llama.model.layers.1"]
 MICRO_BATCHES = 4
+MICRO_BATCH_SHAPE = (3, 5)
 
 
 class Logits(torch.nn.Module):
@@ -46,14 +47,14 @@ def save(folder):
         num_hidden_layers=2,
     )
     model = Logits(transformers.LlamaForCausalLM(config)).eval()
-    sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=512)}
-    program = ek.export(model, (torch.randint(64, (2, 7)),), dynamic_shapes=[sizes])
+    # A pipeline sends tensors of one shape only. A static first stage refuses any other.
+    program = ek.export(model, (torch.randint(64, MICRO_BATCH_SHAPE),))
 
     folder.mkdir(parents=True, exist_ok=True)
     for rank, stage in enumerate(ek.split_program(program, at=CUTS)):
         torch.export.save(stage, folder / f"stage{rank}.pt2")
         print(f"stage {rank} holds {len(stage.state_dict)} of {len(program.state_dict)} weights")
-    batch = torch.randint(64, (12, 5))
+    batch = torch.cat([torch.randint(64, MICRO_BATCH_SHAPE) for _ in range(MICRO_BATCHES)])
     torch.save(batch, folder / "batch.pt")
     torch.save(model(batch).detach(), folder / "expected.pt")
 
@@ -62,8 +63,12 @@ def run(folder, init_method="env://"):
     """Run this process's stage. torchrun says which that is in RANK and WORLD_SIZE."""
     rank, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", init_method, rank=rank, world_size=count)
-    module = torch.export.load(folder / f"stage{rank}.pt2").module()
-    stage = PipelineStage(module, rank, count, torch.device("cpu"))
+    program = torch.export.load(folder / f"stage{rank}.pt2")
+    # Without these shapes, torch would learn them by running the stage on uninitialized memory.
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    takes = tuple(values[name] for name in program.graph_signature.user_inputs)
+    returns = tuple(values[name] for name in program.graph_signature.user_outputs)
+    stage = PipelineStage(program.module(), rank, count, torch.device("cpu"), takes, returns)
     schedule = ScheduleGPipe(stage, MICRO_BATCHES)
 
     inputs = [torch.load(folder / "batch.pt")] if stage.is_first else []
