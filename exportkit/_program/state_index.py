@@ -3,15 +3,15 @@
 The index holds only hints. Each lookup checks the hints that it relies on against the program, and
 builds the index again if one is wrong. Whether state is mutated is read afresh from its uses.
 
-A "no" cannot be checked from one entry, so it also takes a quick pass over the outputs and over the
-state that is mutated. That does not grow with the number of weights.
+A "no" cannot be checked from one entry, because any other name may have been tied to it and then
+written. So it also takes a quick pass over the outputs and over the identities of the values, and
+counts the tensors on the weight's storage, to which `other.data = weight.data` adds one.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
-from operator import is_
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,7 +22,7 @@ from torch.fx import Node
 from exportkit._errors import GraphError
 from exportkit._graph.mutation import MutationFinder
 from exportkit._graph.walk import is_erased, placeholders
-from exportkit._torch.storage import storage_key
+from exportkit._torch.storage import storage_key, storage_use_count
 
 STATE_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 _STATELESS = (InputKind.USER_INPUT, InputKind.TOKEN)
@@ -93,13 +93,8 @@ class _Index:
             if spec.kind in STATE_MUTATIONS
         }
         self.mutated = {key for key, ties in self._ties.items() if self._is_written(program, ties)}
-        # Tying mutated state to a weight changes the answer for that weight, though nothing of
-        # its own has changed. So a "no" checks that the mutated values are still the same ones.
-        watched = {entry.target for key in self.mutated for entry in self._ties[key]}
-        self._watched = [
-            {name: value for name, value in values.items() if name in watched}
-            for values in (program.state_dict, program.constants)
-        ]
+        self._identities = _identities(program)
+        self._tensor_counts = {key: self._count_tensors(program, key) for key in self._ties}
 
     def is_mutated(self, program: ExportedProgram, node: Node) -> bool | None:
         """Whether a placeholder is mutated state, or None if a hint is out of date."""
@@ -111,7 +106,9 @@ class _Index:
             return None
         if self._is_written(program, ties):
             return True
-        return None if ties and self._has_news(program, ties) else False
+        if ties and (self._is_newly_updated(program, ties) or self._may_be_retied(program, entry)):
+            return None
+        return False
 
     def _is_written(self, program: ExportedProgram, ties: list[_Entry]) -> bool:
         return any(self._is_updated(program, e) or self._finder.is_mutated(e.node) for e in ties)
@@ -121,18 +118,31 @@ class _Index:
         position = self._updates.get(entry.target, len(specs))
         return any(_updates(spec, entry) for spec in specs[position : position + 1])
 
-    def _has_news(self, program: ExportedProgram, ties: list[_Entry]) -> bool:
-        """Whether an output now updates one of these, or mutated state has another value."""
+    def _is_newly_updated(self, program: ExportedProgram, ties: list[_Entry]) -> bool:
         specs = program.graph_signature.output_specs
         targets = [spec.target for spec in specs]
         named = [entry for entry in ties if entry.target in targets]
-        dictionaries = zip((program.state_dict, program.constants), self._watched, strict=True)
-        return any(_updates(spec, entry) for entry in named for spec in specs) or not all(
-            all(map(is_, map(now.get, then), then.values())) for now, then in dictionaries
-        )
+        return any(_updates(spec, entry) for entry in named for spec in specs)
+
+    def _may_be_retied(self, program: ExportedProgram, entry: _Entry) -> bool:
+        """Whether another name may have come to share this entry's memory."""
+        if _identities(program) != self._identities:
+            return True
+        count = self._count_tensors(program, entry.storage)
+        before, self._tensor_counts[entry.storage] = self._tensor_counts[entry.storage], count
+        return count != before and not all(_holds(program, e) for e in self.entries.values())
+
+    def _count_tensors(self, program: ExportedProgram, storage: int | None) -> int:
+        spec = program.graph_signature.input_specs[self._ties[storage][0].position]
+        return storage_use_count(value_of(program, spec))
 
 
 _INDEXES: WeakKeyDictionary[ExportedProgram, _Index] = WeakKeyDictionary()
+
+
+def _identities(program: ExportedProgram) -> list[int]:
+    # The values themselves would be kept alive after the program has let go of them.
+    return [*map(id, program.state_dict.values()), *map(id, program.constants.values())]
 
 
 def _holds(program: ExportedProgram, entry: _Entry) -> bool:

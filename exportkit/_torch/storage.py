@@ -12,6 +12,13 @@ def storage_key(value: object) -> int:
     return id(value)
 
 
+def storage_use_count(value: object) -> int:
+    """A number that grows by one with each tensor that comes to use the value's memory."""
+    if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
+        return int(torch._C._storage_Use_Count(storage_key(value)))
+    return 0
+
+
 def view_key(value: object) -> Hashable:
     """What two live values have in common when they are the same elements of the same memory."""
     if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:

@@ -1,4 +1,5 @@
 import sys
+import weakref
 
 import pytest
 import torch
@@ -164,6 +165,30 @@ def test_lookup_sees_a_write_to_a_name_that_was_just_tied(program):
     ek.set_state_(program, "scale", program.constants["table"])
     write_(program, "scale")
     assert is_mutated(program, "table")
+
+
+@pytest.mark.parametrize(
+    "tie",
+    [
+        lambda held: held.update(scale=held["table"]),
+        lambda held: held.update(scale=held["table"].detach()),
+        lambda held: setattr(held["scale"], "data", held["table"]),
+    ],
+    ids=["the same tensor", "another tensor", "in place"],
+)
+def test_lookup_sees_a_write_to_a_name_that_was_tied_by_hand(program, tie):
+    program.constants.update(scale=torch.ones(2), table=torch.ones(2))
+    assert not is_mutated(program, "table")
+    tie(program.constants)
+    write_(program, "scale")
+    assert is_mutated(program, "table")
+
+
+def test_a_lookup_keeps_no_weight_alive(program):
+    program.constants["cache"] = torch.zeros(2)
+    assert is_mutated(program, "cache")
+    reference = weakref.ref(program.constants.pop("cache"))
+    assert reference() is None
 
 
 def plain(self, x):
