@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from torch.export import ExportedProgram
 
@@ -28,6 +29,40 @@ def argument_names(program: ExportedProgram) -> list[str]:
     return [*positional[:count], *call.in_spec.child(1).context]
 
 
+def input_paths(program: ExportedProgram) -> list[tuple[str, tuple[Any, ...]]]:
+    """For each user input in order, the name of its argument and its pytree keys inside that."""
+    positional, by_keyword = program.call_spec.in_spec.children()
+    children = [*positional.children(), *by_keyword.children()]
+    named = zip(argument_names(program), children, strict=True)
+    return [(name, path) for name, child in named for path in _leaf_paths(child)]
+
+
+def guards_in_terms_of(program: ExportedProgram, names: Sequence[str] = ()) -> list[str]:
+    """The program's guards with each argument written as `L['name']`, however torch wrote it.
+
+    `names` are new names for the arguments, in the order of `argument_names`.
+    """
+    own = argument_names(program)
+    count = program.call_spec.in_spec.child(0).num_children
+    pairs = list(zip(own, names or own, strict=True))
+    # Where two patterns match, the earlier one holds.
+    patterns = [(re.escape(f"[{old!r}]"), new) for old, new in pairs]
+    for old, new in pairs[:count]:
+        if member := re.fullmatch(r"(\w+)_(\d+)", old):  # A member of `*args`.
+            patterns.append((re.escape(f"[{member[1]!r}][{member[2]}]"), new))
+    for index, (old, new) in enumerate(pairs):
+        if index < count:  # In the pair of args and kwargs.
+            patterns.append((re.escape(f"['args'][0][{index}]"), new))
+        else:  # In that pair, or a member of `**kwargs`.
+            patterns.append((r"(?:\['args'\]\[1\]|\['\w+'\])" + re.escape(f"[{old!r}]"), new))
+    argument = re.compile("|".join(rf"(\bL{pattern})" for pattern, _ in patterns))
+
+    def respell(match: re.Match[str]) -> str:
+        return f"L[{patterns[match.lastindex - 1][1]!r}]" if match.lastindex else match[0]
+
+    return [argument.sub(respell, guard) for guard in guards_of(program)]
+
+
 def is_workable(name: str) -> bool:
     """Whether `module()` can have an argument of this name, if its graph reads no such global.
 
@@ -45,6 +80,7 @@ def repair_arguments_(program: ExportedProgram, wanted: Sequence[str] = ()) -> N
     new = _workable(wanted or old, _UNLIFTED_GLOBALS | _globals_read(program))
     if new == old:
         return
+    set_guards_(program, guards_in_terms_of(program, new))
     call = program.module_call_graph[0].signature
     assert call is not None
     count = call.in_spec.child(0).num_children
@@ -56,17 +92,29 @@ def repair_arguments_(program: ExportedProgram, wanted: Sequence[str] = ()) -> N
     if program.example_inputs is not None:
         args, kwargs = program.example_inputs
         program.example_inputs = args, {keywords[name]: value for name, value in kwargs.items()}
-    set_guards_(program, [_respelled(guard, old, new) for guard in guards_of(program)])
     record_dim_names_(program)
     forget_inputs_(program.graph_module)
 
 
-def _respelled(guard: str, old: list[str], new: list[str]) -> str:
-    # A member of `**kwargs` is spelled with that parameter, which is no argument, in front.
-    renamed = dict(zip(map(repr, old), new, strict=True))
-    argument = "|".join(map(re.escape, renamed))
-    path = rf"\bL(?:\['\w+'\])??\[({argument})\]"
-    return re.sub(path, lambda match: f"L[{renamed[match[1]]!r}]", guard)
+def _leaf_paths(spec: pytree.TreeSpec) -> list[tuple[Any, ...]]:
+    if spec.is_leaf():
+        return [()]
+    keyed = zip(_keys(spec), spec.children(), strict=True)
+    return [(key, *path) for key, child in keyed for path in _leaf_paths(child)]
+
+
+def _keys(spec: pytree.TreeSpec) -> list[Any]:
+    """The key of each child, or its position for a class that does not name its children."""
+    kind = pytree.SUPPORTED_NODES[spec.type]
+    indices = list(range(spec.num_children))
+    positions: list[Any] = list(map(pytree.SequenceKey, indices))
+    if kind.flatten_with_keys_fn is None:
+        return positions
+    try:
+        keyed, _ = kind.flatten_with_keys_fn(kind.unflatten_fn(indices, spec.context))
+    except Exception:  # The class's constructor wants real children.
+        return positions
+    return [key for key, _ in keyed] if len(keyed) == len(positions) else positions
 
 
 def _workable(names: Sequence[str], shadowed: set[str]) -> list[str]:

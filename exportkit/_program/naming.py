@@ -20,9 +20,8 @@ from torch.fx import GraphModule, Node
 from exportkit._errors import GraphError
 from exportkit._graph.names import identifier, is_usable, rename_placeholders_
 from exportkit._graph.walk import placeholders
-from exportkit._program.arguments import argument_names, repair_arguments_
+from exportkit._program.arguments import input_paths, repair_arguments_
 from exportkit._program.state_index import input_specs
-from exportkit._torch.pytree import pytree
 from exportkit._torch.shape_envs import mend_loaded_
 
 PREFIXES = {
@@ -60,9 +59,8 @@ def name_placeholders_(program: ExportedProgram, names: Mapping[str, str] | None
             cannot be used as it is.
     """
     overrides = _overrides(input_specs(program), names or {})
-    renamed = name_graph_(
-        program.graph_module, program.graph_signature, _input_names(program), overrides
-    )
+    inputs = [path_name(argument, path) for argument, path in input_paths(program)]
+    renamed = name_graph_(program.graph_module, program.graph_signature, inputs, overrides)
     calls = [entry.signature for entry in program.module_call_graph if entry.signature]
     for call in calls:
         call.inputs = [_follow(argument, renamed) for argument in call.inputs]
@@ -118,36 +116,6 @@ def path_name(argument: str, path: Iterable[Any]) -> str:
 
 def _key_text(key: Any) -> str:
     return str(next((getattr(key, a) for a in ("key", "idx", "name") if hasattr(key, a)), key))
-
-
-def _input_names(program: ExportedProgram) -> list[str]:
-    in_spec = program.call_spec.in_spec
-    children = [*in_spec.child(0).children(), *in_spec.child(1).children()]
-    return [
-        path_name(argument, path)
-        for argument, child in zip(argument_names(program), children, strict=True)
-        for path in _leaf_paths(child)
-    ]
-
-
-def _leaf_paths(spec: pytree.TreeSpec) -> list[tuple[Any, ...]]:
-    if spec.is_leaf():
-        return [()]
-    keyed = zip(_keys(spec), spec.children(), strict=True)
-    return [(key, *path) for key, child in keyed for path in _leaf_paths(child)]
-
-
-def _keys(spec: pytree.TreeSpec) -> list[Any]:
-    """The key of each child, or its position for a class that does not name its children."""
-    kind = pytree.SUPPORTED_NODES[spec.type]
-    positions = list(range(spec.num_children))
-    if kind.flatten_with_keys_fn is None:
-        return positions
-    try:
-        keyed, _ = kind.flatten_with_keys_fn(kind.unflatten_fn(positions, spec.context))
-    except Exception:  # The class's constructor wants real children.
-        return positions
-    return [key for key, _ in keyed] if len(keyed) == len(positions) else positions
 
 
 def _overrides(specs: Mapping[Node, InputSpec], names: Mapping[str, str]) -> dict[Node, str]:

@@ -18,7 +18,8 @@ from exportkit._graph.walk import bodies_of
 from exportkit._program.inline_calls import inline_calls_, lift_tensors_
 from exportkit._program.rebuild import copy_program
 from exportkit._program.signature import sync_signature_
-from exportkit._torch.operators import higher_order_name, switches_mode
+from exportkit._torch.operators import higher_order_name
+from exportkit._torch.transforms import nesting_change
 
 aten = torch.ops.aten
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -174,11 +175,11 @@ def _unknown(name: str, program: ExportedProgram, known: Iterable[str]) -> str:
 
 def _refuse_open_modes(cuts: Cuts) -> None:
     entered: list[Node] = []
-    for node in filter(lambda node: switches_mode(node.target), cuts.stage_of):
-        name = getattr(node.target, "__name__", "")
-        if name.endswith(("increment_nesting", "enter_autocast")):
+    for node in cuts.stage_of:
+        change = nesting_change(node.target)
+        if change > 0:
             entered.append(node)
-        elif name.endswith(("decrement_nesting", "exit_autocast")) and entered:
+        elif change < 0 and entered:
             stage = cuts.stage_of[first := entered.pop()]
             if stage != cuts.stage_of[node]:
                 raise cuts.refusal(

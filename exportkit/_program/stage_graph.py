@@ -11,7 +11,7 @@ from torch.fx import Graph, Node, map_arg
 from exportkit._graph.names import Namespace, is_usable
 from exportkit._graph.split import copy_node
 from exportkit._program.stage_cuts import is_number
-from exportkit._program.stage_layout import is_contiguous, memory_order
+from exportkit._program.stage_layout import expanded_axes, is_contiguous, memory_order
 from exportkit._program.stage_plan import Plan, constant_of, is_arithmetic
 from exportkit._torch.fake import FakeTensorMode
 
@@ -82,14 +82,25 @@ class StageGraph:
         return [*self._received.values(), *carriers]
 
     def _unpacked(self, node: Node) -> Node:
-        """A received tensor with its axes in their old order in memory, which views rely on."""
-        tensor = self._received[node]
-        order = memory_order(node.meta["val"])
-        if order is not None:
-            tensor = self._contiguous(self._permuted(tensor, order))
-            return self._permuted(tensor, [order.index(axis) for axis in range(len(order))])
-        # The input belongs to the caller, and autograd forbids writing to it.
-        return self._contiguous(tensor) if self._plan.is_written_in(node, self._index) else tensor
+        """A received tensor, expanded and with its axes ordered in memory as they were.
+
+        Views, writes and the order of random numbers rely on both.
+        """
+        tensor, value = self._received[node], node.meta["val"]
+        expanded = expanded_axes(value)
+        for axis in expanded:
+            tensor = self._view(aten.slice.Tensor, tensor, axis, 0, 1)
+        if (order := memory_order(value)) is not None:
+            tensor = self._contiguous(self._view(aten.permute.default, tensor, order))
+            back = [order.index(axis) for axis in range(len(order))]
+            tensor = self._view(aten.permute.default, tensor, back)
+        elif expanded or self._plan.is_written_in(node, self._index):
+            # A slice has gaps. The input belongs to the caller, and autograd forbids writing to it.
+            tensor = self._contiguous(tensor)
+        if not expanded:
+            return tensor
+        shape = [self._size(n) if axis in expanded else -1 for axis, n in enumerate(value.shape)]
+        return self._view(aten.expand.default, tensor, shape)
 
     def _send(self) -> list[Node]:
         following = self._plan.stages[self._index + 1]
@@ -97,7 +108,7 @@ class StageGraph:
         for size in following.sizes.values():
             value = self._carrier(size)
             options = {"dtype": value.dtype, "device": value.device}
-            shape = [0, size if isinstance(size, int) else self._size(size)]
+            shape = [0, self._size(size)]
             tensors.append(self._call(aten.empty.memory_format, (shape,), value, **options))
         return tensors
 
@@ -114,7 +125,9 @@ class StageGraph:
             self._contiguous(tensor) if is_state or not is_contiguous(node.meta["val"]) else tensor
         )
 
-    def _size(self, size: torch.SymInt) -> Node:
+    def _size(self, size: int | torch.SymInt) -> Node | int:
+        if isinstance(size, int):
+            return size
         expression = size.node.expr
         if expression not in self._sizes:
             self._call(aten.sym_size.int, self._axes[expression], size)
@@ -152,11 +165,10 @@ class StageGraph:
         value = self._dense(tensor.meta["val"])
         return self._call(aten.clone.default, (tensor,), value, **_CONTIGUOUS)
 
-    def _permuted(self, tensor: Node, order: list[int]) -> Node:
+    def _view(self, operator: Any, *args: Any) -> Node:
         with self._mode:
-            return self._call(
-                aten.permute.default, (tensor, order), tensor.meta["val"].permute(order)
-            )
+            value = operator(*map_arg(args, lambda node: node.meta["val"]))
+        return self._call(operator, args, value)
 
     def _dense(self, value: torch.Tensor) -> torch.Tensor:
         with self._mode:

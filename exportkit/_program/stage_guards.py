@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,11 +11,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from exportkit._program.rebuild import interface_of
+from exportkit._program.arguments import guards_in_terms_of, input_paths
+from exportkit._torch.guards import flat_input_path
 from exportkit._torch.pytree import pytree
-
-# A size, such as `L['x'].size()[0]`, or else a whole input, which may be a dynamic int.
-_REFERENCE = re.compile(r"\bL(?:\[[^\]]*\]|\.\w+(?:\(\))?)+")
 
 
 def guards_for(
@@ -24,34 +23,24 @@ def guards_for(
 
     The first stage keeps every guard, so one that is left out here has been checked already.
     """
+    meanings = defaultdict(set)
+    for index, ((name, keys), node) in enumerate(zip(input_paths(program), before, strict=True)):
+        for path in (f"L[{name!r}]{pytree.keystr(keys)}", flat_input_path(index)):
+            for text, size in _sizes(path, node):
+                meanings[text].add(size)
     spellings = {size: text for node in after for text, size in _sizes(f"L[{node.name!r}]", node)}
     renamed = {
         text: spellings[size]
-        for path, node in _paths(program, before)
-        for text, size in _sizes(path, node)
-        if size in spellings
+        for text, (size, *others) in meanings.items()
+        if size in spellings and not others
     }
+    # The last choice matches the start of any other input, which the stage does not have.
+    reference = re.compile("|".join([*(rf"{re.escape(text)}(?!\w)" for text in renamed), r"L\["]))
     return [
-        _REFERENCE.sub(lambda match: renamed[match[0]], guard)
-        for guard in interface_of(program).guards
-        if renamed.keys() >= set(_REFERENCE.findall(guard))
+        reference.sub(lambda match: renamed[match[0]], guard)
+        for guard in guards_in_terms_of(program)
+        if renamed.keys() >= set(reference.findall(guard))
     ]
-
-
-def _paths(program: ExportedProgram, inputs: Sequence[Node]) -> Iterator[tuple[str, Node]]:
-    """The ways in which torch's guards name each input."""
-    yield from ((f"L['flat_args'][{index}]", node) for index, node in enumerate(inputs))
-    interface = interface_of(program)
-    if interface.example_inputs is None or interface.argument_names is None:
-        return
-    args, kwargs = interface.example_inputs
-    names = interface.argument_names
-    arguments = {
-        **dict(zip(names, args, strict=False)),
-        **{k: kwargs[k] for k in names[len(args) :]},
-    }
-    for (path, _), node in zip(pytree.tree_leaves_with_path(arguments), inputs, strict=True):
-        yield f"L{pytree.keystr(path)}", node
 
 
 def _sizes(path: str, node: Node) -> Iterator[tuple[str, Any]]:

@@ -7,25 +7,36 @@ again from the axes of what it receives.
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from exportkit._errors import GraphError
 from exportkit._graph.values import symbolic_values
-from exportkit._graph.walk import outputs
+from exportkit._graph.walk import all_nodes, bodies_of, outputs
 from exportkit._program.stage_cuts import NUMBERS, Cuts, is_number
-from exportkit._program.stage_layout import example_size, is_contiguous
+from exportkit._program.stage_layout import has_gaps, has_overlapping_windows, is_contiguous
 from exportkit._program.state import input_specs, memory_of, state_specs
 from exportkit._program.state_index import STATE_MUTATIONS
+from exportkit._torch.operators import schema_of
 
 Sizes = dict[Any, int | torch.SymInt]
 """Sizes by their sympy expressions."""
+
+# ATen ops that address the storage behind their first argument, and not only its elements.
+_READS_STORAGE = {
+    *("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "_reshape_alias"),
+    *("resize_", "resize_as_", "sym_stride", "sym_storage_offset"),
+}
+# ATen ops that may copy a tensor with gaps, and return a view of one without.
+_COPIES_UNLESS_DENSE = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"}
 
 
 @dataclass
@@ -87,7 +98,7 @@ class Plan:
         self._refuse_split_state()
         for cut in range(1, cuts.last + 1):
             self._refuse_lost_writes(cut)
-            self._refuse_raw_reads(cut)
+            self._refuse_other_layouts(cut)
         self._add_sizes()
 
     def stage_of(self, node: Node) -> int:
@@ -184,19 +195,39 @@ class Plan:
                     "writes to it after the cut. Cut elsewhere, or call run_decompositions first.",
                 )
 
-    def _refuse_raw_reads(self, cut: int) -> None:
-        """`as_strided` addresses a tensor's storage, and a contiguous copy has another."""
-        stage = self.stages[cut]
-        for reader in (call for call in stage.calls if "as_strided" in str(call.target)):
-            for node in stage.received:
-                value = node.meta["val"]
-                whole = is_contiguous(value) and example_size(value.storage_offset()) == 0
-                if not whole and self.memory.may_share(node, reader.all_input_nodes[0]):
-                    raise self.cuts.refusal(
-                        cut,
-                        f"'{reader.name}' depends on how '{node.name}' lies in memory, which "
-                        "changes when it is sent. Cut elsewhere.",
-                    )
+    def _refuse_other_layouts(self, cut: int) -> None:
+        """A stage restores the order of a tensor's axes and what was expanded, but no more."""
+        calls = self.stages[cut].calls
+        raw = _calls_of(_READS_STORAGE, calls)
+        copying = _calls_of(_COPIES_UNLESS_DENSE, calls)
+        for node in self.stages[cut].received:
+            value = node.meta["val"]
+            readers = self._sharing(node, raw)
+            dependents = readers if readers and not self._fills_its_storage(node) else []
+            if writers := [w for w in self.memory.writers(node) if self.stage_of(w) >= cut]:
+                dependents += writers if has_overlapping_windows(value) else []
+                dependents += self._sharing(node, copying) if has_gaps(value) else []
+            if dependents:
+                raise self.cuts.refusal(
+                    cut,
+                    f"'{dependents[0].name}' depends on how '{node.name}' lies in memory, which "
+                    "changes when it is sent. Cut elsewhere.",
+                )
+
+    def _sharing(self, node: Node, calls: dict[Node, list[Node]]) -> list[Node]:
+        """The calls that have an operand on the memory of `node`."""
+        shares = partial(self.memory.may_share, node)
+        return [call for call, operands in calls.items() if any(map(shares, operands))]
+
+    def _fills_its_storage(self, node: Node) -> bool:
+        tensors = (n for n in node.graph.nodes if isinstance(n.meta.get("val"), torch.Tensor))
+        base = next(other for other in tensors if self.memory.may_share(node, other))
+        value = node.meta["val"]
+        return (
+            is_contiguous(value)
+            and statically_known_true(value.storage_offset() == 0)
+            and statically_known_true(value.numel() == base.meta["val"].numel())
+        )
 
     def _add_sizes(self) -> None:
         """Give each stage an axis for each of its symbols, as the program's own inputs have."""
@@ -221,7 +252,9 @@ def sizes_in(node: Node) -> Sizes:
 
 def is_arithmetic(node: Node) -> bool:
     """Whether this is a number computed from numbers, so that any stage can compute it again."""
-    return node.op == "call_function" and all(map(is_number, (node, *node.all_input_nodes)))
+    # An operator that returns a number may give another one each time.
+    in_python = node.op == "call_function" and schema_of(node.target) is None
+    return in_python and all(map(is_number, (node, *node.all_input_nodes)))
 
 
 def constant_of(node: Node) -> Any:
@@ -230,6 +263,22 @@ def constant_of(node: Node) -> Any:
     if isinstance(value, torch.SymInt) and not sizes_in(node):
         return int(value.node.expr)
     return value if isinstance(value, int | float | str | None) else node
+
+
+def _calls_of(names: Collection[str], calls: Iterable[Node]) -> dict[Node, list[Node]]:
+    """The calls that run one of these ATen ops, with the inputs that it may be applied to."""
+
+    def is_named(node: Node) -> bool:
+        schema = schema_of(node.target)
+        return schema is not None and schema.namespace == "aten" and schema.name in names
+
+    found = {}
+    for call in calls:
+        if is_named(call):
+            found[call] = call.all_input_nodes[:1]
+        elif any(is_named(node) for body in bodies_of(call) for node in all_nodes(body.module)):
+            found[call] = call.all_input_nodes
+    return found
 
 
 def _mentioning(symbol: Any, sizes: Sizes) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -16,7 +17,9 @@ from exportkit._program.stage_graph import StageGraph
 from exportkit._program.stage_guards import guards_for
 from exportkit._program.stage_layout import example_size
 from exportkit._program.stage_plan import Plan, sizes_in
-from exportkit._torch.fake import FakeTensorMode
+from exportkit._program.state_edits import copy_mutated_state_
+from exportkit._torch.fake import FakeTensorMode, fake_mode_of, unset_fake_temporarily
+from exportkit._torch.pytree import pytree
 
 
 def split_program(
@@ -38,7 +41,8 @@ def split_program(
         True
 
     Args:
-        program: The program. It is neither changed nor run, and shares its tensors with the stages.
+        program: The program, which is neither changed nor run. The stages share its weights, and
+            have their own copies of the tensors that they mutate.
         at: The names of submodules, each of which starts a stage at its first node. Or a function
             that says whether a node starts a stage.
 
@@ -62,20 +66,21 @@ def split_program(
     plan = Plan(program, find_cuts(program, at))
     names = [node.name for node in program.graph.nodes]
     mode = detect_fake_mode(program) or FakeTensorMode()
-    return tuple(
-        _stage(program, plan, index, StageGraph(plan, index, names, mode))
-        for index in range(len(plan.stages))
-    )
+    # The shape environment is the program's own, and must learn nothing from the new nodes.
+    with nullcontext() if mode.shape_env is None else mode.shape_env.suppress_guards():
+        graphs = [StageGraph(plan, index, names, mode) for index in range(len(plan.stages))]
+    return tuple(_stage(program, plan, index, parts) for index, parts in enumerate(graphs))
 
 
 def _stage(program: ExportedProgram, plan: Plan, index: int, parts: StageGraph) -> ExportedProgram:
     whole = interface = interface_of(program)
     if index > 0:
-        example = tuple(_zeros_like(node.meta["val"]) for node in parts.inputs)
+        example = tuple(_example_like(node.meta["val"], program) for node in parts.inputs)
         interface = Interface((example, {}), guards_for(program, plan.inputs, parts.inputs))
     interface = replace(interface, out_spec=whole.out_spec if index == plan.cuts.last else None)
     updates = [spec for spec, _ in plan.stages[index].updates]
     stage = build_program(program, parts.graph, interface, updates=updates)
+    copy_mutated_state_(stage)
     # torch traces as if no size were 1, so a bound that it derives, such as `a*b >= 4`, would
     # refuse calls that the whole program takes.
     ranges = stage.range_constraints
@@ -85,5 +90,16 @@ def _stage(program: ExportedProgram, plan: Plan, index: int, parts: StageGraph) 
     return stage
 
 
-def _zeros_like(value: torch.Tensor) -> torch.Tensor:
-    return torch.zeros(list(map(example_size, value.shape)), dtype=value.dtype, device=value.device)
+def _example_like(value: torch.Tensor, program: ExportedProgram) -> torch.Tensor:
+    """Zeros, or a fake tensor if the program has no real one to show that the device exists."""
+    held = [*program.state_dict.values(), *program.constants.values()]
+    tensors = (*pytree.tree_leaves(program.example_inputs), *held)
+    modes = [
+        fake_mode_of(tensor)
+        for tensor in tensors
+        if isinstance(tensor, torch.Tensor) and tensor.device == value.device
+    ]
+    exists = value.device.type in ("cpu", "meta") or None in modes
+    with unset_fake_temporarily() if exists else next(iter(modes), None) or FakeTensorMode():
+        shape = list(map(example_size, value.shape))
+        return torch.zeros(shape, dtype=value.dtype, device=value.device)

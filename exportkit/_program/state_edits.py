@@ -29,12 +29,13 @@ from exportkit._program.state import (
     Kind,
     describe,
     input_specs,
-    memory_of,
-    state_specs,
+    named_state,
 )
 from exportkit._program.state_index import forget_index_
 from exportkit._program.state_names import StateNames
-from exportkit._torch.fake import FakeTensorMode, fake_like, unset_fake_temporarily
+from exportkit._tensors.copy import TensorCopier
+from exportkit._tensors.overlap import may_overlap_itself
+from exportkit._torch.fake import FakeTensorMode, fake_like, fake_mode_of, unset_fake_temporarily
 from exportkit._torch.node_names import set_name_
 from exportkit._torch.objects import object_class, why_not_addable
 from exportkit._torch.shape_envs import mend_loaded_
@@ -164,7 +165,7 @@ def add_states_(program: ExportedProgram, states: Sequence[NewState]) -> list[No
 
 def set_states_(program: ExportedProgram, values: Mapping[str, Any]) -> None:
     """Replace all of these or none."""
-    nodes = {spec.target: node for node, spec in state_specs(program).items()}
+    input_specs(program)  # Refuses a signature that is out of step.
     held = _held(program, values)
     sharing = defaultdict(list)
     for name, value in held.items():
@@ -174,7 +175,7 @@ def set_states_(program: ExportedProgram, values: Mapping[str, Any]) -> None:
         new = _replacement(name, held[name], value)
         neighbours = sharing[storage_key(held[name])]
         tied = [other for other in neighbours if view_key(held[other]) == view_key(held[name])]
-        if tied != neighbours and name in nodes and memory_of(program).is_written(nodes[name]):
+        if tied != neighbours and storage_key(held[name]) in _written_storages(program):
             raise GraphError(
                 f"{neighbours} are views of one tensor that the program mutates, and replacing "
                 f"{name!r} would part them. Copy into its value in place instead."
@@ -209,9 +210,29 @@ def remove_states_(program: ExportedProgram, names: Iterable[str]) -> None:
     _finish_(program)
 
 
+def copy_mutated_state_(program: ExportedProgram) -> None:
+    """Give the program its own copy of the tensors that it writes, tied as they were."""
+    written = _written_storages(program)
+    copier = TensorCopier()
+    with unset_fake_temporarily():
+        # After a strict export, a tied name may have a value and no placeholder.
+        for held in (program.state_dict, program.constants):
+            for name, value in held.items():
+                if storage_key(value) in written and _has_data(value):
+                    held[name] = copier(value)
+
+
 def _finish_(program: ExportedProgram) -> None:
     forget_index_(program)
     mend_loaded_(program.graph_module)
+
+
+def _written_storages(program: ExportedProgram) -> set[int]:
+    return {storage_key(state.value) for state in named_state(program).values() if state.mutated}
+
+
+def _has_data(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_meta and fake_mode_of(value) is None
 
 
 def _kind(state: NewState) -> InputKind:
@@ -312,10 +333,12 @@ def _replacement(name: str, old: Any, new: Any) -> Any:
     strided = isinstance(old, torch.Tensor) and old.layout is torch.strided
     if not strided or new.stride() == old.stride():
         return new
-    if any(step == 0 and size > 1 for size, step in zip(old.shape, old.stride(), strict=True)):
+    if may_overlap_itself(zip(old.stride(), old.shape, strict=True)):
         raise GraphError(
-            f"{name!r} is an expanded tensor with strides {old.stride()}, which the graph may "
-            "rely on. Give a value that is expanded in the same way."
+            f"{name!r} is an expanded or unfolded tensor with strides {old.stride()}, which the "
+            "graph may rely on. Give a value with the same strides."
         )
-    with unset_fake_temporarily(), torch.no_grad():
-        return old.new_empty_strided(old.shape, old.stride()).copy_(new)
+    with unset_fake_temporarily(), torch.inference_mode(False):
+        laid_out = new.new_empty_strided(old.shape, old.stride())
+        # The method `copy_` would ask for the device of a fake tensor, which may not exist.
+        return torch.ops.aten.copy_.default(laid_out, new.detach())

@@ -1,5 +1,6 @@
 """Telling whether a program has changed."""
 
+from exportkit import detect_shape_env
 from exportkit._graph.walk import all_nodes
 
 
@@ -10,6 +11,16 @@ def snapshot(program):
     return (
         str(program),
         program.graph_module.code,
+        shape_facts(program),
         [(name, id(value)) for name, value in values],
         [(node, {key: id(value) for key, value in node.meta.items()}) for node in nodes],
     )
+
+
+def shape_facts(program):
+    """What the program's shape environment knows, which other programs may share."""
+    env = detect_shape_env(program)
+    if env is None:
+        return None
+    ranges = {size: bounds for size, bounds in env.var_to_range.items() if size.is_Symbol}
+    return str((env.guards, env.replacements, ranges))

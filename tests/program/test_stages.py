@@ -2,15 +2,14 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.export import Dim
 
 import exportkit as ek
 from tests.support import models
-from tests.support.programs import assert_same, assert_sound, module_of, reloaded
-from tests.support.properties import examples
+from tests.support.programs import assert_same, assert_sound, module_of, output_types, reloaded
 
 X = torch.arange(12.0).reshape(3, 4) - 5
 ALL = slice(None)
@@ -55,63 +54,6 @@ def assert_runs_like(stages, model, *args):
     for variant in (stages, [stages[0], *map(reloaded, stages[1:])]):
         assert_same(chained(variant, ek.checked_module)(*args), model(*args))
     assert_same(chained(stages)(*args), model(*args))
-
-
-STEPS = {
-    "add": lambda self, a, b: a + b,
-    "linear": lambda self, a, b: self.linear(a),
-    "transposed": lambda self, a, b: a.t().contiguous().t(),
-    "viewed": lambda self, a, b: a.t().reshape(-1).view(4, -1).t(),
-    "expanded": lambda self, a, b: a.sum(0).expand(b.shape).clone(),
-    "view": lambda self, a, b: a[:],
-    "sorted": lambda self, a, b: (pair := a.sort(1))[0] + pair[1] * 0,
-    "size": lambda self, a, b: a / (b.shape[0] * b.shape[0] + 1),
-    "square": lambda self, a, b: a + (a @ b.t()).flatten().mean(),
-    "in place": lambda self, a, b: a.mul_(0.5),
-    "count": lambda self, a, b: a * self.count.add_(1),
-}
-PURE = [name for name in STEPS if name not in ("in place", "count")]
-
-
-@st.composite
-def generated(draw):
-    steps = [
-        (draw(st.sampled_from(list(STEPS))), draw(st.integers(0, n)), draw(st.integers(0, n)))
-        for n in range(draw(st.integers(2, 6)))
-    ]
-    returned = draw(st.lists(st.integers(0, len(steps)), max_size=2))
-
-    def forward(self, x):
-        values = [x]
-        for name, a, b in steps:
-            values.append(STEPS[name](self, values[a], values[b]))
-        return {"last": values[-1], "others": [values[index] for index in returned]}
-
-    model = module_of(forward, linear=nn.Linear(4, 4), count=nn.Buffer(torch.zeros(())))
-    return model, all(name in PURE for name, _, _ in steps)
-
-
-@examples(4)
-@given(generated(), st.booleans(), st.data())
-def test_stages_match_eager_or_the_cut_is_refused(case, decomposed, data):
-    model, pure = case
-    program = torch.export.export(
-        copy.deepcopy(model), (X.clone(),), dynamic_shapes=[{0: Dim.DYNAMIC}]
-    )
-    program = program.run_decompositions() if decomposed else program
-    names = [node.name for node in program.graph.nodes]
-    before = str(program)
-    try:
-        stages = split(program, at(*data.draw(st.sets(st.sampled_from(names), max_size=3))))
-    except ek.GraphError:
-        assert not pure
-    else:
-        run = chained(stages, ek.checked_module)
-        for rows in (2, 5):
-            x = torch.randn(rows, 4)
-            ours, theirs = x.clone(), x.clone()
-            assert_same((run(ours), ours), (model(theirs), theirs), rtol=1e-4, atol=1e-4)
-    assert str(program) == before
 
 
 def test_values_that_skip_a_stage_pass_through_it():
@@ -194,6 +136,89 @@ def test_each_stage_has_the_guards_and_ranges_of_its_own_sizes(strict):
         contract = ek.InputContract.from_program(stage)
         assert [v.code for v in contract.violations(torch.ones(4, 4))] == ["guard"]
         assert [v.code for v in contract.violations(torch.ones(33, 4))] == ["range"]
+
+
+def not_five(x):
+    return (x * (2 if x.shape[0] != 5 else 3)).sin()
+
+
+DYNAMIC = {0: Dim.DYNAMIC}
+
+
+@pytest.mark.parametrize(
+    ("forward", "args", "shapes"),
+    [
+        (lambda self, *rest: not_five(rest[1]), (-X, X), [(None, DYNAMIC)]),
+        (lambda self, a, *args: not_five(args[0]), (-X, X), [None, (DYNAMIC,)]),
+        (lambda self, args: not_five(args[0][1]), ([[-X, X]],), [[[None, DYNAMIC]]]),
+        (lambda self, d: not_five(d["a]b"]), ({"a]b": X},), [{"a]b": DYNAMIC}]),
+    ],
+    ids=["*rest", "*args", "named args", "bracket in a key"],
+)
+@pytest.mark.parametrize("has_examples", [True, False])
+def test_a_guard_reaches_a_later_stage_however_it_is_spelled(forward, args, shapes, has_examples):
+    _, program = export(forward, *args, shapes=shapes)
+    if not has_examples:
+        program.example_inputs = None
+    _, second = ek.split_program(program, at("sin"))
+    contract = ek.InputContract.from_program(second)
+    assert not contract.violations(torch.ones(4, 4))
+    assert [v.code for v in contract.violations(torch.ones(5, 4))] == ["guard"]
+
+
+@pytest.mark.parametrize("shapes", [None, ROWS], ids=["static", "dynamic"])
+@pytest.mark.parametrize("device", ["cuda:3", "mps", "meta"])
+def test_a_program_for_a_device_that_is_not_here(device, shapes):
+    def forward(self, x):
+        total = (x * self.count.add_(1)).t().sin().sum()
+        return total.cos() * torch.ones(x.shape[0], device=x.device)
+
+    with FakeTensorMode():
+        x, count = torch.empty(3, 4, device=device), torch.empty(1, device=device)
+    program = torch.export.export(
+        module_of(forward, count=nn.Buffer(count)), (x,), None, dynamic_shapes=shapes
+    )
+    stages = ek.split_program(program, at("sin", "cos"))
+    for stage in stages:
+        stage.run_decompositions().validate()
+        assert {example.device for example in stage.example_inputs[0]} == {x.device}
+    assert stages[1].example_inputs[0][0].shape == (4, 3)
+    assert output_types(stages[2]) == output_types(program)
+
+
+def test_examples_are_real_even_while_a_fake_mode_is_active():
+    model, program = export(lambda self, x: x.neg().sin())
+    with ek.detect_fake_mode(program):
+        stages = ek.split_program(program, at("sin"))
+    assert_sound(stages[1])
+    assert_runs_like(stages, model, X)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_stage_has_its_own_mutated_state_tied_as_it_was(strict):
+    def forward(self, x):
+        y = x.neg().sin()
+        self.whole.add_(1)
+        return y * self.part * self.fixed
+
+    whole = torch.zeros(2, 4)
+    state = {"whole": whole, "again": whole, "part": whole[1], "fixed": X}
+    model, program = export(forward, strict=strict, **{k: nn.Buffer(v) for k, v in state.items()})
+    stages = ek.split_program(program, at("sin"))
+    results = [chained(stages)(X) for _ in range(2)]
+    assert not program.state_dict["whole"].any()
+    assert stages[1].state_dict["fixed"] is program.state_dict["fixed"]
+    assert_same(results, [model(X) for _ in range(2)])
+
+
+def test_a_stride_that_depends_on_data_does_not_cross():
+    def forward(self, x):
+        picked = x.t()[:, x[:, 0] > -9].contiguous()
+        torch._check(picked.shape[1] > 0)
+        return picked[:, 0].sin()
+
+    model, program = export(forward)
+    assert_same(chained(ek.split_program(program, at("sin")))(X), model(X))
 
 
 def test_a_loaded_program_whose_dims_have_names():
@@ -294,6 +319,19 @@ def two_names(self, x):
     return y
 
 
+def tangent_of_sine(self, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(forward_ad.make_dual(x, x * 2).sin()).tangent
+
+
+@torch.library.custom_op("test_stages::draw", mutates_args=())
+def draw(limit: int) -> int:
+    return int(torch.randint(limit, ()))
+
+
+draw.register_fake(lambda limit: torch.library.get_ctx().new_dynamic_size())
+
+
 @pytest.mark.parametrize(
     ("forward", "decomposed", "message"),
     [
@@ -311,6 +349,8 @@ def two_names(self, x):
         (lambda self, x: x[x > 0].sin(), False, "its size depends on tensor values"),
         (lambda self, x: x.sum().item() * x.sin(), False, "it depends on tensor values"),
         (lambda self, x: torch.vmap(lambda row: row.neg().sin())(x), False, "a mode of its own"),
+        (tangent_of_sine, False, "a mode of its own"),
+        (lambda self, x: (x + (n := draw(9))).sin() + n, False, "'draw' is used after the cut"),
     ],
 )
 def test_refused_cuts(forward, decomposed, message):

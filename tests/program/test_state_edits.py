@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.export import Dim, export
 
 import exportkit as ek
@@ -50,11 +51,11 @@ def test_new_state_follows_its_kind_and_adds_no_symbol(original, prepare):
     assert_sound(program, like=original)
 
 
-def test_the_name_of_removed_state_is_free_again(program):
+def test_the_name_of_removed_state_is_free_again(original, program):
     ek.add_state_(program, "extra", torch.ones(1))
     ek.remove_state_(program, "extra")
     assert ek.add_state_(program, "extra", torch.ones(2)).name == "c_extra"
-    assert_sound(program)
+    assert_sound(program, like=original)
 
 
 def test_state_can_be_added_to_a_program_without_inputs():
@@ -66,12 +67,12 @@ def test_state_can_be_added_to_a_program_without_inputs():
     assert_same(program.module()(), torch.zeros(2))
 
 
-def test_edits_work_while_the_fake_mode_is_active(program):
+def test_edits_work_while_the_fake_mode_is_active(original, program):
     value = torch.full((2, 2), 3.0).T
     with ek.detect_fake_mode(program):
         ek.add_state_(program, "extra", value, kind="parameter")
         ek.set_state_(program, "head.weight", value)
-    assert_sound(program)
+    assert_sound(program, like=original)
     assert_same(program.state_dict["body.weight"].detach(), value)
 
 
@@ -113,6 +114,7 @@ def test_replacing_keeps_a_tie_and_spares_the_old_tensor(origin, name):
     model, x = build_model(), torch.randn(3, 2)
     program = export(model, (x,), strict=origin == "strict")
     program = reloaded(program) if origin == "loaded" else program
+    before = ek.copy_program(program)
     old, new = program.state_dict[name], torch.randn(2, 2)
     ek.set_state_(program, name, new)
     assert program.state_dict["body.weight"] is program.state_dict["head.weight"]
@@ -120,7 +122,7 @@ def test_replacing_keeps_a_tie_and_spares_the_old_tensor(origin, name):
     model.body.weight = model.head.weight = nn.Parameter(new)
     assert_same(program.module()(x), model(x))
     if name == "head.weight":
-        assert_sound(program)
+        assert_sound(program, like=before)
 
 
 def test_a_replacement_takes_the_strides_that_the_graph_relies_on():
@@ -137,12 +139,52 @@ def test_an_expanded_tensor_is_not_replaced_by_a_dense_one():
         ek.set_state_(program, "w", torch.arange(3.0))
 
 
-def test_views_of_a_mutated_tensor_are_not_parted():
+def test_windows_that_overlap_are_not_replaced_by_a_dense_tensor():
+    program = export(module_of(lambda self: self.w * 2, w=torch.ones(4).unfold(0, 2, 1)), ())
+    with pytest.raises(ek.GraphError, match="unfolded"):
+        ek.set_state_(program, "w", torch.arange(6.0).view(3, 2))
+
+
+@pytest.mark.parametrize("device", ["cuda:3", "mps"])
+def test_edits_of_a_program_for_a_device_that_is_not_here(device):
+    with FakeTensorMode():
+        x, w = (torch.empty(2, 3, device=device) for _ in range(2))
+        transposed = torch.empty_strided((2, 3), (1, 2), device=device)
+    program = export(module_of(lambda self, x: x * self.w, w=nn.Buffer(w)), (x,))
+    ek.set_state_(program, "w", transposed)
+    assert program.state_dict["w"].stride() == (3, 1)
+    assert ek.add_state_(program, "extra", w, kind="parameter").meta["val"].device == x.device
+    ek.name_placeholders_(program, {"x": "rows"})
+    ek.restore_metadata_(program, ek.collect_metadata(program))
+    assert program.run_decompositions().graph_signature.parameters == ("extra",)
+    ek.remove_state_(program, "extra")
+    program.validate()
+
+
+def test_a_real_weight_with_other_strides_replaces_a_fake_one():
+    with FakeTensorMode():
+        model = module_of(lambda self: self.w * 2, w=nn.Buffer(torch.empty(2, 3)))
+    program, new = export(model, ()), torch.randn(3, 2).T
+    ek.set_state_(program, "w", new)
+    assert_sound(program)
+    assert_same(program.module()(), new * 2)
+
+
+def test_a_copy_made_in_inference_mode_can_be_mutated_outside_it():
+    program = export(module_of(lambda self: self.w.add_(1) * 2, w=nn.Buffer(torch.ones(2, 3))), ())
+    with torch.inference_mode():
+        ek.set_state_(program, "w", torch.zeros(3, 2).T)
+    assert_same(program.module()(), torch.full((2, 3), 2.0))
+
+
+@pytest.mark.parametrize("name", ["whole", "again", "part"])
+@pytest.mark.parametrize("strict", [False, True])
+def test_views_of_a_mutated_tensor_are_not_parted(strict, name):
     model = module_of(lambda self: self.whole.add_(1) + self.part)
-    model.whole = nn.Buffer(torch.zeros(2))
+    model.whole = model.again = nn.Buffer(torch.zeros(2))
     model.part = nn.Buffer(model.whole[:1])
     with pytest.raises(ek.GraphError, match="views of one tensor"):
-        ek.set_state_(export(model, ()), "part", torch.ones(1))
+        ek.set_state_(export(model, (), strict=strict), name, getattr(model, name) + 1)
 
 
 def test_state_that_only_an_output_updates_is_still_used():
@@ -157,16 +199,17 @@ def test_a_value_that_strict_export_left_without_a_placeholder_can_be_removed():
     model = build_model()
     model.unused = nn.Buffer(torch.ones(2))
     program = export(model, (torch.ones(2),), strict=True)
+    before = ek.copy_program(program)
     ek.remove_state_(program, "unused")
     assert "unused" not in program.state_dict
-    assert_sound(program)
+    assert_sound(program, like=before)
 
 
-def test_fresh_names_can_all_be_added(program):
+def test_fresh_names_can_all_be_added(original, program):
     names = StateNames(program)
     wanted = ["table", "table", "head", "head.bias.scale", "graph", "a b", "class", "free"]
     fresh = [names.fresh(name) for name in wanted]
     assert fresh[:2] + fresh[-1:] == ["table_1", "table_2", "free"]
     add_states_(program, [NewState(name, torch.ones(1)) for name in fresh])
     ek.sync_signature_(program)
-    assert_sound(program)
+    assert_sound(program, like=original)
