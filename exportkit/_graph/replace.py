@@ -9,6 +9,7 @@ from typing import Any
 from torch.fx import Graph, Node, map_arg
 
 from exportkit._errors import GraphError
+from exportkit._graph.copy import copy_meta
 from exportkit._graph.walk import flatten, is_erased
 
 # fx spells these as `a ** b`, `a.b` or `a += b`, which is wrong for a literal `a` such as -2.
@@ -19,6 +20,14 @@ _NEEDS_VARIABLE_FIRST = {
     operator.imatmul,
 }
 _LEAVE_CONTAINERS_ALONE = {"torch", "_operator", "builtins"}
+_PROVENANCE = (
+    "nn_module_stack",
+    "stack_trace",
+    "source_fn_stack",
+    "torch_fn",
+    "from_node",
+    "custom",
+)
 
 
 def replace_node_(old: Node, new: Node) -> None:
@@ -26,6 +35,9 @@ def replace_node_(old: Node, new: Node) -> None:
 
     Where `new` is computed from `old`, those uses stay, and so does `old`. As with fx's own edits,
     call `recompile()` when you have finished, or `sync_signature_` for a program.
+
+    A new node takes over the provenance of `old`: its module, its stack trace and its `custom`
+    annotations. So do the new nodes that only it reads.
 
     Examples:
         >>> module = torch.fx.symbolic_trace(lambda x: x.neg() + 1)
@@ -57,9 +69,26 @@ def replace_node_(old: Node, new: Node) -> None:
             f"'{new.name}' comes after '{min(early).name}', which would use it. Create it under "
             "graph.inserting_after(old), or move it with Node.prepend."
         )
+    provenance = {key: old.meta[key] for key in _PROVENANCE if key in old.meta}
+    for node in _made_for(new, old):
+        node.meta = copy_meta(provenance) | node.meta
     old.replace_all_uses_with(new, lambda user: user not in needed)
     if not old.users:
         old.graph.erase_node(old)
+
+
+def _made_for(new: Node, old: Node) -> set[Node]:
+    """Those of `new` and of the calls that serve only it which were not traced in any module."""
+    found: set[Node] = set()
+    pending = [new]
+    while pending:
+        node = pending.pop()
+        untraced = node.op.startswith("call_") and "nn_module_stack" not in node.meta
+        serves_new = node is new or found.issuperset(node.users)
+        if untraced and serves_new and node is not old and node not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
 
 
 def require_live(node: Node) -> None:

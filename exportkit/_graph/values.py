@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
+from torch.fx import GraphModule, Node
 
-from exportkit._errors import GraphError
-from exportkit._graph.fake import detect_fake_mode, detect_shape_env
-from exportkit._graph.walk import all_nodes, attribute_of, flatten, graph_modules
-from exportkit._torch.fake import FakeTensorMode
-from exportkit._torch.operators import schema_of
+from exportkit._graph.fake import detect_shape_env
+from exportkit._graph.walk import all_nodes, flatten
 from exportkit._torch.pytree import pytree
 from exportkit._torch.shape_envs import mode_without_inputs, moved_to
 
@@ -29,27 +24,41 @@ def symbolic_values(node: Node) -> list[Any]:
     return [number for number in numbers if isinstance(number, _SYMBOLIC)]
 
 
-@contextmanager
-def values_filled_in(root: GraphModule) -> Iterator[list[Node]]:
-    """Give a value to each call that has none, and take them back if the block fails.
+def exact_type(value: Any) -> list[Any]:
+    """What two fake values have in common if their dtypes, devices, sizes and strides agree."""
+    return [_type(leaf, expressions, strides=True) for leaf in flatten(value)]
 
-    Yields:
-        The nodes that got one.
 
-    Raises:
-        GraphError: A call cannot be run on the values of its inputs.
-    """
-    # Bodies come first, because running a call reads the values in its bodies.
-    modules = reversed(graph_modules(root))
-    nodes = [node for module in modules for node in module.graph.nodes if _lacks_value(node)]
-    with ExitStack() as undo:
-        if nodes:
-            mode = detect_fake_mode(root) or FakeTensorMode()
-        for node in nodes:
-            undo.callback(setattr, node, "meta", node.meta)
-            node.meta = {**node.meta, **_evaluate(node, mode)}
-        yield nodes
-        undo.pop_all()
+def rough_type(value: Any) -> list[Any]:
+    """Like `exact_type`, but without the strides, and however each size is written."""
+    return [_type(leaf, _outlines, strides=False) for leaf in flatten(value)]
+
+
+def expressions(sizes: Iterable[Any]) -> tuple[Any, ...]:
+    """Sizes in a form that can be compared without adding a guard."""
+    return tuple(size.node.expr if isinstance(size, _SYMBOLIC) else size for size in sizes)
+
+
+def example_sizes(sizes: Iterable[Any]) -> tuple[int | None, ...]:
+    """Sizes as they were in the example, with None for those that depend on data."""
+    return tuple(size.node.hint if isinstance(size, _SYMBOLIC) else size for size in sizes)
+
+
+def _outlines(sizes: Sequence[Any]) -> list[Any]:
+    """Each size's value in the example and its symbols, or None if it depends on data."""
+    return [
+        None if example is None else (example, getattr(size, "free_symbols", set()))
+        for example, size in zip(example_sizes(sizes), expressions(sizes), strict=True)
+    ]
+
+
+def _type(leaf: Any, read: Callable[[Sequence[Any]], Any], *, strides: bool) -> Any:
+    if isinstance(leaf, (int, float, *_SYMBOLIC)):
+        return read([leaf])
+    if not isinstance(leaf, torch.Tensor):
+        return type(leaf)
+    steps = read(leaf.stride()) if strides and leaf.layout is torch.strided else None
+    return leaf.dtype, leaf.device, leaf.layout, read(leaf.shape), steps
 
 
 def forget_inputs_(root: GraphModule) -> None:
@@ -66,28 +75,3 @@ def forget_inputs_(root: GraphModule) -> None:
     for node in all_nodes(root):
         values = {key: node.meta[key] for key in ("val", "example_value") if key in node.meta}
         node.meta = {**node.meta, **pytree.tree_map(move, values)}
-
-
-def _lacks_value(node: Node) -> bool:
-    if node.op != "call_function" or "val" in node.meta:
-        return False
-    schema = schema_of(node.target)
-    return schema is None or not schema.returns_nothing
-
-
-def _evaluate(node: Node, mode: FakeTensorMode) -> dict[str, Any]:
-    assert callable(node.target)
-    try:
-        with mode, torch.no_grad():
-            args, kwargs = map_arg((node.args, node.kwargs), _value)
-            value = node.target(*args, **kwargs)
-    except Exception as error:
-        raise GraphError(f"node '{node.name}' cannot be run on its inputs: {error}") from error
-    bindings = compute_unbacked_bindings(mode.shape_env, value)
-    return {"val": value, "unbacked_bindings": bindings} if bindings else {"val": value}
-
-
-def _value(node: Node) -> Any:
-    if "val" not in node.meta and node.op == "get_attr":
-        return attribute_of(node)
-    return node.meta["val"]

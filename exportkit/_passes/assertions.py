@@ -15,9 +15,11 @@ from torch.fx import Node
 
 from exportkit._inputs.expressions import Op
 from exportkit._inputs.intervals import ANY, TRUE, Interval, bounds
-from exportkit._passes.rewrite.calls import READS_SHAPE_ONLY, arguments_of, aten_name, tensor_of
+from exportkit._passes.rewrite.calls import READS_SHAPE_ONLY, arguments_of, aten_ops, tensor_of
 from exportkit._passes.rewrite.scope import Scope, TopLevel
+from exportkit._torch.transforms import is_type_assertion
 
+SCALAR_ASSERTIONS = aten_ops("_assert_scalar")
 _OPERATIONS: dict[object, str] = {
     operator.add: "+",
     operator.mul: "*",
@@ -38,20 +40,19 @@ _OPERATIONS: dict[object, str] = {
 def drop_proven_assertions_(scope: Scope) -> None:
     known: dict[Node, Interval] = {}
     for node in list(scope.graph.nodes):
-        name = aten_name(node)
-        if name in READS_SHAPE_ONLY:
+        if node.target in READS_SHAPE_ONLY:
             known[node] = (0, math.inf)
         elif node.target in _OPERATIONS:
             operands = {str(i): _interval(arg, known) for i, arg in enumerate(node.args)}
             if all(map(_is_whole, node.args)):
                 known[node] = bounds(Op(_OPERATIONS[node.target], tuple(operands)), operands)
-        elif name == "_assert_scalar":
+        elif node.target in SCALAR_ASSERTIONS:
             condition = arguments_of(node)["self"]
             if _interval(condition, known) == TRUE and not node.users:
                 scope.graph.erase_node(node)
             elif isinstance(condition, Node) and isinstance(condition.meta["val"], torch.SymBool):
                 known[condition] = TRUE
-        elif name == "_assert_tensor_metadata" and _has_metadata(scope, node) and not node.users:
+        elif is_type_assertion(node) and _has_metadata(scope, node) and not node.users:
             scope.graph.erase_node(node)
 
 

@@ -6,15 +6,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from exportkit._passes.rewrite.calls import arguments_of, aten_name, with_first_result
+from exportkit._passes.rewrite.calls import arguments_of, aten_ops, with_first_result
 from exportkit._passes.rewrite.layers import LayerFolder, layer_of
 from exportkit._passes.rewrite.scope import Scope, rewritten
 
-BATCH_NORMS = frozenset(
-    {
-        *("batch_norm", "native_batch_norm", "cudnn_batch_norm", "_batch_norm_no_update"),
-        *("_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
-    }
+BATCH_NORMS = aten_ops(
+    *("batch_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
+    *("_batch_norm_no_update", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
 )
 
 
@@ -29,7 +27,8 @@ def fold_batch_norm(program: ExportedProgram) -> ExportedProgram:
         ['conv2d']
 
     A batch norm stays if it uses the statistics of the batch, if the program mutates its weights
-    or the layer's, or if something else reads the layer's result. Results change by rounding only.
+    or the layer's, if something else reads the layer's result, or if a folded weight would
+    overflow, vanish or go subnormal in its dtype. Results change by rounding only.
 
     Args:
         program: The program, which is not changed.
@@ -43,14 +42,15 @@ def fold_batch_norm(program: ExportedProgram) -> ExportedProgram:
 def fold_batch_norm_(scope: Scope) -> None:
     folder = LayerFolder(scope)
     for node in list(scope.graph.nodes):
-        if aten_name(node) in BATCH_NORMS:
+        if node.target in BATCH_NORMS:
             fold_one_batch_norm_(folder, node)
 
 
 def fold_one_batch_norm_(folder: LayerFolder, node: Node) -> None:
     arguments = arguments_of(node)
     layer = layer_of(arguments["input"])
-    operands = [arguments.get(k) for k in ("running_mean", "running_var", "eps", "weight", "bias")]
+    eps = "eps" if "eps" in arguments else "epsilon"  # cuDNN and MIOpen spell it out.
+    operands = [arguments[name] for name in ("running_mean", "running_var", eps, "weight", "bias")]
     if layer is None or arguments.get("training") or None in operands[:2]:
         return
     ops = with_first_result(node)

@@ -10,35 +10,41 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
 
 from exportkit._graph.copy import copy_meta
-from exportkit._graph.fake import detect_shape_env
-from exportkit._graph.values import values_filled_in
+from exportkit._graph.fake import detect_fake_mode
+from exportkit._graph.fake_calls import fake_call
+from exportkit._graph.values import example_sizes
 from exportkit._passes.batch_norm import BATCH_NORMS
 from exportkit._passes.rewrite.calls import (
     READS_SHAPE_ONLY,
     arguments_of,
     aten_name,
-    example_sizes,
+    aten_ops,
     has_tag,
     set_argument_,
     tensor_of,
+    writes_out,
 )
 from exportkit._passes.rewrite.layers import CONVOLUTIONS
 from exportkit._passes.rewrite.scope import Scope
 from exportkit._passes.rewrite.sharing import Sharing
+from exportkit._torch.pytree import pytree
+from exportkit._torch.transforms import is_type_assertion, without_autocast
 
 _ANY_LAYOUT = {
     *CONVOLUTIONS,
     *BATCH_NORMS,
-    *("max_pool2d", "max_pool2d_with_indices", "avg_pool2d", "mean"),
-    *("adaptive_avg_pool2d", "_adaptive_avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d"),
-    *("cat", "pad", "constant_pad_nd", "hardswish", "prelu"),
+    *aten_ops("max_pool2d", "max_pool2d_with_indices", "avg_pool2d", "mean.dim"),
+    *aten_ops("adaptive_avg_pool2d", "_adaptive_avg_pool2d"),
+    *aten_ops("upsample_nearest2d", "upsample_nearest2d.vec"),
+    *aten_ops("upsample_bilinear2d", "upsample_bilinear2d.vec"),
+    *aten_ops("cat", "pad", "constant_pad_nd", "hardswish", "hardswish_", "prelu"),
 }
 _ROW_MAJOR, _CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)
 _FASTER_DTYPES = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.float16, torch.bfloat16)}
@@ -73,7 +79,7 @@ def use_channels_last_(scope: Scope, *, force: bool) -> None:
         for node, readers in region.exits.items():
             _restore_(node, readers)
     if regions:
-        _trace_again_(scope, [node for region in regions for node in region.nodes])
+        _record_strides_(scope, sorted(node for region in regions for node in region.nodes))
 
 
 def _regions(scope: Scope) -> Iterator[_Region]:
@@ -99,7 +105,7 @@ def _regions(scope: Scope) -> Iterator[_Region]:
 
 
 def _has_constant_weight(scope: Scope, node: Node) -> bool:
-    weight = arguments_of(node)["weight"] if aten_name(node) in CONVOLUTIONS else None
+    weight = arguments_of(node)["weight"] if node.target in CONVOLUTIONS else None
     return weight in scope.constants and weight.meta["val"].ndim == 4
 
 
@@ -108,10 +114,12 @@ def _passes_layout_on(scope: Scope, node: Node, members: dict[Node, None]) -> bo
         return False
     if node.target is operator.getitem:
         return True
-    effects, name = scope.memory.effects[node], aten_name(node)
-    known = name.removesuffix("_") in _ANY_LAYOUT or has_tag(node, torch.Tag.pointwise)
+    effects = scope.memory.effects[node]
+    # The layout of an `out=` form is that of its `out`, or a new one if that has to be resized.
+    pointwise = has_tag(node, torch.Tag.pointwise) and not writes_out(node)
+    known = node.target in _ANY_LAYOUT or (pointwise and bool(aten_name(node)))
     # A random op fills memory in order, so another layout would give other numbers.
-    return bool(name) and known and not effects.random and effects.mutates <= members.keys()
+    return known and not effects.random and effects.mutates <= members.keys()
 
 
 def _has_layout(node: Node, order: tuple[int, ...]) -> bool:
@@ -119,7 +127,11 @@ def _has_layout(node: Node, order: tuple[int, ...]) -> bool:
     if isinstance(node.meta.get("val"), tuple | list):
         return all(u.target is operator.getitem and _has_layout(u, order) for u in node.users)
     value = tensor_of(node)
-    if value is None or value.ndim != len(order) or not all(example_sizes(value.shape)):
+    return value is not None and _lies_in_order(value, order)
+
+
+def _lies_in_order(value: torch.Tensor, order: tuple[int, ...]) -> bool:
+    if value.ndim != len(order) or not all(example_sizes(value.shape)):
         return False
     sizes = [example_sizes(value.shape)[axis] or 0 for axis in order]
     strides = [example_sizes(value.stride())[axis] for axis in order]
@@ -127,9 +139,9 @@ def _has_layout(node: Node, order: tuple[int, ...]) -> bool:
 
 
 def _sees_layout(node: Node) -> bool:
-    if aten_name(node) == "_assert_tensor_metadata":
+    if is_type_assertion(node):
         return arguments_of(node)["stride"] is not None
-    return aten_name(node) not in READS_SHAPE_ONLY
+    return node.target not in READS_SHAPE_ONLY
 
 
 def _is_safe(region: _Region, scope: Scope, sharing: Sharing) -> bool:
@@ -179,12 +191,21 @@ def _restore_(node: Node, readers: list[Node]) -> None:
         reader.replace_input_with(node, copy)
 
 
-def _trace_again_(scope: Scope, nodes: list[Node]) -> None:
+def _record_strides_(scope: Scope, nodes: list[Node]) -> None:
+    mode = detect_fake_mode(scope.module)
+    assert mode is not None
     for node in nodes:
-        del node.meta["val"]
+        with without_autocast():
+            traced = fake_call(node, mode).value
+        with mode:
+            node.meta["val"] = pytree.tree_map(_laid_out_like, node.meta["val"], traced)
         node.meta.pop("tensor_meta", None)
-    # The shape environment is the original program's too.
-    shape_env = detect_shape_env(scope.module)
-    no_guards = nullcontext() if shape_env is None else shape_env.suppress_guards()
-    with no_guards, values_filled_in(scope.module):
-        pass
+
+
+def _laid_out_like(old: Any, traced: Any) -> Any:
+    """Only the layout is taken from the new trace, so no recorded size or dtype can change."""
+    if not isinstance(old, torch.Tensor) or old.ndim != len(_CHANNELS_LAST):
+        return old
+    last = _lies_in_order(traced, _CHANNELS_LAST)
+    layout = torch.channels_last if last else torch.contiguous_format
+    return torch.empty(old.shape, dtype=old.dtype, device=old.device, memory_format=layout)

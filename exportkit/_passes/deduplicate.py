@@ -11,8 +11,7 @@ from exportkit._graph.walk import bodies_of, graph_modules
 from exportkit._passes.repeats.labels import Labels
 from exportkit._passes.repeats.outline import outline_
 from exportkit._passes.repeats.search import find_groups
-from exportkit._program.rebuild import copy_program
-from exportkit._program.signature import sync_signature_
+from exportkit._passes.rewrite.result import pass_result
 from exportkit._torch.operators import higher_order_name
 
 # The ops whose bodies are searched too. A whole model may lie in one of these.
@@ -45,13 +44,12 @@ def deduplicate_subgraphs(program: ExportedProgram) -> ExportedProgram:
         program: The program. It is not changed.
 
     Returns:
-        A program that computes the same and shares the weights. Run it with `checked_module`,
-        which calls the bodies directly.
+        A program that computes the same and shares the weights that it does not mutate. Run it
+        with `checked_module`, which calls the bodies directly.
     """
-    result = copy_program(program)
-    _outline_repeats_(result.graph_module, _in_signatures(result))
-    _share_bodies_(result.graph_module)
-    sync_signature_(result)
+    with pass_result(program) as result:
+        _outline_repeats_(result.graph_module, _in_signatures(result))
+        _share_bodies_(result.graph_module)
     return result
 
 

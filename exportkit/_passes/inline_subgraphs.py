@@ -7,9 +7,8 @@ from torch.fx import GraphModule
 
 from exportkit._errors import UnsupportedError
 from exportkit._graph.walk import bodies_of
+from exportkit._passes.rewrite.result import pass_result
 from exportkit._program.inline_calls import inline_calls_, lift_tensors_
-from exportkit._program.rebuild import copy_program
-from exportkit._program.signature import sync_signature_
 from exportkit._torch.operators import higher_order_name
 
 
@@ -32,16 +31,15 @@ def inline_subgraphs(program: ExportedProgram) -> ExportedProgram:
         program: The program. It is not changed.
 
     Returns:
-        A program that computes the same and shares the weights.
+        A program that computes the same and shares the weights that it does not mutate.
 
     Raises:
         UnsupportedError: A call is an argument of another op, as functionalization leaves one that
             mutates its inputs.
     """
-    result = copy_program(program)
-    _inline_under_(result.graph_module, done=set())
-    lift_tensors_(result)
-    sync_signature_(result)
+    with pass_result(program) as result:
+        _inline_under_(result.graph_module, done=set())
+        lift_tensors_(result)
     return result
 
 

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from exportkit._graph.values import symbolic_values
+from exportkit._graph.values import expressions, symbolic_values
+from exportkit._passes.assertions import SCALAR_ASSERTIONS
 from exportkit._passes.rewrite.calls import (
     READS_SHAPE_ONLY,
     arguments_of,
     aten_name,
+    aten_ops,
     both_decide_sizes,
-    expressions,
     first_argument,
     replace_call_,
     same_layout,
@@ -25,10 +26,22 @@ from exportkit._passes.rewrite.calls import (
 from exportkit._passes.rewrite.scope import Scope, TopLevel
 from exportkit._passes.rewrite.sharing import Sharing
 
-_DROPOUTS = {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"}
-_RESHAPES = {"view", "_unsafe_view", "reshape", "flatten"}
-_PERMUTATIONS = {"permute", "transpose", "t"}
-_EXACT = {*_RESHAPES, *READS_SHAPE_ONLY, "select", "index", "sum", "mean", "_assert_scalar"}
+_aten = torch.ops.aten
+_DROPOUTS = aten_ops(
+    *("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"),
+    *("dropout_", "alpha_dropout_", "feature_dropout_", "feature_alpha_dropout_"),
+)
+_CASTS = aten_ops("to.dtype", "to.dtype_layout", "to.device", "to.other", "type_as")
+_COPIES = aten_ops("clone", "_to_copy")
+_RESHAPES = aten_ops("view", "_unsafe_view", "reshape", "flatten.using_ints")
+_PERMUTATIONS = aten_ops("permute", "transpose.int", "t")
+_SCALES = aten_ops("mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar")
+_SHIFTS = aten_ops("add.Tensor", "add.Scalar", "sub.Tensor", "sub.Scalar")
+# The shapes that these give hold for every size.
+_EXACT = {
+    *(*_RESHAPES, *READS_SHAPE_ONLY, *SCALAR_ASSERTIONS, operator.getitem),
+    *aten_ops("select.int", "index.Tensor", "sum", "sum.dim_IntList", "mean", "mean.dim"),
+}
 _WHOLE_AXIS = 2**63 - 1
 
 
@@ -56,7 +69,7 @@ class _NoOps:
             return
         if self._sharing.is_reshaped(node) or self._sharing.is_reshaped(source):
             return
-        if aten_name(node) == aten_name(source) == "view" and "size" in arguments_of(node):
+        if node.target is source.target is _aten.view.default:
             source = self._skip_view_(node, source)
         if _undoes(node, source):
             self._drop_alias_(node, first_argument(source))
@@ -67,17 +80,16 @@ class _NoOps:
 
     def _skip_view_(self, node: Node, source: Node) -> Node:
         """A view of a view can be taken from the first tensor."""
-        if "size" not in arguments_of(source):
-            return source
         base: Node = first_argument(source)
         set_argument_(node, "self", base)
         return base
 
     def _drop_alias_(self, node: Node, source: Node) -> None:
         sharing, nested = self._sharing, not isinstance(self._scope, TopLevel)
-        # Decomposing turns a dropout into the copy that keeps the tensors of a body apart.
+        # torch refuses a body whose operands or results alias each other. It counts a dropout as
+        # a copy, so a program may rely on one to keep them apart.
         leaves = sharing.is_passed(node) or (nested and sharing.is_returned(node))
-        keeps_apart = leaves and aten_name(node).removesuffix("_") in _DROPOUTS
+        keeps_apart = leaves and node.target in _DROPOUTS
         # `module()` returns the buffer itself for an output that is also the buffer's update.
         both_returned = self._output in node.users and self._output in source.users
         if not (keeps_apart or both_returned or both_decide_sizes(node, source)):
@@ -85,20 +97,22 @@ class _NoOps:
 
     def _is_alias(self, node: Node, source: Node) -> bool:
         """Whether the result is the input itself, or a view of all of it."""
-        name, arguments = aten_name(node), arguments_of(node)
+        op, arguments = node.target, arguments_of(node)
         before, after = source.meta["val"], node.meta["val"]
         if (before.dtype, before.device) != (after.dtype, after.device):
             return False
-        if name.removesuffix("_") in _DROPOUTS:
+        if op in _DROPOUTS:
             return self._scope.memory.effects[node].pure
-        if name in ("to", "type_as"):
-            return not arguments.get("copy") and arguments.get("memory_format") is None
-        if name == "slice" and (arguments["start"] not in (None, 0) or arguments["step"] != 1):
-            return False
-        if name == "alias" or (name == "slice" and arguments["end"] in (None, _WHOLE_AXIS)):
-            return True
-        return (
-            name in (*_RESHAPES, "expand", "slice")
+        if op in _CASTS:
+            copies = arguments.get("copy") or arguments.get("pin_memory")
+            return not copies and arguments.get("memory_format") is None
+        if op is _aten.slice.Tensor:
+            if arguments["start"] not in (None, 0) or arguments["step"] != 1:
+                return False
+            if arguments["end"] in (None, _WHOLE_AXIS):
+                return True
+        return op is _aten.alias.default or (
+            op in (*_RESHAPES, _aten.expand.default, _aten.slice.Tensor)
             and node not in self._inexact
             and expressions(before.shape) == expressions(after.shape)
         )
@@ -108,33 +122,34 @@ class _NoOps:
         return alike and self._sharing.merge(node, source)
 
     def _is_dense(self, node: Node) -> bool:
-        name = aten_name(node)
         if node.target is operator.getitem:
             return node.args[0] in self._dense
-        if name in (*_RESHAPES, *_PERMUTATIONS, "unsqueeze"):
+        if node.target in (*_RESHAPES, *_PERMUTATIONS, _aten.unsqueeze.default):
             return first_argument(node) in self._dense
-        return bool(name) and "strided" not in name and not self._scope.memory.effects[node].aliases
+        name = aten_name(node)
+        # An op such as `slice_scatter` gives its result the gaps that its input has.
+        picks_strides = "strided" in name or name.endswith("_scatter")
+        return bool(name) and not (picks_strides or self._scope.memory.effects[node].aliases)
 
 
 def _copied(node: Node) -> Any:
     """The tensor that the node copies bit for bit, given that their dtypes are the same."""
-    name, arguments = aten_name(node), arguments_of(node)
-    other = arguments.get("other")
-    if name in ("clone", "_to_copy"):
+    arguments = arguments_of(node)
+    if node.target in _COPIES:
         kept = arguments["memory_format"] in (None, torch.preserve_format)
         return arguments["self"] if kept and not arguments.get("pin_memory") else None
-    dtype = node.meta["val"].dtype
+    other, dtype = arguments.get("other"), node.meta["val"].dtype
     if not isinstance(other, int | float) or dtype.is_complex or dtype is torch.bool:
         return None
+    by_one = node.target in _SCALES and other == 1
     # Adding 0 to a float is no copy: it turns -0.0 into 0.0.
-    neutral = {"mul": 1, "div": 1} if dtype.is_floating_point else {"mul": 1, "add": 0, "sub": 0}
-    plain = arguments.get("rounding_mode") is None
-    return arguments["self"] if plain and neutral.get(name) == other else None
+    by_zero = node.target in _SHIFTS and other == 0 and not dtype.is_floating_point
+    return arguments["self"] if by_one or by_zero else None
 
 
 def _undoes(node: Node, source: Node) -> bool:
     """Whether two permutations in a row leave every axis where it was."""
-    if not {aten_name(node), aten_name(source)} <= _PERMUTATIONS:
+    if not {node.target, source.target} <= _PERMUTATIONS:
         return False
     first, second = _order(source), _order(node)
     return [first[axis] for axis in second] == sorted(first)
@@ -152,12 +167,11 @@ def _order(permutation: Node) -> list[int]:
 
 def _assumes_large_size(node: Node) -> bool:
     """Whether the traced shape may rest on a size being 2 or more, as that of `x[:2]` does."""
-    name = aten_name(node)
-    if name in _EXACT or node.target is operator.getitem:
+    if node.target in _EXACT:
         return False
     after = Counter(expressions(symbolic_values(node)))
     for source in node.all_input_nodes:
         before = Counter(() if tensor_of(source) is None else expressions(symbolic_values(source)))
-        if before - after or (before and name.startswith("squeeze")):
+        if before - after or (before and aten_name(node).startswith("squeeze")):
             return True
     return False

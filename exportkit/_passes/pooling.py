@@ -9,7 +9,7 @@ from exportkit._graph.copy import copy_meta
 from exportkit._graph.walk import flatten
 from exportkit._passes.rewrite.calls import (
     arguments_of,
-    aten_name,
+    aten_ops,
     first_argument,
     replace_call_,
     same_layout,
@@ -17,11 +17,12 @@ from exportkit._passes.rewrite.calls import (
 )
 from exportkit._passes.rewrite.scope import Scope
 
-_POOLS = {f"max_pool{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_with_indices")}
+_POOLS = aten_ops(*(f"max_pool{n}d{kind}" for n in (1, 2, 3) for kind in ("", "_with_indices")))
+_RELUS = aten_ops("relu", "relu_")
 
 
 def pool_before_relu_(scope: Scope) -> None:
-    pools = [node for node in scope.graph.nodes if aten_name(node) in _POOLS]
+    pools = [node for node in scope.graph.nodes if node.target in _POOLS]
     for pool in [pool for pool in pools if _can_go_first(pool, scope)]:
         relu, result = first_argument(pool), with_first_result(pool)[-1]
         replace_call_(relu, first_argument(relu))
@@ -36,7 +37,7 @@ def pool_before_relu_(scope: Scope) -> None:
 def _can_go_first(pool: Node, scope: Scope) -> bool:
     """Whether a ReLU feeds the pool, and nothing else sees the ReLU's input or result."""
     relu = first_argument(pool)
-    if aten_name(relu) not in ("relu", "relu_") or len(relu.users) > 1:
+    if relu.target not in _RELUS or len(relu.users) > 1:
         return False
     source, dilation = first_argument(relu), arguments_of(pool)["dilation"]
     return (

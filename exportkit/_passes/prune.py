@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch.export import ExportedProgram
 
-from exportkit._graph.values import symbolic_values
+from exportkit._graph.values import expressions, symbolic_values
 from exportkit._passes.assertions import drop_proven_assertions_
 from exportkit._passes.no_ops import drop_no_ops_
-from exportkit._passes.rewrite.calls import expressions, sizes_from_data
+from exportkit._passes.rewrite.calls import sizes_from_data
 from exportkit._passes.rewrite.scope import Scope, TopLevel, rewritten
 
 

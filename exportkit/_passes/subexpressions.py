@@ -8,10 +8,9 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from exportkit._graph.values import symbolic_values
+from exportkit._graph.values import expressions, symbolic_values
 from exportkit._passes.rewrite.calls import (
     arguments_of,
-    expressions,
     replace_call_,
     sizes_from_data,
 )

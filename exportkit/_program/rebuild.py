@@ -1,7 +1,7 @@
 """Copying a program, and building one from another's parts.
 
 To change what a program computes, take `copy_program`, edit its graph and state, and finish with
-`sync_signature_`. For a program with other inputs or outputs, use `build_program`.
+`finish_edit_`. For a program with other inputs or outputs, use `build_program`.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from exportkit._graph.copy import copy_graph_module, module_around
 from exportkit._graph.values import forget_inputs_, symbolic_values
 from exportkit._graph.walk import all_nodes, outputs, placeholders
 from exportkit._program.dims import record_dim_names_
-from exportkit._program.signature import sync_signature_
+from exportkit._program.signature import finish_edit_
 from exportkit._torch.guards import guards_of, set_guards_
 from exportkit._torch.program_parts import with_parts
 from exportkit._torch.pytree import pytree
@@ -163,7 +163,7 @@ def build_program(
     record_dim_names_(program)
     if _arguments(program) != _arguments(source):
         forget_inputs_(module)
-    sync_signature_(program)
+    finish_edit_(program)
     return program
 
 

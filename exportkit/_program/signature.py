@@ -27,7 +27,8 @@ from torch.export.graph_signature import (
 from torch.fx import GraphModule, Node
 
 from exportkit._errors import GraphError
-from exportkit._graph.values import symbolic_values, values_filled_in
+from exportkit._graph.retype import retyped
+from exportkit._graph.values import symbolic_values
 from exportkit._graph.walk import graph_modules, outputs, placeholders
 from exportkit._torch.program_parts import SpecViolationError, with_parts
 from exportkit._torch.shape_envs import mend_loaded_
@@ -44,8 +45,9 @@ def sync_signature_(program: ExportedProgram) -> None:
     """Repair a program after its graph was edited.
 
     Outputs that were replaced, nodes that were renamed and state placeholders that were moved or
-    erased are carried into the signature. New calls get their fake `val`, subgraphs that nothing
-    uses are dropped, and the code is generated again.
+    erased are carried into the signature. New calls get their recorded type (`meta["val"]`), and
+    the types after an edit are updated, inside control flow too. Subgraphs that nothing uses are
+    dropped, and the code is generated again.
 
     Examples:
         >>> program = torch.export.export(torch.nn.Tanh(), (torch.ones(2),))
@@ -61,15 +63,20 @@ def sync_signature_(program: ExportedProgram) -> None:
         program: The program to repair.
 
     Raises:
-        GraphError: The graph is not valid, or the edit changed how the program is called: it added
-            or removed an output or a user input.
+        GraphError: The graph is not valid, the edit would make a dynamic size static, or it changed
+            how the program is called: it added or removed an output or a user input.
     """
+    finish_edit_(program, recheck=True)
+
+
+def finish_edit_(program: ExportedProgram, *, recheck: bool = False) -> None:
+    """`sync_signature_` for our own edits, which leave no node with a type that is out of date."""
     signature = program.graph_signature
     with _refusing_invalid():
         program.graph.lint()
     matches = _match_inputs(program)
     renamed = {spec.arg.name: node.name for node, spec in matches.items()}
-    with values_filled_in(program.graph_module) as new_nodes:
+    with retyped(program.graph_module, recheck=recheck) as new_nodes:
         inputs = [replace(spec, arg=_argument(node, spec.arg)) for node, spec in matches.items()]
         results = _output_specs(program, renamed)
         calls = _module_calls(program, renamed)

@@ -24,6 +24,7 @@ class Schema:
         name: The name without namespace or overload, such as `"add_"`.
         defaults: Every argument in order, with its default or None.
         written: The arguments that it declares it writes.
+        has_out: Whether it writes a keyword-only argument, such as `out`.
         returned: The arguments that it declares its results may alias.
         returns_nothing: Whether it has no result.
         takes_object: Whether an argument is a custom object.
@@ -36,6 +37,7 @@ class Schema:
     name: str
     defaults: dict[str, Any]
     written: tuple[str, ...]
+    has_out: bool
     returned: tuple[str, ...]
     returns_nothing: bool
     takes_object: bool
@@ -84,6 +86,7 @@ def _read_schema(operator: OpOverload) -> Schema:
         name=schema.name.partition("::")[2],
         defaults={argument.name: argument.default_value for argument in schema.arguments},
         written=tuple(name for name, alias in aliased.items() if alias.is_write),
+        has_out=any(argument.is_out for argument in schema.arguments),
         returned=tuple(
             name
             for name, alias in aliased.items()

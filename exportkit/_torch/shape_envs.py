@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -47,16 +48,20 @@ def mode_without_inputs(shape_env: ShapeEnv) -> FakeTensorMode:
     return FakeTensorMode(shape_env=result, allow_non_fake_inputs=True, export=True)
 
 
-def moved_to(mode: FakeTensorMode, value: Any) -> Any:
-    """The same fake tensor or symbolic number in `mode`. Any other value is returned as it is."""
+def moved_to(mode: FakeTensorMode, value: Any, renames: Mapping[Any, Any] | None = None) -> Any:
+    """The same fake tensor or symbolic number in `mode`, with these symbols in place of others.
+
+    Any other value is returned as it is.
+    """
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         node = value.node
-        return type(value)(SymNode(node._expr, mode.shape_env, node.pytype, node.hint))
+        expr = node._expr.xreplace(renames or {})
+        return type(value)(SymNode(expr, mode.shape_env, node.pytype, node.hint))
     if fake_mode_of(value) is None:
         return value
     if not has_free_symbols(value):
         return fake_like(value, mode)
-    shape = [moved_to(mode, size) for size in value.shape]
-    strides = [moved_to(mode, step) for step in value.stride()]
+    shape = [moved_to(mode, size, renames) for size in value.shape]
+    strides = [moved_to(mode, step, renames) for step in value.stride()]
     with mode:
         return torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch.fx import Node
 
@@ -17,3 +20,10 @@ def nesting_change(target: object) -> int:
     """1 for a function that opens a `vmap`, `jvp` or autocast block, -1 for one that closes it."""
     words = set(getattr(target, "__name__", "").split("_")) if switches_mode(target) else set()
     return bool(words & {"increment", "enter"}) - bool(words & {"decrement", "exit"})
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """Leave the caller's autocast blocks, on every type of device. A new block can be entered."""
+    with torch._C._DisableAutocast():
+        yield

@@ -2,13 +2,27 @@
 
 import copy
 from collections import Counter
+from functools import partial
 from itertools import combinations
 
 import torch
 from torch.utils import _pytree as pytree
 
+import exportkit as ek
 from exportkit._graph.walk import all_nodes
+from tests.support.generated import observe
 from tests.support.programs import assert_same, assert_sound
+
+PASSES = {
+    "prune": ek.prune,
+    "subexpressions": ek.eliminate_common_subexpressions,
+    "constants": ek.fold_constants,
+    "batch norm": ek.fold_batch_norm,
+    "freeze": ek.freeze,
+    "channels-last": partial(ek.freeze, channels_last=True),
+    "deduplicate": ek.deduplicate_subgraphs,
+    "inline": ek.inline_subgraphs,
+}
 
 
 def ops(program):
@@ -49,24 +63,22 @@ def _cloned(args):
 
 
 def _call(module, args, seed):
-    """The results, the inputs after the call, and the next random number."""
-    args = _cloned(args)
-    torch.manual_seed(seed)
-    with torch.no_grad():
-        results = module(*args)
-    state = [*module.parameters(), *module.buffers()]
-    state += [v for m in module.modules() for v in vars(m).values() if isinstance(v, torch.Tensor)]
-    return (results, args, torch.rand(())), state
+    call = observe(module, _cloned(args), seed)
+    return call, *layouts_and_sharing(call, module)
 
 
 def _assert_same_call(actual, expected):
     assert_same(actual[0], expected[0], rtol=1e-4, atol=1e-4)
-    got, wanted = (
-        [leaf for leaf in pytree.tree_leaves(call[0]) if isinstance(leaf, torch.Tensor)]
-        for call in (actual, expected)
-    )
-    assert list(map(_steps, got)) == list(map(_steps, wanted))
-    assert _sharing(got, actual[1]) <= _sharing(wanted, expected[1])
+    assert actual[1] == expected[1]
+    assert actual[2] <= expected[2]
+
+
+def layouts_and_sharing(call, module):
+    """The strides of the tensors that a call shows, and which of them share memory."""
+    tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
+    state = [*module.parameters(), *module.buffers()]
+    state += [v for m in module.modules() for v in vars(m).values() if isinstance(v, torch.Tensor)]
+    return list(map(_steps, tensors)), _sharing(tensors, state)
 
 
 def _steps(tensor):

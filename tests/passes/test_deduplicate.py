@@ -2,25 +2,12 @@ import copy
 
 import pytest
 import torch
-from hypothesis import example, given
 from torch import nn
 from torch.export import Dim
 
 import exportkit as ek
-from tests.passes.planted import (
-    INVOKE,
-    SIZE,
-    Planted,
-    Step,
-    body_of,
-    calls_in,
-    count_ops,
-    observed,
-    ops_of,
-    planted,
-)
+from tests.passes.bodies import INVOKE, SIZE, body_of, calls_in, count_ops, ops_of
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
-from tests.support.properties import examples
 
 
 class Layer(nn.Module):
@@ -51,23 +38,6 @@ def deduplicated(program, model=None):
 
 def block(x):
     return ((x.sin() * 2).cos() + 1).tanh().exp()
-
-
-_CHAIN = [Step(op, 0, 1, 0.5) for op in ("linear", "scale_", "noise", "sub", "no_grad", "sorted")]
-
-
-@examples(2)
-@given(planted())
-@example(Planted(_CHAIN * 2, [9]))
-def test_both_passes_agree_with_eager(model):
-    inputs = (torch.ones(4, SIZE), torch.ones(4, SIZE))
-    program = torch.export.export(model, inputs)
-    shared = ek.deduplicate_subgraphs(program)
-    flat = ek.inline_subgraphs(shared)
-    assert sorted(ops_of(flat)) == sorted(ops_of(program))
-    for result in (shared, flat):
-        assert_same(observed(ek.checked_module(result)), observed(model))
-        assert_sound(result, like=program)
 
 
 def test_layers_become_calls_of_one_body():

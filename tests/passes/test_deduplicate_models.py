@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import exportkit as ek
-from tests.passes.planted import calls_in, count_ops, ops_of
+from tests.passes.bodies import calls_in, count_ops, ops_of
 from tests.support import models
 from tests.support.programs import assert_same, assert_sound
 

@@ -4,7 +4,7 @@ from torch import nn
 
 import exportkit as ek
 from exportkit._graph.walk import all_nodes
-from tests.passes.planted import INVOKE, calls_in
+from tests.passes.bodies import INVOKE, calls_in
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
 
 region = torch.compiler.nested_compile_region

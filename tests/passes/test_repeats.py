@@ -13,19 +13,9 @@ from exportkit._graph.stacks import common_stack, stack_in_call
 from exportkit._passes.repeats.labels import Labels
 from exportkit._passes.repeats.outline import outline_
 from exportkit._passes.repeats.search import find_groups
-from tests.passes.planted import (
-    PURE,
-    SIZE,
-    Planted,
-    Step,
-    calls_in,
-    count_ops,
-    observed,
-    ops_of,
-    planted,
-)
+from tests.passes.bodies import calls_in, count_ops, ops_of
+from tests.support.generated import observe
 from tests.support.programs import assert_same
-from tests.support.properties import examples
 
 
 def traced(function, *inputs):
@@ -38,52 +28,6 @@ def outlined(module):
     module.graph.lint()
     module.recompile()
     return groups
-
-
-def traced_model(model):
-    def flat(x, y, weights):
-        return model.run(x, y, weights)
-
-    return traced(flat, torch.ones(4, SIZE), torch.ones(4, SIZE), list(model.weights))
-
-
-@examples(20)
-@given(planted())
-def test_outlining_changes_nothing_that_a_caller_can_see(model):
-    module = traced_model(model)
-    before = count_ops(module)
-    groups = outlined(module)
-    assert count_ops(module) == before - sum(group.saving for group in groups)
-    assert not find_groups(module.graph)
-    direct = direct_module(module)
-    for aliased in (False, True):
-        actual = observed(lambda x, y: direct(x, y, *model.weights), aliased=aliased)
-        assert_same(actual, observed(model, aliased=aliased), rtol=0, atol=0)
-
-
-@examples(8)
-@given(planted())
-def test_a_call_mutates_no_operand_and_returns_no_alias(model):
-    module = traced_model(model)
-    outlined(module)
-    for call in calls_in(module):
-        operands = [
-            torch.ones(n.meta["val"].shape, dtype=n.meta["val"].dtype) for n in call.args[2:]
-        ]
-        results = getattr(module, call.args[0].target)(*operands)
-        assert all(operand.eq(1).all() for operand in operands)
-        storages = [tensor.untyped_storage().data_ptr() for tensor in (*operands, *results)]
-        assert len(set(storages)) == len(storages)
-
-
-@examples(8)
-@given(st.lists(st.sampled_from(sorted(PURE)), min_size=3, max_size=6), st.integers(3, 6))
-def test_an_exact_repeat_reaches_the_ideal(ops, copies):
-    block = [Step(op, 0, 0, 0.5) for op in ops] + [Step("scale", 0, 0, 7)]
-    module = traced_model(Planted(block * copies, []))
-    layer = count_ops(module) // copies
-    outlined(module)
-    assert count_ops(module) <= layer + 2 * copies
 
 
 def block(x, constant=2.0):
@@ -218,8 +162,9 @@ def test_what_a_call_cannot_keep_stays_outside_and_is_logged(forward, reason, ca
     with caplog.at_level(logging.DEBUG, "exportkit.deduplicate"):
         assert outlined(module)
     assert reason in caplog.text
-    narrow = lambda function: lambda x, y: function(x[:, :2].clone(), y[:, :2].clone())  # noqa: E731
-    assert_same(observed(narrow(direct_module(module))), observed(narrow(forward)))
+    x, y = torch.randn(2, 4, 2)
+    actual = observe(direct_module(module), (x.clone(), y.clone()))
+    assert_same(actual, observe(forward, (x.clone(), y.clone())))
 
 
 def test_regions_inside_an_open_autocast_block_stay():

@@ -20,7 +20,7 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 from tests.support.programs import assert_same
-from tests.support.steps import LOW_PRECISION, STEPS
+from tests.support.steps import LOW_PRECISION, RANDOM, STEPS, VIEWS, WRITES
 
 DIMS = ("static", "batch", "batch and height", "doubled", "plus one")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -161,6 +161,29 @@ def recipes(draw, names=tuple(STEPS), *, size=(2, 7), dims=DIMS, dtypes=DTYPES, 
         dtype=draw(st.just(dtypes[0]) | st.sampled_from(dtypes)),
         tie=draw(st.sampled_from(ties)),
     )
+
+
+@st.composite
+def layered_recipes(draw):
+    """Recipes that repeat a block of steps, with small changes and with other steps in between."""
+    recipe = draw(recipes(size=(2, 4)))
+    drawn = []
+    for _ in range(draw(st.integers(2, 3))):
+        block = list(recipe.steps)
+        at, other = draw(st.integers(0, len(block) - 1)), draw(steps())
+        match draw(st.sampled_from(["same", "same", "name", "first", "second", "extra"])):
+            case "extra":
+                block[at:] = [other, *(_skipping(step, i) for i, step in enumerate(block[at:]))]
+            case field if field != "same":
+                block[at] = replace(block[at], **{field: getattr(other, field)})
+        drawn += block + draw(st.lists(steps(WRITES | VIEWS | RANDOM), max_size=1))
+    return replace(recipe, steps=tuple(drawn))
+
+
+def _skipping(step, distance):
+    """The step that reads the same values after another was inserted this far before it."""
+    first, second = (back + (back >= distance) for back in (step.first, step.second))
+    return replace(step, first=first, second=second)
 
 
 def _tour():

@@ -86,12 +86,13 @@ def _run_on_example(program, example):
     if example is None:
         return None
     args, kwargs = _cloned(example)
-    with _leaving_as_it_was(program):
+    with leaving_as_it_was(program):
         return _cloned(module(*args, **kwargs))
 
 
 @contextmanager
-def _leaving_as_it_was(program):
+def leaving_as_it_was(program):
+    """Put back the program's state and the RNG after running it."""
     state = [*program.state_dict.values(), *program.constants.values()]
     before = [(t, t.detach().clone()) for t in state if isinstance(t, torch.Tensor)]
     with torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -148,5 +149,5 @@ def assert_true_types(program, args, kwargs=None):
         next(inputs) if spec.kind is InputKind.USER_INPUT else held.get(spec.target, torch.empty(0))
         for spec in program.graph_signature.input_specs
     ]
-    with _leaving_as_it_was(program):
+    with leaving_as_it_was(program):
         TypeChecker(program.graph_module).run(*operands, enable_io_processing=False)

@@ -121,6 +121,7 @@ PLAIN = {
     "add": Kind(lambda m, a, b: (a + b) / 2, "add.Tensor"),
     "relu": Kind(lambda m, a, b: a.relu(), "relu.default"),
     "times one": Kind(lambda m, a, b: a * 1, "mul.Tensor"),
+    "times minus one": Kind(lambda m, a, b: a * -1, "mul.Tensor"),
     "clone": Kind(lambda m, a, b: a.clone(), "clone"),
     "sort": Kind(lambda m, a, b: a.sort(-1).values, "sort"),
     "halves": Kind(lambda m, a, b: torch.cat(a.split([1, 2], 1)[::-1], 1), "split"),

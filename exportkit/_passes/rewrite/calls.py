@@ -3,26 +3,51 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from exportkit._graph.values import example_sizes, expressions
 from exportkit._torch.operators import schema_of
 
-READS_SHAPE_ONLY = frozenset({"sym_size", "sym_numel"})
+Ops = frozenset[Callable[..., Any]]
+
+
+def aten_ops(*names: str) -> Ops:
+    """The ATen overloads with these names, such as `"mul.Tensor"`, or `"relu"` for the default.
+
+    A rewrite matches these and never an op's name, because another overload of the same name may
+    write to an `out=` argument, or take other arguments.
+    """
+    parts = (name.partition(".") for name in names)
+    return frozenset(
+        getattr(getattr(torch.ops.aten, op), kind or "default") for op, _, kind in parts
+    )
+
+
+READS_SHAPE_ONLY = aten_ops("sym_size.int", "sym_numel")
 """Ops that see neither the values nor the strides of a tensor."""
 
 
 def aten_name(node: Node) -> str:
-    """The name of the node's ATen op without its overload, or "" for any other node."""
+    """The name of the node's ATen op without its overload, or "" for any other node.
+
+    It is for ruling a node out. To pick a node for a rewrite, use `aten_ops`.
+    """
     schema = schema_of(node.target)
     return schema.name if schema is not None and schema.namespace == "aten" else ""
 
 
 def has_tag(node: Node, tag: torch.Tag) -> bool:
     return tag in getattr(node.target, "tags", ())
+
+
+def writes_out(node: Node) -> bool:
+    """Whether the node is the `out=` form of an op, which may also resize what it writes."""
+    schema = schema_of(node.target)
+    return schema is not None and schema.has_out
 
 
 def arguments_of(node: Node) -> dict[str, Any]:
@@ -50,16 +75,6 @@ def tensor_of(argument: Any) -> torch.Tensor | None:
     if not isinstance(value, torch.Tensor) or value.is_nested or value.is_quantized:
         return None
     return value if value.layout is torch.strided else None
-
-
-def expressions(sizes: Iterable[Any]) -> tuple[Any, ...]:
-    """Sizes in a form that can be compared without adding a guard."""
-    return tuple(size if isinstance(size, int) else size.node.expr for size in sizes)
-
-
-def example_sizes(sizes: Iterable[Any]) -> tuple[int | None, ...]:
-    """Sizes as they were in the example, with None for those that depend on data."""
-    return tuple(size if isinstance(size, int) else size.node.hint for size in sizes)
 
 
 def same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -13,7 +13,7 @@ from torch.fx import Node
 from exportkit._passes.rewrite.calls import (
     READS_SHAPE_ONLY,
     arguments_of,
-    aten_name,
+    aten_ops,
     same_layout,
     set_argument_,
     tensor_of,
@@ -22,9 +22,12 @@ from exportkit._passes.rewrite.evaluation import Evaluator
 from exportkit._passes.rewrite.scope import Scope, Values
 from exportkit._passes.rewrite.sharing import Sharing
 
-CONVOLUTIONS = frozenset(
-    {"convolution", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
+_aten = torch.ops.aten
+_TRANSPOSED = aten_ops("conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input")
+CONVOLUTIONS = _TRANSPOSED | aten_ops(
+    "convolution", *(f"conv{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", ".padding"))
 )
+_PRODUCTS = aten_ops("mm", "matmul")
 
 Affine = Callable[..., tuple[torch.Tensor | None, torch.Tensor | None]]
 """From the values of its operands to a scale and a shift, each for all channels or for each."""
@@ -58,37 +61,36 @@ class Layer:
             set_argument_(self.node, self.bias, bias)
         else:
             self.node.args, self.node.kwargs = (bias, *arguments_of(self.node).values()), {}
-            self.node.target = torch.ops.aten.addmm.default
+            self.node.target = _aten.addmm.default
 
-    def scaled(self, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-        """The weight that gives each channel `scale` times as large, with the same strides."""
+    def for_weight(self, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        """A number for each output channel, in a shape that broadcasts to the weight."""
         if self.groups is not None:
             per_group = weight.shape[0] // self.groups
             scale = scale.reshape(self.groups, -1).repeat_interleave(per_group, dim=0)
-        scale = scale.reshape(*scale.shape, *[1] * (weight.ndim - scale.ndim))
-        return torch.mul(weight, scale, out=torch.empty_like(weight))
+        return scale.reshape(*scale.shape, *[1] * (weight.ndim - scale.ndim))
 
 
 def layer_of(node: Any) -> Layer | None:
     """The layer that a node is, if it is one."""
     if tensor_of(node) is None:
         return None
-    name, arguments = aten_name(node), arguments_of(node)
+    op, arguments = node.target, arguments_of(node)
     weight = next((key for key in ("weight", "mat2", "other") if key in arguments), "")
     value = tensor_of(arguments.get(weight))
     if value is None or not value.is_floating_point() or value.dtype != node.meta["val"].dtype:
         return None
-    if name in CONVOLUTIONS:
-        transposed = arguments.get("transposed", "transpose" in name)
+    if op in CONVOLUTIONS:
+        transposed = arguments.get("transposed", op in _TRANSPOSED)
         groups = arguments["groups"] if transposed else None
         return Layer(node, weight, "bias", 1 - value.ndim, groups)
     if value.ndim != 2:
         return None
-    if name == "linear":
+    if op is _aten.linear.default:
         return Layer(node, weight, "bias")
-    if name == "addmm" and arguments["alpha"] == arguments["beta"] == 1:
+    if op is _aten.addmm.default and arguments["alpha"] == arguments["beta"] == 1:
         return Layer(node, weight, "self", groups=1)
-    return Layer(node, weight, None, groups=1) if name in ("mm", "matmul") else None
+    return Layer(node, weight, None, groups=1) if op in _PRODUCTS else None
 
 
 class LayerFolder:
@@ -118,7 +120,7 @@ class LayerFolder:
         arguments = arguments_of(layer.node)
         bias = arguments[layer.bias] if layer.bias else None
         inputs: list[Any] = [arguments[layer.weight], bias, *operands]
-        readers = {user for user in layer.node.users if aten_name(user) not in READS_SHAPE_ONLY}
+        readers = {user for user in layer.node.users if user.target not in READS_SHAPE_ONLY}
         if not (
             readers == {ops[0]}
             and all(map(self.is_constant, inputs))
@@ -164,7 +166,10 @@ def _folded(
     new = {}
     if scale is not None:
         scale = scale.flatten().expand(channels)
-        new["weight"] = layer.scaled(weight, scale)
+        factor = layer.for_weight(weight, scale)
+        new["weight"] = torch.mul(weight, factor, out=torch.empty_like(weight))
+        if _underflows(weight, factor, new["weight"]):
+            return {}
         bias = None if bias is None else bias * scale
     if shift is not None:
         shift = shift.flatten().expand(channels)
@@ -174,3 +179,13 @@ def _folded(
             return {}
         new["bias"] = bias.to(weight.dtype, copy=True)
     return new if all(value.isfinite().all() for value in new.values()) else {}
+
+
+def _underflows(weight: torch.Tensor, factor: torch.Tensor, product: torch.Tensor) -> bool:
+    """Whether a factor shrinks an element to where its dtype has fewer digits, or none.
+
+    A large input would multiply the error. A bias is safe: its error is added as it is, and is
+    smaller than the rounding of the result.
+    """
+    subnormal = product.abs() < torch.finfo(product.dtype).tiny
+    return bool((subnormal & (weight != 0) & (factor != 0) & (factor.abs() < 1)).any())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -20,11 +19,10 @@ from exportkit._passes.rewrite.operands import (
     count_callers,
     has_known_operands,
 )
-from exportkit._program.rebuild import copy_program
-from exportkit._program.signature import sync_signature_
-from exportkit._program.state import memory_of, named_state, state_specs, value_of
+from exportkit._passes.rewrite.result import pass_result
+from exportkit._program.state import memory_of, state_specs, value_of
 from exportkit._program.state_edits import NewState, StateNames, add_states_, remove_states_
-from exportkit._torch.fake import FakeTensorMode, fake_like, unset_fake_temporarily
+from exportkit._torch.fake import FakeTensorMode, fake_like
 
 Values = Sequence[torch.Tensor]
 """What a constant is at each place from which its graph is called."""
@@ -66,14 +64,11 @@ Step = Callable[[Scope], None]
 
 def rewritten(program: ExportedProgram, *steps: Step) -> ExportedProgram:
     """A copy of `program` on whose graphs the steps have run, one after another."""
-    with unset_fake_temporarily(), torch.inference_mode(False), torch.no_grad():
-        result = copy_program(program)
-        _copy_mutated_state_(result)
+    with pass_result(program) as result:
         for step in steps:
             top = TopLevel(result)
             _visit_(top, step, count_callers(result.graph_module), set())
             top.commit_()
-        sync_signature_(result)
     return result
 
 
@@ -204,18 +199,3 @@ def _is_plain(value: torch.Tensor) -> bool:
         and value.layout is torch.strided
         and not (value.is_meta or value.is_nested or value.is_quantized)
     )
-
-
-def _copy_mutated_state_(program: ExportedProgram) -> None:
-    """Give the program its own copy of the tensors that it writes, tied as they were."""
-    states = named_state(program).values()
-    mutated = {s.name: s.value for s in states if s.mutated and s.kind != "object"}
-    # A deep copy keeps tensors on one storage, unless they are parameters.
-    distinct = {id(value): value.detach() for value in mutated.values()}
-    copies = copy.deepcopy(distinct)
-    for key, value in {id(value): value for value in mutated.values()}.items():
-        if isinstance(value, torch.nn.Parameter):
-            copies[key] = torch.nn.Parameter(copies[key], value.requires_grad)
-    for name, value in mutated.items():
-        held = program.state_dict if name in program.state_dict else program.constants
-        held[name] = copies[id(value)]

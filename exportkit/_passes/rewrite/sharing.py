@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from exportkit._graph.effects import root_of
 from exportkit._graph.walk import bodies_of, placeholders
-from exportkit._passes.rewrite.calls import aten_name, both_decide_sizes, has_tag
+from exportkit._passes.rewrite.calls import aten_name, both_decide_sizes, has_tag, writes_out
 from exportkit._passes.rewrite.scope import Scope
 
 _READS_STORAGE = ("as_strided", "_reshape_alias", "sym_stride", "sym_storage_offset", "is_set_to")
@@ -40,7 +40,7 @@ class Sharing:
             written = self._blocks(memory.effects[node].mutates)
             for block in written:
                 self._writes[block].append(position)
-            if has_tag(node, torch.Tag.inplace_view) or not aten_name(node):
+            if has_tag(node, torch.Tag.inplace_view) or writes_out(node) or not aten_name(node):
                 self._reshaped |= written
             if bodies_of(node):
                 self._passed |= self._blocks(node.all_input_nodes)
