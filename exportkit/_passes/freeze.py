@@ -44,7 +44,8 @@ def freeze(
     Args:
         program: The program to freeze.
         channels_last: Whether to store 4-D convolution weights channels-last. By default, where
-            that is expected to be faster. Outputs keep their strides either way.
+            that is expected to be faster. Outputs keep their strides either way. Pass False for a
+            program that goes on to ExecuTorch.
         max_growth: How many bytes a folded constant may take beyond those of the weights that it
             is made from.
         release_weights: Whether `program` lets go of its weights once freezing has succeeded.
