@@ -60,7 +60,11 @@ def example_leaves(program: ExportedProgram, count: int) -> list[object] | None:
 
 
 def is_read(node: fx.Node) -> bool:
-    return any(user.target not in _READS_NO_DATA for user in node.users)
+    return any(map(reads_data, node.users))
+
+
+def reads_data(call: fx.Node) -> bool:
+    return call.target not in _READS_NO_DATA
 
 
 def _identities(program: ExportedProgram, inputs: Sequence[fx.Node]) -> list[Hashable]:

@@ -78,6 +78,19 @@ def overlapping(
         unfinished.append((end, key))
 
 
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Whether two elements have one address, as in the result of `expand` or `unfold`."""
+    reach = 0
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and step <= reach and tensor.numel() > 0:
+            last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+            used = torch.zeros(last + 1, dtype=torch.bool, device="cpu")
+            used.as_strided(tensor.shape, tensor.stride()).fill_(True)
+            return int(used.sum()) < tensor.numel()
+        reach += (size - 1) * step
+    return False
+
+
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
     """The address of a tensor's first byte and the one after its last; empty if it has none."""
     if tensor.layout is not torch.strided or type(tensor) not in (torch.Tensor, torch.nn.Parameter):

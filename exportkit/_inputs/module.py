@@ -3,22 +3,38 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from typing_extensions import Self
 
-from exportkit._errors import GraphError
+from exportkit._errors import FormatError, InputError
+from exportkit._graph.walk import placeholders
+from exportkit._inputs import spec
+from exportkit._inputs.admission import Admission, admission_for
 from exportkit._inputs.contract import InputContract
-from exportkit._inputs.from_program import read_program
+from exportkit._inputs.conversion import Devices, Dtypes, Kind, changes, kind_of, tied_views
+from exportkit._inputs.layers import (
+    Holder,
+    Layer,
+    WeightReader,
+    convert_weights_,
+    layer_at,
+    weights_below,
+)
+from exportkit._inputs.records import Records, record_graph_, record_of, record_weight_
 from exportkit._inputs.runner import Runner
-from exportkit._inputs.spec import Constant, Spec, input_paths, leaves
-from exportkit._inputs.text import describe
-from exportkit._program.state import named_state
-from exportkit._torch.module_slots import holder_of
+from exportkit._program.state import State, named_state
+from exportkit._tensors.copy import TensorCopier
+from exportkit._torch.module_slots import Conversion, own_tensors
+from exportkit._torch.storage import storage_key
+
+_PICKLE_VERSION = 2
 
 
 def checked_module(program: ExportedProgram, contract: InputContract | None = None) -> nn.Module:
@@ -36,104 +52,226 @@ def checked_module(program: ExportedProgram, contract: InputContract | None = No
           input: expected f32[4, 8], got f64[4, 8]
             dtype is float64, but the program was exported with float32
 
-    It takes any spelling that `InputContract.bind` does, and any strides. `state_dict()` has the
-    model's keys and gradients flow. Weights are shared with the program, except those that the
-    graph mutates: the module has its own copy of these, so calling it never changes the program.
+    It takes any spelling that `InputContract.bind` does, and any strides for which it can give
+    eager's result. `state_dict()` has the model's keys and gradients flow. Weights are shared with
+    the program, except those that the graph mutates: the module has its own copy of these, so
+    calling it never changes the program. It can be pickled, copied, moved, cast and pruned, and it
+    raises `UnsupportedError` for a change that its graph could not follow.
 
     Args:
         program: The program to run. Later edits of its graph do not reach the module.
-        contract: By default, `InputContract.from_program(program)`.
+        contract: Conditions that a call must meet besides the program's own. The codes that it
+            ignores are ignored for both.
+
+    Returns:
+        The module, which is called as the model is.
 
     Raises:
         GraphError: The contract is that of a program with other inputs.
     """
-    if contract is None:
-        contract = InputContract.from_program(program)
-    elif isinstance(contract, InputContract):
-        _require_same_inputs(contract._spec, read_program(program))
-    else:
+    if contract is not None and not isinstance(contract, InputContract):
         raise TypeError(
             f"expected an InputContract, got {type(contract).__name__}; "
             "read a stored one with InputContract.from_file"
         )
-    return CheckedModule(program, contract)
+    return CheckedModule(program, admission_for(program, contract))
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Parts:
-    """Not a tuple: exporting a module leaves it with copies of the containers that it holds."""
+    """All of a checked module but its weights. Copies share it, so it is replaced, never changed.
 
-    contract: InputContract
+    Not a tuple: exporting a module leaves it with copies of the containers that it holds.
+
+    Attributes:
+        kinds: The devices and dtypes of the weights, or of the inputs if there are no weights.
+        before: The parts from before a conversion, if the model would still take their calls.
+    """
+
+    admission: Admission
     runner: Runner
-    state: list[tuple[dict[str, Any], str]]
+    kinds: frozenset[Kind]
+    before: _Parts | None = None
+    weights: WeightReader = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.weights = WeightReader(self.runner.state_names)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def converted(self, devices: Devices, dtypes: Dtypes, has_weights: bool) -> _Parts:
+        if not devices and not dtypes:
+            return self
+        # A model without weights runs wherever its inputs are, and some ops mix dtypes.
+        still_runs = not has_weights or not (devices or self.runner.writes)
+        return _Parts(
+            self.admission.converted(devices, dtypes),
+            self.runner.moved(devices) if devices else self.runner,
+            frozenset((devices.get(a, a), dtypes.get(b, b)) for a, b in self.kinds),
+            (self.before or self) if still_runs else None,
+        )
+
+    def as_data(self) -> dict[str, Any]:
+        return {
+            "contracts": (self.admission.contract, self.admission.own),
+            "runner": self.runner,
+            "kinds": self.kinds,
+            "before": self.before and self.before.as_data(),
+        }
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> _Parts:
+        before = data["before"] and cls.from_data(data["before"])
+        return cls(Admission(*data["contracts"]), data["runner"], data["kinds"], before)
 
 
-class CheckedModule(nn.Module):
-    def __init__(self, program: ExportedProgram, contract: InputContract) -> None:
-        super().__init__()
-        paths = input_paths(contract._spec.arguments)
-        runner = Runner(program, paths)
-        holders = _add_state(self, program)
-        # One attribute, so that it is unlikely to take the name of one of the model's own.
-        self._exportkit = _Parts(contract, runner, [holders[name] for name in runner.state_names])
+class CheckedModule(Holder):
+    def __init__(self, program: ExportedProgram, admission: Admission) -> None:
+        runner = Runner(program, spec.input_paths(admission.contract._spec.arguments))
+        state = named_state(program)
+        values = _own_values(program, state)
+        records: Records = {}
+        for entry in program.module_call_graph:
+            record_of(records, entry.fqn)
+        for name, value in values.items():
+            record_weight_(records, name, value, name in state and state[name].kind == "constant")
+        record_graph_(records, program.graph, {each.node: name for name, each in state.items()})
+        if "dtype" in admission.contract._spec.ignore:
+            records[""]["fixed_dtype"] = None
+        super().__init__("", records)
+        _add_state(self, program, values)
+        self._exportkit = _Parts(admission, runner, _kinds(self, admission))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         parts = self._exportkit
-        inputs = parts.contract._accept(args, kwargs)
+        inputs = parts.admission.accept(args, kwargs)
         if inputs is None:
-            inputs = parts.contract._checker.flatten(args, kwargs)
-        given = [holder[key] for holder, key in parts.state]
-        given += inputs
-        return parts.runner.run(given)
+            try:
+                inputs = parts.admission.flatten(args, kwargs)
+            except InputError as refusal:
+                return _run_as_before(self, refusal, args, kwargs)
+        if parts.runner.state_names:
+            return parts.runner.run([*parts.weights.read(self), *inputs])
+        return parts.runner.run([*inputs])
 
     def extra_repr(self) -> str:
-        return str(self._exportkit.contract)
+        return str(self._exportkit.admission.contract)
+
+    def _exportkit_convert(self, conversion: Conversion, recurse: bool) -> None:
+        devices, dtypes = changes(self._exportkit.kinds, conversion)
+        has_weights = next(weights_below(self), None) is not None
+        if not has_weights and self._exportkit_records[""]["fixed_dtype"]:
+            dtypes = {}  # The cast does nothing to the model either.
+        parts = self._exportkit.converted(devices, dtypes, has_weights)
+        convert_weights_(self, conversion, recurse, devices, dtypes)
+        self._exportkit = parts
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        copier = TensorCopier()
+        for group in tied_views(_tensors(self)):
+            for tensor in group:
+                memo.setdefault(id(tensor), copier(tensor))
+        result = memo[id(self)] = object.__new__(type(self))
+        with torch.inference_mode(False):  # Or the copy could never write its state outside it.
+            vars(result).update(copy.deepcopy(nn.Module.__getstate__(self), memo))
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        extras = {
+            "version": _PICKLE_VERSION,
+            # Plain pickle gives each tensor a storage of its own.
+            "ties": tied_views(_tensors(self)),
+            # The `map_location` of `torch.load` shows in where these arrive.
+            "devices": {weight.device: weight for weight in weights_below(self)},
+        }
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {**state, "_exportkit": self._exportkit.as_data() | extras}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        data = state["_exportkit"]
+        if isinstance(data, _Parts):
+            _upgrade_(self, vars(data)["contract"], data.runner)
+            return
+        if data["version"] > _PICKLE_VERSION:
+            raise FormatError(
+                f"the module was pickled in format {data['version']}, but this exportkit reads up "
+                f"to {_PICKLE_VERSION}; upgrade exportkit"
+            )
+        for first, *others in data["ties"]:
+            for view in (each for each in others if storage_key(each) != storage_key(first)):
+                place = first.untyped_storage(), view.storage_offset(), view.shape, view.stride()
+                view.data = view.detach().new_empty(0).set_(*place)
+        devices = {old: new.device for old, new in data["devices"].items() if new.device != old}
+        self._exportkit = _Parts.from_data(data).converted(devices, {}, has_weights=True)
 
 
-def _add_state(root: nn.Module, program: ExportedProgram) -> dict[str, tuple[dict[str, Any], str]]:
-    """Register each weight under its qualified name, and say where it can be read."""
-    state = named_state(program)
+def _run_as_before(
+    module: CheckedModule, refusal: InputError, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Run a call with the dtypes and devices from before a conversion, or raise the refusal."""
+    parts = module._exportkit.before
+    if parts is None:
+        raise refusal
+    try:
+        inputs = parts.admission.flatten(args, kwargs)
+        return parts.runner.run([*parts.weights.read(module), *inputs])
+    except (InputError, RuntimeError):
+        raise refusal from None
+
+
+def _own_values(program: ExportedProgram, state: dict[str, State]) -> dict[str, Any]:
+    """The weights by name, with copies of those whose memory the graph writes."""
     values = {**program.state_dict, **{name: entry.value for name, entry in state.items()}}
-    # They are copied together, so that ties and views among them are kept.
-    values |= copy.deepcopy({name: entry.value for name, entry in state.items() if entry.mutated})
-    specs = program.graph_signature.input_specs
-    parameters = {spec.target for spec in specs if spec.kind is InputKind.PARAMETER}
-    holders = {}
+    written = {storage_key(entry.value) for entry in state.values() if entry.mutated}
+    copier, memo = TensorCopier(), dict[int, Any]()
     for name, value in values.items():
-        *path, key = name.split(".")
-        owner = _submodule(root, path)
-        if name in parameters or (name not in state and isinstance(value, nn.Parameter)):
+        if storage_key(value) in written:
+            is_tensor = isinstance(value, torch.Tensor)
+            values[name] = copier(value) if is_tensor else copy.deepcopy(value, memo)
+    return values
+
+
+def _add_state(root: Holder, program: ExportedProgram, values: dict[str, Any]) -> None:
+    """Register each weight under its qualified name."""
+    kinds = {each.target: each.kind for each in program.graph_signature.input_specs}
+    for name, value in values.items():
+        path, _, key = name.rpartition(".")
+        owner = layer_at(root, path)
+        is_unused_parameter = name not in kinds and isinstance(value, nn.Parameter)
+        if kinds.get(name) is InputKind.PARAMETER or is_unused_parameter:
             owner.register_parameter(key, value)
         elif isinstance(value, torch.Tensor):
             owner.register_buffer(key, value, persistent=name in program.state_dict)
         else:
             setattr(owner, key, value)
-        holders[name] = holder_of(owner, key), key
-    return holders
 
 
-def _submodule(module: nn.Module, path: list[str]) -> nn.Module:
-    for name in path:
-        if not hasattr(module, name):
-            module.add_module(name, nn.Module())
-        module = module.get_submodule(name)
-    return module
+def _tensors(root: nn.Module) -> Iterable[torch.Tensor]:
+    return (tensor for module in root.modules() for tensor in own_tensors(module).values())
 
 
-def _require_same_inputs(given: Spec, own: Spec) -> None:
-    """A contract may be narrower or wider than the program's, but it must feed the same graph."""
-    given_inputs, own_inputs = _outline(given), _outline(own)
-    if given_inputs != own_inputs:
-        padded = zip([*given_inputs, "nothing"], [*own_inputs, "nothing"], strict=False)
-        theirs, ours = next(pair for pair in padded if pair[0] != pair[1])
-        raise GraphError(
-            f"the contract is not for this program: it has {theirs} where the program has {ours}; "
-            "make one with InputContract.from_program(program)"
-        )
+def _kinds(root: Holder, admission: Admission) -> frozenset[Kind]:
+    leaves = admission.contract._plan.leaves.values()
+    inputs = (kind_of(leaf) for leaf in leaves if isinstance(leaf, spec.Tensor))
+    return frozenset((t.device, t.dtype) for t in weights_below(root)) or frozenset(inputs)
 
 
-def _outline(spec: Spec) -> list[str]:
-    return [
-        f"{path}={describe(leaf)}" if isinstance(leaf, Constant) else path
-        for path, leaf in leaves(spec.arguments)
-    ]
+def _upgrade_(root: CheckedModule, contract: InputContract, runner: Runner) -> None:
+    """Complete a module that the first release pickled, which kept no records."""
+    records: Records = {}
+    for path, module in root.named_modules():
+        record_of(records, path)
+        for key, tensor in own_tensors(module).items():
+            record_weight_(records, f"{path}.{key}".lstrip("."), tensor, is_constant=False)
+        if path and type(module) is nn.Module:
+            module.__class__ = Layer
+        if isinstance(module, Holder):
+            module._exportkit_path, module._exportkit_records = path, records
+    names = dict(zip(placeholders(runner.module.graph), runner.state_names, strict=False))
+    record_graph_(records, runner.module.graph, names)
+    if "dtype" in contract._spec.ignore:
+        records[""]["fixed_dtype"] = None
+    admission = Admission(contract, None)
+    root._exportkit = _Parts(admission, runner, _kinds(root, admission))

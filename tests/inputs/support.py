@@ -1,3 +1,6 @@
+import copy
+import io
+import pickle
 import tempfile
 from pathlib import Path
 
@@ -78,3 +81,31 @@ def contract_in(form, forward, *args, **options):
     assert ek.InputContract.from_json(contract.to_json())._spec == contract._spec
     # An archive is one more form, with the verdicts that the caller goes on to test.
     return from_archive(program) if form.endswith("archive") else contract
+
+
+FINISHES = {
+    "in-place": lambda program: program,
+    "functional": lambda program: program.run_decompositions(),
+    "loaded": reloaded,
+}
+every_finish = pytest.mark.parametrize("finish", FINISHES.values(), ids=FINISHES)
+
+
+def laid_out(tensor, order, step=1):
+    """The same values, with the axes in this order in memory, and gaps if `step` is above 1."""
+    sizes = [size * step for size in tensor.shape]
+    spaced = torch.empty_permuted(sizes, order, dtype=tensor.dtype).zero_()
+    return spaced[(slice(None, None, step),) * tensor.dim()].copy_(tensor)
+
+
+def saved_and_loaded(module):
+    file = io.BytesIO()
+    torch.save(module, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+COPIES = {
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda module: pickle.loads(pickle.dumps(module)),
+    "torch.save": saved_and_loaded,
+}

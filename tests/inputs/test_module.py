@@ -10,16 +10,17 @@ from hypothesis import strategies as st
 from torch import nn
 
 import exportkit as ek
-from tests.inputs.support import DYNAMIC, error_text, exported, vectors
+from tests.inputs.support import (
+    DYNAMIC,
+    FINISHES,
+    error_text,
+    every_finish,
+    exported,
+    laid_out,
+    vectors,
+)
 from tests.support import models
-from tests.support.programs import assert_same, module_of, reloaded
-
-FINISHES = {
-    "in-place": lambda program: program,
-    "functional": lambda program: program.run_decompositions(),
-    "loaded": reloaded,
-}
-every_finish = pytest.mark.parametrize("finish", FINISHES.values(), ids=FINISHES)
+from tests.support.programs import assert_same, module_of
 
 
 class Stateful(nn.Module):
@@ -98,12 +99,6 @@ def test_a_refused_call_runs_nothing():
     module = ek.checked_module(torch.export.export(model, (torch.ones(2),)))
     assert "axis 0 is 3" in error_text(module, torch.ones(3))
     assert module.calls == 0
-
-
-def laid_out(tensor, order, step=1):
-    """The same values, with the axes in this order in memory, and gaps if `step` is above 1."""
-    spaced = torch.empty_permuted([size * step for size in tensor.shape], order)
-    return spaced[(slice(None, None, step),) * tensor.dim()].copy_(tensor)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,36 @@
+"""Which function of torch the model called where a node was traced."""
+
+from torch.fx import Node
+
+_IN_PLACE_OPERATORS = {
+    f"__{name}__"
+    for name in (
+        *("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow"),
+        *("iand", "ior", "ixor", "ilshift", "irshift"),
+    )
+}
+
+
+def called_function(node: Node) -> str:
+    """A name such as `reshape` or `add_`, or "" if none is known. Decomposing keeps it."""
+    _, name = node.meta.get("torch_fn") or ("", "")
+    return str(name).rpartition(".")[2]
+
+
+def comes_from_a_write(node: Node) -> bool:
+    """Whether the model called an in-place function here, even if the node now writes nothing."""
+    name = called_function(node)
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def is_from_a_block(node: Node) -> bool:
+    """Whether decomposing took the node out of an autocast or `no_grad` block.
+
+    The node then names the block, and neither the function nor the module that it came from.
+    """
+    return called_function(node).startswith("wrap_with_")
+
+
+def from_one_call(first: Node, second: Node) -> bool:
+    """Whether both nodes stand for the same call, as the parts of a decomposed op do."""
+    return bool(first.meta.get("torch_fn") == second.meta.get("torch_fn"))
