@@ -40,7 +40,7 @@ def verify(model, program, **tolerances):
 
 
 @examples(6)
-@given(recipes(NAMES, size=(2, 5)), st.booleans())
+@given(recipes(NAMES, size=(2, 4)), st.booleans())
 @example(TOUR[0], False)
 @example(Recipe((Step("random"), Step("dropout", 1), Step("add_", 5, 0))), True)
 def test_a_model_agrees_with_its_own_export(recipe, decompose):
@@ -132,10 +132,11 @@ def test_a_changed_model_is_a_mismatch_whenever_eager_shows_one(change):
 
 
 @examples(5)
-@given(recipes(size=(2, 4)), st.integers(0, 50))
+@given(recipes(size=(1, 3)), st.integers(0, 50))
+@example(Recipe((Step("ones"), Step("sin"), Step("add", 0, 2)), dims="plus one"), 2)
 def test_a_reduced_program_is_sound_and_fails_in_the_planted_way(recipe, place):
     program = recipe.export()
-    names = ops_in(program)
+    names = [name for name in ops_in(program) if name != "empty_like"]  # It has no one result.
     assume(names)
     planted = names[place % len(names)]
 

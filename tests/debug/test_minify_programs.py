@@ -221,6 +221,14 @@ def test_the_body_of_a_map_is_reduced_in_place():
     assert ops_in(result.reduced) == ["map_impl", "sin"]
 
 
+def test_a_round_of_a_loop_that_reads_a_buffer_stands_alone():
+    def forward(self, xs):
+        return torch._higher_order_ops.map(lambda x: (x * self.gain).sin(), xs).abs()
+
+    result = minify(export(forward, X, gain=torch.nn.Buffer(X + 1)), has("mul"))
+    assert (ops_in(result.reduced), len(result.args)) == (["mul"], 2)
+
+
 def test_a_region_without_grad_is_opened():
     def forward(self, x):
         y = x.sin()

@@ -290,6 +290,19 @@ def test_the_search_keeps_to_the_difference_that_it_began_with(early, late):
     assert ops_in(minify(module, ek.differs_from_eager(backend), (X,)).reduced) == ["erf"]
 
 
+def test_the_search_does_not_slide_to_unwritten_memory():
+    class Dirty(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            result = target(*args, **kwargs)
+            if target is aten.empty_like.default:
+                return result.fill_(1e9)
+            return result * 2 if target is aten.erf.default else result
+
+    module = make_fx(lambda x: torch.empty_like(y := x.sin().cos()).copy_(y).erf())(X)
+    result = minify(module, ek.differs_from_eager(lambda gm, args: Dirty(gm).run), (X,))
+    assert ops_in(result.reduced) == ["erf"]
+
+
 def test_outside_a_search_the_predicate_has_no_memory():
     backend = faulty_backend({aten.sin.default: "rounding", aten.erf.default: "nan"})
     fails = ek.differs_from_eager(backend)

@@ -16,6 +16,7 @@ from exportkit._debug.minify.removal import add_input, bind_symbols_
 from exportkit._debug.minify.values import Copier, attributes_of
 from exportkit._graph.copy import copy_graph_module
 from exportkit._graph.effects import Memory, has_separate_results
+from exportkit._graph.names import Namespace
 from exportkit._graph.splice import Splicer
 from exportkit._graph.walk import Body, bodies_of, flatten, outputs, placeholders
 from exportkit._torch.operators import higher_order_name
@@ -58,11 +59,13 @@ def alone(case: Case, body: Body, inputs: Mapping[str, Any]) -> Case:
     """A case that is only this body, on the inputs of one round."""
     graph = Graph()
     given = placeholders(body.module.graph)
-    copies = {node: add_input(graph, node.name, symbols.input_meta(node)) for node in given}
+    # An input with the name of a program's weight would be taken for that weight.
+    names = Namespace(case.state).claim_all({node: node.name for node in given})
+    copies = {node: add_input(graph, names[node], symbols.input_meta(node)) for node in given}
     values = {copy.name: inputs[node.name] for node, copy in copies.items()}
     values |= bind_symbols_(graph, case)
     graph.output(tuple(flatten(graph.graph_copy(body.module.graph, copies))))
-    return Case(GraphModule(body.module, graph), values)
+    return Case(GraphModule(body.module, graph), values, case.state)
 
 
 def with_body(case: Case, name: str, index: int, new: Case) -> Case | None:

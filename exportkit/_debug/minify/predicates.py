@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from typing_extensions import Self
 
-from exportkit._debug.compare import Tolerance
+from exportkit._debug.compare import EXACT, Tolerance, compare
 from exportkit._debug.minify.eager import leaving_no_trace
 from exportkit._debug.minify.errors import Failure, outcome
 from exportkit._debug.minify.symbols import shape_symbols
@@ -20,14 +21,19 @@ from exportkit._debug.minify.symptoms import Symptom, symptoms_of
 from exportkit._debug.minify.values import Copier
 from exportkit._errors import InputError
 from exportkit._graph.fake import graph_module_of
-from exportkit._graph.walk import placeholders
+from exportkit._graph.walk import all_nodes, placeholders
 from exportkit._inputs.text import clipped
 from exportkit._program.rebuild import copy_program
+from exportkit._torch.interception import intercepting
 from exportkit._torch.pytree import pytree
 
 Candidate = GraphModule | ExportedProgram
 Backend = str | Callable[[Any, tuple[Any, ...]], Callable[..., Any]]
 Predicate = Callable[[Any, tuple[Any, ...]], bool]
+
+_ALLOCATING = {
+    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+}
 
 
 def raises_same_error(backend: Backend, *, match: str | None = None) -> Predicate:
@@ -156,13 +162,12 @@ class DiffersFromEager(BackendPredicate):
     first: Symptom | None = field(default=None, init=False)
 
     def __call__(self, candidate: Candidate, args: tuple[Any, ...]) -> bool:
-        copier = Copier()
-        module, eager_args = _module(_copy(candidate, copier)), copier(args)
-        with leaving_no_trace():
-            expected, failure = outcome(module.forward, *eager_args)
+        expected, failure = outcome(_eager_leaves, candidate, args)
         if failure is not None:
             self.remark = f"the graph itself raised {clipped(failure.text, 500)}"
             return False
+        undefined = _uninitialized(candidate, args)
+        defined = [at for at in range(len(expected)) if at not in undefined]
         actual, failure = outcome(self._run, candidate, args)
         if failure is not None:
             self.remark = (
@@ -170,7 +175,10 @@ class DiffersFromEager(BackendPredicate):
             )
             return False
         self.remark = "the back end agrees with eager; a smaller rtol and atol may show more"
-        found = symptoms_of(_leaves(actual, args), _leaves(expected, eager_args), self.tolerance)
+        got = _leaves(actual, args)
+        if len(got) == len(expected):
+            got, expected = ([each[at] for at in defined] for each in (got, expected))
+        found = symptoms_of(got, expected, self.tolerance)
         if found and self.in_search:
             self.first = self.first or found[0]
             return self.first.is_among(found)
@@ -180,6 +188,35 @@ class DiffersFromEager(BackendPredicate):
 def is_dynamic(candidate: Candidate) -> bool:
     """Whether the size of any input is symbolic."""
     return any(map(shape_symbols, placeholders(graph_module_of(candidate).graph)))
+
+
+def _eager_leaves(
+    candidate: Candidate, args: tuple[Any, ...], fill: int | None = None
+) -> list[Any]:
+    """The results and arguments of an eager call on copies. New memory can be given a value."""
+
+    def filling(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        return result.fill_(fill) if _allocates(op) and result.layout is torch.strided else result
+
+    copier = Copier()
+    module, own = _module(_copy(candidate, copier)), copier(args)
+    with leaving_no_trace(), nullcontext() if fill is None else intercepting(filling):
+        return _leaves(module.forward(*own), own)
+
+
+def _uninitialized(candidate: Candidate, args: tuple[Any, ...]) -> set[int]:
+    """Which leaves show memory that nothing wrote, as when the op that fills it has been cut."""
+    if not any(_allocates(node.target) for node in all_nodes(graph_module_of(candidate))):
+        return set()
+    zeros, ones = (outcome(_eager_leaves, candidate, args, fill)[0] or [] for fill in (0, 1))
+    pairs = enumerate(zip(zeros, ones, strict=False))
+    return {at for at, (first, second) in pairs if compare(first, second, EXACT)}
+
+
+def _allocates(target: object) -> bool:
+    """Whether this op, function or method returns memory that it has not written."""
+    return str(getattr(target, "__name__", target)).partition(".")[0] in _ALLOCATING
 
 
 def _copy(candidate: Candidate, copier: Copier) -> Any:
