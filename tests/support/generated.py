@@ -80,6 +80,8 @@ class Recipe:
     def export(self, export=torch.export.export, model=None):
         """The program of a new model, or of `model`."""
         model = self.model() if model is None else model
+        # Checking whether an earlier trace of a branch or loop fits would make sizes static.
+        torch._dynamo.reset_code_caches()
         return export(model, self.inputs(), dynamic_shapes=self.dynamic_shapes())
 
     def uses(self, names):

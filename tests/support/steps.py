@@ -91,11 +91,15 @@ def _no_grad(m, a, b):
     return result + 1  # torch cannot load a block whose results are all unused.
 
 
+# Outside export, control flow is plain Python. torch's own ops would compile it on every call.
+
+
 def _cond(m, a, b):
     # The condition is an input, because rounding could tip one that is computed.
-    return torch.cond(
-        m.flag, lambda v: v * m.gain.exp(), lambda v: v + m.gain.flip(0), (_fresh(a),)
-    )
+    branches = (lambda v: v * m.gain.exp(), lambda v: v + m.gain.flip(0))
+    if not torch.compiler.is_exporting():
+        return branches[0 if m.flag else 1](_fresh(a))
+    return torch.cond(m.flag, *branches, (_fresh(a),))
 
 
 def _while(m, a, b):
@@ -103,7 +107,18 @@ def _while(m, a, b):
         return count + 1, (value * m.gain.sqrt()).tanh()
 
     start = torch.zeros((), dtype=torch.int64)
+    if not torch.compiler.is_exporting():
+        return body(*body(start, _fresh(a)))[1]
     return while_loop(lambda count, value: count < 2, body, (start, _fresh(a)))[1]
+
+
+def _map(m, a, b):
+    def body(row):
+        return row * m.gain.sqrt()
+
+    if not torch.compiler.is_exporting():
+        return torch.stack([body(row) for row in _fresh(a)])
+    return map_rows(body, _fresh(a))
 
 
 def _fresh(value):
@@ -187,7 +202,7 @@ RANDOM = {
 CONTROL_FLOW = {
     "cond": Kind(_cond, "cond", GAIN),
     "while": Kind(_while, "while_loop", GAIN),
-    "map": Kind(lambda m, a, b: map_rows(lambda v: v * m.gain.sqrt(), _fresh(a)), "map_impl", GAIN),
+    "map": Kind(_map, "map_impl", GAIN),
     "no_grad": Kind(_no_grad, "wrap_with_set_grad_enabled", LINEAR | GAIN),
 }
 STEPS = {
