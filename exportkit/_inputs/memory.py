@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from exportkit._tensors.overlap import may_overlap_itself
+
 
 def axis_order(example: torch.Tensor) -> tuple[int, ...] | None:
     """The axes of a fake tensor from outermost to innermost in memory; None if that is 0, 1, 2...
@@ -80,15 +82,13 @@ def overlapping(
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:
     """Whether two elements have one address, as in the result of `expand` or `unfold`."""
-    reach = 0
-    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and step <= reach and tensor.numel() > 0:
-            last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-            used = torch.zeros(last + 1, dtype=torch.bool, device="cpu")
-            used.as_strided(tensor.shape, tensor.stride()).fill_(True)
-            return int(used.sum()) < tensor.numel()
-        reach += (size - 1) * step
-    return False
+    axes = list(zip(tensor.stride(), tensor.shape, strict=True))
+    if tensor.numel() == 0 or not may_overlap_itself(axes):
+        return False
+    last = sum(step * (size - 1) for step, size in axes)
+    used = torch.zeros(last + 1, dtype=torch.bool, device="cpu")
+    used.as_strided(tensor.shape, tensor.stride()).fill_(True)
+    return int(used.sum()) < tensor.numel()
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

@@ -31,7 +31,7 @@ from exportkit._inputs.text import report
 from exportkit._inputs.ties import are_equal, untie
 from exportkit._program.state import memory_of
 from exportkit._torch.pytree import pytree
-from exportkit._torch.storage import storage_key
+from exportkit._torch.storage import shares_storage
 
 _MUTATIONS = (
     OutputKind.BUFFER_MUTATION,
@@ -247,15 +247,17 @@ class Runner:
 
     def _refuse_overlap(self, given: list[Any], operands: list[Any]) -> None:
         """A write is seen through another input or a weight only if it is made in place."""
-        detached = {*self._copies(given, operands), *(slot for _, slot, _ in self._updates)}
         tensors = {slot: given[slot] for slot, _ in self._orders}
-        if self._written_state:
-            storages = set(map(storage_key, tensors.values()))
-            state = ((slot, given[slot]) for slot in self._written_state)
-            tensors |= {slot: value for slot, value in state if storage_key(value) in storages}
+        inputs = [*tensors.values()]
+        for slot in self._written_state:
+            if shares_storage(given[slot], inputs):
+                tensors[slot] = given[slot]
+        if len(tensors) < 2 or not (self._written or len(tensors) > len(inputs)):
+            return
+        detached = {*self._copies(given, operands), *(slot for _, slot, _ in self._updates)}
         writes = tensors.keys() & {*self._written, *self._written_state}
         violations = []
-        for written, other in overlapping(tensors, writes) if writes else ():
+        for written, other in overlapping(tensors, writes):
             if other not in self._paths:
                 written, other = other, written
             if other in self._paths and not detached.isdisjoint((written, other)):

@@ -4,12 +4,23 @@ from collections.abc import Hashable
 
 import torch
 
+_is_alias_of = vars(torch._C)["_is_alias_of"]
+
 
 def storage_key(value: object) -> int:
     """A number that two live values have in common when they are backed by the same memory."""
     if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
         return int(value.untyped_storage()._cdata)
     return id(value)
+
+
+def shares_storage(value: object, tensors: list[torch.Tensor]) -> bool:
+    """Whether one of the tensors is backed by the value's memory. It is quicker than their keys."""
+    if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
+        for tensor in tensors:
+            if torch._C._has_storage(tensor) and _is_alias_of(value, tensor):
+                return True
+    return False
 
 
 def storage_use_count(value: object) -> int:
