@@ -42,7 +42,7 @@ def split_program(
 
     Args:
         program: The program, which is neither changed nor run. The stages share its weights, and
-            have their own copies of the tensors that they mutate.
+            have their own copies of the state that they mutate.
         at: The names of submodules, each of which starts a stage at its first node. Or a function
             that says whether a node starts a stage.
 

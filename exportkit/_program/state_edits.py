@@ -7,9 +7,11 @@ Each public function costs time in proportion to the program. For many edits use
 
 from __future__ import annotations
 
+import copy
 import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -211,15 +213,21 @@ def remove_states_(program: ExportedProgram, names: Iterable[str]) -> None:
 
 
 def copy_mutated_state_(program: ExportedProgram) -> None:
-    """Give the program its own copy of the tensors that it writes, tied as they were."""
+    """Give the program its own copy of what it writes, and of all that is tied to that."""
     written = _written_storages(program)
-    copier = TensorCopier()
+    copy_tensor, memo = TensorCopier(), dict[int, object]()
     with unset_fake_temporarily():
         # After a strict export, a tied name may have a value and no placeholder.
         for held in (program.state_dict, program.constants):
             for name, value in held.items():
-                if storage_key(value) in written and _has_data(value):
-                    held[name] = copier(value)
+                if storage_key(value) not in written:
+                    continue
+                if not isinstance(value, torch.Tensor):
+                    # An object that cannot be copied, such as a process group, is there to share.
+                    with suppress(TypeError, RuntimeError):
+                        held[name] = copy.deepcopy(value, memo)
+                elif not value.is_meta and fake_mode_of(value) is None:
+                    held[name] = copy_tensor(value)
 
 
 def _finish_(program: ExportedProgram) -> None:
@@ -229,10 +237,6 @@ def _finish_(program: ExportedProgram) -> None:
 
 def _written_storages(program: ExportedProgram) -> set[int]:
     return {storage_key(state.value) for state in named_state(program).values() if state.mutated}
-
-
-def _has_data(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and not value.is_meta and fake_mode_of(value) is None
 
 
 def _kind(state: NewState) -> InputKind:

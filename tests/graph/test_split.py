@@ -4,15 +4,18 @@ import pickle
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import fx, nn
 
 import exportkit as ek
 from tests.graph.test_inline import X, calls, snapshot, traced
+from tests.program.sources import FORMS, program_of
 from tests.support import models
+from tests.support.generated import Recipe, Step, assert_same_calls, on_tour, recipes
 from tests.support.programs import assert_same, assert_sound, module_of
 from tests.support.properties import examples
+from tests.support.types import type_text
 
 STEPS = {
     "add": lambda graph, a, b: graph.call_function(operator.add, (a, b)),
@@ -71,6 +74,10 @@ def described(nodes):
     return [(node.format_node(), node.meta) for node in nodes]
 
 
+def typed(nodes):
+    return [(n.format_node(), type_text(n.meta.get("val")), n.meta.keys()) for n in nodes]
+
+
 def computing(module):
     return [node for node in module.graph.nodes if node.op != "get_attr"]
 
@@ -112,6 +119,50 @@ def test_splits_of_splits_inlined_in_any_order(module, data):
         split.graph.lint()
         assert_same(run(split), run(module))
     assert [n.target for n in computing(split)] == [n.target for n in computing(module)]
+
+
+BOUNDARIES = st.lists(st.sets(st.integers(0, 99), min_size=1, max_size=5), min_size=1, max_size=2)
+
+
+@examples(4)
+@given(recipe=recipes(size=(1, 5)), form=FORMS, rounds=BOUNDARIES)
+@on_tour(form="exported", rounds=[set(range(0, 99, 7)), {30, 50}])
+def test_a_generated_program_is_split_and_inlined_again(recipe, form, rounds):
+    program = program_of(recipe, form)
+    module, reference = program.module(), recipe.model()
+    split, before = module, snapshot(module)
+    for places in rounds:
+        nodes = list(split.graph.nodes)
+        boundaries = {nodes[place % len(nodes)] for place in places}
+        split = ek.split_sequential(split, boundaries.__contains__)
+    assert list(split.state_dict()) == list(module.state_dict())
+    assert_same_calls(split, reference, recipe, sizes=[(3, 5), (2, 4)])
+    ek.inline_all_(split)
+    assert typed(computing(split)) == typed(computing(module))
+    assert_same_calls(split, reference, recipe, sizes=[(5, 2)])
+    assert snapshot(module) == before
+
+
+@examples(8)
+@given(recipe=recipes(size=(1, 4)), guards=st.booleans())
+@example(recipe=Recipe((Step("cond"), Step("no_grad"), Step("halve_", 6))), guards=True)
+def test_two_calls_of_a_generated_program_are_inlined(recipe, guards):
+    """The callee has guards, state, bodies and a calling convention, unlike a part of a split."""
+
+    def twice(callee):
+        graph = fx.Graph()
+        x, y, flag = map(graph.placeholder, ("x", "y", "flag"))
+        first = graph.call_module("callee", (x, y, flag))
+        second = graph.call_module("callee", (x,), {"flag": flag, "y": y})
+        graph.output([graph.call_function(operator.getitem, (first, 0)), second])
+        return fx.GraphModule({"callee": callee}, graph)
+
+    module = twice(program_of(recipe).module(check_guards=guards))
+    keys = list(module.state_dict())
+    ek.inline_all_(module)
+    assert "callee" not in calls(module)
+    assert list(module.state_dict()) == keys
+    assert_same_calls(module, twice(recipe.model()), recipe)
 
 
 def test_what_the_graph_does_not_name_is_kept():

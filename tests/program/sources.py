@@ -1,17 +1,24 @@
 """The forms in which a generated program reaches an edit or a cut."""
 
+import torch
 from hypothesis import strategies as st
 
 from tests.support.generated import decomposed
 from tests.support.programs import assert_sound, reloaded
+from tests.support.steps import CONTROL_FLOW, RANDOM
 
 # Decomposing is slow, so half of the programs stay as they were exported.
 FORMS = st.sampled_from(["exported", "loaded", "exported", "decomposed"])
+# Whether a case also pays for `assert_sound`, which takes longer than all its other checks.
+IN_DEPTH = st.sampled_from([True, False, False])
 
 
-def program_of(recipe, form):
-    program = recipe.export()
-    if form == "decomposed":
+def program_of(recipe, form="exported", export=torch.export.export):
+    if recipe.uses(CONTROL_FLOW):
+        torch.compiler.reset()  # Or the guards of an earlier export's body would reach this one.
+    program = recipe.export(export)
+    # Decomposing drops a draw that nothing uses, after which the model is no reference.
+    if form == "decomposed" and not recipe.uses(RANDOM):
         return decomposed(program, recipe)
     return reloaded(program) if form == "loaded" else program
 

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import Phase, given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.export import Dim
 
 import exportkit as ek
 from exportkit._program.dims import dim_names
+from tests.program.sources import IN_DEPTH, program_of
 from tests.support import models
+from tests.support.generated import Recipe, Step, assert_same_calls, recipes
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
 from tests.support.properties import examples
 
@@ -128,24 +130,69 @@ AWKWARD = st.sampled_from(
         *("In", "in", "in_", "in_1", "Self", "self_", "0", "_0", "a.b", "a_b", "", "é", "ﬁ", "fi"),
         *("__x", "it's", "torch", "Torch", "device", "Device", "inf", "Inf", "pytree", "input"),
         *("rest_0", "x", "mul", "L", "args", "None", "fx_pytree", "__debug__"),
+        *("rest", "X", "arg_In", "arg_in", "kwargs", "flat_args", "math", "add", "ones", "output"),
     ]
 )
 
 
-@examples(4, phases=[Phase.generate])
-@given(st.lists(AWKWARD, min_size=1, max_size=4, unique=True))
-def test_any_keywords_give_a_sound_program(keys):
+@examples(12)
+@given(
+    keys=st.lists(AWKWARD, min_size=1, max_size=4, unique=True),
+    guarded_index=st.integers(0, 5),
+    loaded=st.booleans(),
+    in_depth=IN_DEPTH,
+)
+@example(keys=["In", "rest_0", "device"], guarded_index=1, loaded=True, in_depth=True)
+def test_any_keywords_give_a_sound_program(keys, guarded_index, loaded, in_depth):
     def forward(self, x, /, *rest, **inputs):
-        return guarded(*(inputs[key] for key in keys), x, *rest)
+        values = [x, *rest, *(inputs[key] for key in keys)]
+        return guarded(values.pop(index), *values)
 
-    model, args = module_of(forward), (torch.randn(1), torch.randn(1))
-    inputs = {key: torch.randn(1) for key in keys} | {keys[0]: torch.randn(3)}
-    program = ek.export(model, args, inputs, dynamic_shapes={"inputs": {keys[0]: [Dim.DYNAMIC]}})
-    assert_sound(program)
-    renamed = dict(zip(program.example_inputs[1], inputs.values(), strict=True))
+    def call(size, names):
+        values = [torch.randn(size if at == index else 1) for at in range(len(keys) + 2)]
+        return tuple(values[:2]), dict(zip(names, values[2:], strict=True))
+
+    model, index = module_of(forward), guarded_index % (len(keys) + 2)
+    x, rest, *others = ([Dim.DYNAMIC] if at == index else None for at in range(len(keys) + 2))
+    shapes = {"x": x, "rest": [rest], "inputs": dict(zip(keys, others, strict=True))}
+    program = ek.export(model, *call(3, keys), dynamic_shapes=shapes)
+    assert "forward" not in vars(model)
+    if in_depth:
+        assert_sound(program)
+    program = reloaded(program) if loaded else program
+    names = list(ek.forward_signature(program).parameters)[2:]
+    args, inputs = call(4, keys)
+    renamed = dict(zip(names, inputs.values(), strict=True))
     assert_same(program.module()(*args, **renamed), model(*args, **inputs))
+    args, renamed = call(5, names)
     with pytest.raises(AssertionError, match="!= 5"):
-        program.module()(*args, **renamed | {next(iter(renamed)): torch.ones(5)})
+        program.module()(*args, **renamed)
+    (violation,) = ek.InputContract.from_program(program).violations(*args, **renamed)
+    assert violation.code == "guard"
+
+
+EXAMPLES = {
+    "one tensor twice": lambda x, y: (x, x if x.shape == y.shape else y),
+    "slices of one tensor": lambda x, y: torch.cat([x, y]).split([len(x), len(y)]),
+    "with gaps": lambda x, y: (torch.cat([x, x], 3)[..., ::2], y),
+    "transposed": lambda x, y: (x.transpose(1, 3), y.transpose(1, 3)),
+    "expanded": lambda x, y: (x[:1].expand(x.shape), y),
+}
+
+
+@examples(6)
+@given(recipe=recipes(size=(1, 4)), layout=st.sampled_from(list(EXAMPLES)), in_depth=IN_DEPTH)
+@example(recipe=Recipe((Step("add_"),), dims="batch"), layout="one tensor twice", in_depth=True)
+def test_how_the_examples_lie_in_memory_does_not_matter(recipe, layout, in_depth):
+    x, y, flag = recipe.inputs()
+    args = (*EXAMPLES[layout](x, y), flag)
+    model, before = recipe.model(), copy.deepcopy(args)
+    program = program_of(recipe, export=lambda _, __, **options: ek.export(model, args, **options))
+    assert_same(args, before)
+    assert_same(dict(model.state_dict()), dict(recipe.model().state_dict()))
+    if in_depth:
+        assert_sound(program, like=program_of(recipe))
+    assert_same_calls(program.module(), recipe.model(), recipe)
 
 
 def test_an_argument_named_like_a_builtin_survives_a_deep_copy():

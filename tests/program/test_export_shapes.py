@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import Phase, given
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.export import AdditionalInputs, Dim, ShapesCollection
 from torch.utils import _pytree as pytree
 
 import exportkit as ek
+from tests.program.sources import IN_DEPTH
 from tests.pytree.strategies import Mode
-from tests.support.programs import assert_sound, module_of
+from tests.support.programs import assert_same, assert_sound, module_of
 from tests.support.properties import examples
 
 N = {0: Dim("n")}
@@ -115,29 +116,67 @@ def test_a_shapes_spec_goes_to_torch():
     assert dynamic_inputs(ek.export(ONE, (X,), dynamic_shapes=shapes)) == [True]
 
 
-leaves = st.sampled_from([(X, N, [True]), (X, None, [False])])
+GRID = torch.ones(3, 3)
+AXIS_SPECS = st.sampled_from([Dim("n"), Dim.AUTO, Dim.DYNAMIC, Dim.STATIC, None, 3])
 
 
-def containers(inner):
-    """(value, spec, which tensors are dynamic) for a container of two such triples."""
-
-    def build(kind, first, second):
-        values, specs, (left, right) = zip(first, second, strict=True)
-        if kind in (tuple, list):
-            return kind(values), specs, left + right
-        keys = {Point: "xy", Batch: ["ids", "extra"]}.get(kind, "ba")
-        spec = {key: item for key, item in zip(keys, specs, strict=True) if item is not None}
-        return kind(**dict(zip(keys, values, strict=True))), spec or None, left + right
-
-    kinds = st.sampled_from([tuple, list, dict, collections.OrderedDict, Point, Batch])
-    return st.builds(build, kinds, inner, inner)
+@st.composite
+def leaves(draw):
+    """(value, spec, which axes are dynamic) for one tensor, in each way of writing its spec."""
+    sizes = [draw(AXIS_SPECS), draw(AXIS_SPECS)]
+    dynamic = [size not in (Dim.STATIC, None, 3) for size in sizes]
+    given_ = {axis: size for axis, size in enumerate(sizes) if size is not None}
+    from_the_end = {axis - 2: size for axis, size in given_.items()}
+    spec = draw(st.sampled_from([given_ or None, from_the_end, sizes, tuple(sizes)]))
+    return GRID, spec, dynamic
 
 
-@examples(5, phases=[Phase.generate])
-@given(containers(leaves | containers(leaves)))
-def test_exactly_the_addressed_tensors_are_dynamic(case):
+@st.composite
+def containers(draw, inner):
+    """Such a triple for a container of two."""
+    values, specs, (left, right) = zip(draw(inner), draw(inner), strict=True)
+    kinds = [tuple, list, dict, collections.OrderedDict, Point, Batch]
+    kind = draw(st.sampled_from(kinds))
+    keys = {Point: "xy", Batch: ["ids", "extra"], dict: "ba", collections.OrderedDict: "ba"}
+    if kind not in keys:
+        return kind(values), draw(st.sampled_from([specs, list(specs)])), left + right
+    by_key = dict(zip(keys[kind], specs, strict=True))
+    spellings = [
+        {key: item for key, item in by_key.items() if item is not None} or None,
+        dict(reversed(by_key.items())),
+        kind(**by_key),
+    ]
+    value = kind(**dict(zip(keys[kind], values, strict=True)))
+    return value, draw(st.sampled_from(spellings)), left + right
+
+
+TREES = leaves() | containers(leaves() | containers(leaves()))
+CALLS = {
+    "positional": lambda value, spec: ((value,), {}, [spec]),
+    "by name": lambda value, spec: ((), {"x": value}, {"x": spec}),
+    "in *rest": lambda value, spec: ((1, value), {}, {"rest": [spec]}),
+    "keyword only": lambda value, spec: ((1,), {"y": value}, (None, spec)),
+    "flat in **options": lambda value, spec: ((1,), {"z": value}, {"z": spec}),
+    "nested in **options": lambda value, spec: ((1,), {"z": value}, {"options": {"z": spec}}),
+}
+
+
+@examples(25)
+@given(TREES, st.sampled_from(list(CALLS)), IN_DEPTH)
+def test_exactly_the_addressed_axes_are_dynamic(case, call, in_depth):
     value, spec, expected = case
-    assert dynamic_inputs(ek.export(ONE, (value,), dynamic_shapes={"batch": spec})) == expected
+    args, kwargs, shapes = CALLS[call](value, spec)
+    program = ek.export(VARIADIC, args, kwargs, dynamic_shapes=shapes)
+    values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+    sizes = [size for value in values if torch.is_tensor(value) for size in value.shape]
+    assert [isinstance(size, torch.SymInt) for size in sizes] == expected
+    shape = iter(4 if dynamic else 3 for dynamic in expected)
+    args, kwargs = pytree.tree_map_only(
+        torch.Tensor, lambda _: torch.randn(next(shape), next(shape)), (args, kwargs)
+    )
+    assert_same(program.module()(*args, **kwargs), VARIADIC(*args, **kwargs))
+    if in_depth:
+        assert_sound(program)
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,22 @@
+import copy
 import functools
+import itertools
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 from torch.export import export
 
 import exportkit as ek
+from exportkit._graph.walk import attribute_of
 from tests.program.snapshots import snapshot
+from tests.program.sources import IN_DEPTH
+from tests.support.generated import Recipe, Step, decomposed, recipes
 from tests.support.programs import assert_sound, module_of, reloaded
 from tests.support.properties import examples
 
-NAMES = ["head.weight", "head.bias", "offset", "cache", "table"]
 EXAMPLE = (torch.ones(2),)
 
 
@@ -41,47 +45,73 @@ def tagged(tags):
 
 def nodes_of(target):
     if isinstance(target, torch.fx.GraphModule):
-        return {node.target: node for node in target.graph.find_nodes(op="get_attr")}
+        nodes = target.graph.find_nodes(op="get_attr")
+        return {node.target: node for node in nodes if torch.is_tensor(attribute_of(node))}
     return {name: state.node for name, state in ek.named_state(target).items()}
 
 
+def retraced(program, recipe):
+    return export(program.module(), recipe.inputs())
+
+
 TRIPS = {
-    "retrace": lambda program: export(program.module(), EXAMPLE),
-    "decompose": lambda program: program.run_decompositions(),
-    "unlift": lambda program: program.module(),
-    "save": reloaded,
+    "unlift": lambda program, recipe: program.module(),
+    "save": lambda program, recipe: reloaded(program),
+    "retrace": retraced,
+    "decompose": decomposed,
 }
 VALUES = st.integers() | st.lists(st.text(max_size=2), max_size=2)
 METAS = st.fixed_dictionaries(
-    {"custom": st.dictionaries(st.sampled_from("ab"), VALUES)},
-    optional={"quantization_annotation": VALUES, "mine": VALUES},
+    {},
+    optional={
+        "custom": st.dictionaries(st.sampled_from("ab"), VALUES, min_size=1),
+        "quantization_annotation": VALUES,
+        "mine": VALUES,
+    },
 )
+TAGS = ("custom", "quantization_annotation", "mine")
+SOME = [{"mine": 1}, {"custom": {"a": [""]}}, {}]
+STATEFUL = ["literal", "shared linear", "scale", "training norm", "halve_", "no_grad", "add"]
+TIED = Recipe((Step("shared linear"), Step("shared linear"), Step("literal"), Step("add", 0, 5)))
 
 
-@pytest.mark.parametrize("trip", TRIPS)
-def test_metadata_survives_a_round_trip(trip):
-    target = TRIPS[trip](tagged({}))
-    nodes = nodes_of(target)
-    blank = {name: node.meta for name, node in nodes.items()}
+def tags_of(node):
+    return {key: node.meta[key] for key in TAGS if node.meta.get(key, {}) != {}}
 
-    @examples(5)
-    @given(tags=st.fixed_dictionaries(dict.fromkeys(NAMES, METAS)), unlifted=st.booleans())
-    def carry(tags, unlifted):
-        source = tagged(tags)
-        before = snapshot(source)
-        for name, node in nodes.items():
-            node.meta = dict(blank[name])
-        ek.restore_metadata_(target, ek.collect_metadata(source.module() if unlifted else source))
-        assert snapshot(source) == before
-        for name, meta in tags.items():
-            assert {key: nodes[name].meta[key] for key in meta} == meta
-            assert nodes[name].meta["val"] is blank[name]["val"]
 
-    carry()
-    if trip == "unlift":
-        assert "cache" not in target.state_dict()
-    else:
-        assert_sound(target, like=original())
+@examples(12)
+@given(
+    trip=st.sampled_from(list(TRIPS)),
+    recipe=recipes(STATEFUL, size=(1, 3), dims=["static"]),
+    metas=st.lists(METAS, min_size=2, max_size=7),
+    unlifted=st.booleans(),
+    in_depth=IN_DEPTH,
+)
+@example(trip="unlift", recipe=TIED, metas=SOME, unlifted=False, in_depth=False)
+@example(trip="save", recipe=TIED, metas=SOME, unlifted=True, in_depth=False)
+@example(trip="retrace", recipe=TIED, metas=SOME, unlifted=False, in_depth=True)
+@example(trip="decompose", recipe=TIED, metas=SOME, unlifted=True, in_depth=False)
+def test_metadata_reaches_the_state_of_the_same_name(trip, recipe, metas, unlifted, in_depth):
+    program = recipe.export()
+    target = TRIPS[trip](program, recipe)
+    source = program.module() if unlifted else program
+    tags = dict(zip(nodes_of(source), itertools.cycle(metas)))
+    for name, node in nodes_of(source).items():
+        node.meta.update(copy.deepcopy(tags[name]))
+    before, nodes = snapshot(program), nodes_of(target)
+    traced = {name: {k: id(v) for k, v in node.meta.items()} for name, node in nodes.items()}
+    unedited = None if trip == "unlift" else ek.copy_program(target)
+
+    ek.restore_metadata_(target, ek.collect_metadata(source))
+    assert snapshot(program) == before
+    assert nodes.keys() >= tags.keys()
+    for name, node in nodes.items():
+        assert tags_of(node) == tags.get(name, {})
+        assert {k: id(v) for k, v in node.meta.items() if k not in TAGS} == traced[name]
+    saved = target.state_dict() if trip == "unlift" else target.state_dict
+    assert set(saved) == set(recipe.model().state_dict())
+    if unedited is not None and in_depth:
+        assert_sound(target, like=unedited)
 
 
 def test_source_collection_and_target_share_no_tags():
@@ -98,7 +128,7 @@ def test_custom_tags_are_merged_and_unknown_names_skipped():
     program = tagged({"table": {"custom": {"a": 1, "b": 1}}})
     ek.restore_metadata_(program, {"table": {"custom": {"b": 2}, "val": None}, "gone": {"c": 3}})
     assert nodes_of(program)["table"].meta["custom"] == {"a": 1, "b": 2}
-    assert_sound(program)
+    assert_sound(program, like=original())
 
 
 def test_a_buffer_that_a_trace_made_persistent_is_not_saved_again():
@@ -110,7 +140,7 @@ def test_a_buffer_that_a_trace_made_persistent_is_not_saved_again():
     ek.restore_metadata_(program, metadata)
     ek.restore_metadata_(module, metadata)
     assert "cache" not in {*program.state_dict, *module.state_dict()}
-    assert_sound(program)
+    assert_sound(program, like=original())
 
 
 def test_the_weights_of_a_called_module_take_the_tags_of_the_call():
@@ -127,7 +157,7 @@ def test_a_tag_reaches_the_only_node_of_a_tied_weight():
     ek.restore_metadata_(program, {"0.weight": {"a": 1}, "1.weight": {"b": 2}})
     (node,) = (node for name, node in nodes_of(program).items() if "weight" in name)
     assert (node.meta["a"], node.meta["b"]) == (1, 2)
-    assert_sound(program)
+    assert_sound(program, like=export(model, EXAMPLE))
 
 
 def test_stock_save_keeps_custom_tags_of_calls_and_the_module_only():

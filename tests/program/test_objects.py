@@ -34,11 +34,20 @@ def program():
 def test_an_object_is_found_and_replaced(program):
     (state,) = ek.named_state(program).values()
     assert (state.kind, state.value.factor, state.mutated) == ("object", 2, True)
+    before = ek.copy_program(program)
     ek.set_state_(program, state.name, Gain(3))
-    assert_sound(program)
+    assert_sound(program, like=before)
     assert_same(program.module()(torch.ones(2)), torch.full((2,), 3.0))
     with pytest.raises(ek.GraphError, match="Gain, but the new value is float32"):
         ek.set_state_(program, state.name, torch.ones(2))
+
+
+def test_a_stage_has_its_own_copy_of_an_object(program):
+    (stage,) = ek.split_program(program, [])
+    assert_sound(stage, like=program)
+    (state,) = ek.named_state(program).values()
+    state.value.factor = 5
+    assert_same(stage.module()(torch.ones(2)), torch.full((2,), 2.0))
 
 
 @pytest.mark.skipif(KEEPS_PYTHON_OBJECT_NAMES, reason="this torch can add it")
@@ -49,13 +58,14 @@ def test_a_python_object_is_refused_where_it_would_break_decomposing(program):
 
 @pytest.mark.skipif(not KEEPS_PYTHON_OBJECT_NAMES, reason="needs torch 2.16")
 def test_an_object_is_added_renamed_and_removed(program):
+    before = ek.copy_program(program)
     (old,) = ek.named_state(program).values()
     node = ek.add_state_(program, "stage.gain", Gain(5), kind="object")
     old.node.replace_all_uses_with(node)
     ek.remove_state_(program, old.name)
     assert node.name == "obj_stage_gain"
     ek.name_placeholders_(program, {node.name: "gain"})
-    assert_sound(program)
+    assert_sound(program, like=before)
     assert_same(program.module()(torch.ones(2)), torch.full((2,), 5.0))
 
 
@@ -74,10 +84,11 @@ def test_a_torchbind_object_is_added_renamed_and_removed():
     make = torch.classes._TorchScriptTesting._Foo
     model = module_of(lambda self, x: self.foo.add_tensor(x), foo=make(1, 1))
     program = export(model, (torch.ones(2),))
+    before = ek.copy_program(program)
     node = ek.add_state_(program, "stage.foo", make(2, 3), kind="object")
     ek.named_state(program)["foo"].node.replace_all_uses_with(node)
     ek.remove_state_(program, "foo")
     assert node.name == "obj_stage_foo"
     ek.name_placeholders_(program, {node.name: "foo"})
-    assert_sound(program)
+    assert_sound(program, like=before)
     assert_same(program.module()(torch.ones(2)), torch.full((2,), 5.0))
