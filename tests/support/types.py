@@ -1,5 +1,6 @@
 """Reading the types that nodes record in `meta["val"]`, and holding them to real values."""
 
+import operator
 import re
 
 import torch
@@ -18,6 +19,12 @@ def type_text(value):
     return f"{value.dtype} {value.device} {sizes}" if isinstance(value, torch.Tensor) else sizes
 
 
+def _is_statistic(node):
+    """torch records float32 for the statistics of a low-precision batch norm, whatever they are."""
+    picks_later_result = node.target is operator.getitem and node.args[1] != 0
+    return picks_later_result and "batch_norm" in str(node.args[0].target)
+
+
 class TypeChecker(fx.Interpreter):
     """Runs a graph, and asserts that each value has the dtype and sizes that its node records."""
 
@@ -31,7 +38,7 @@ class TypeChecker(fx.Interpreter):
     def run_node(self, node):
         result = super().run_node(node)
         recorded = node.meta.get("val")
-        if isinstance(recorded, torch.Tensor):
+        if isinstance(recorded, torch.Tensor) and not _is_statistic(node):
             assert result.dtype == recorded.dtype, f"{node} is {result.dtype}"
         if isinstance(recorded, torch.Tensor | torch.SymInt) and not self.reshapes_in_place:
             actual = sizes_of(result)
