@@ -68,7 +68,10 @@ class Runner:
         memory = memory_of(program)
         self._written = {slots[node] for node in tensors if memory.is_written(node)}
         self._written_state = [slots[node] for node in state if memory.is_written(node)]
-        hazards = find_hazards(program.graph, memory, tensors)
+        results = outputs(program.graph)
+        kinds = zip(results, (spec.kind for spec in signature.output_specs), strict=True)
+        updates = [node for node, kind in kinds if kind is OutputKind.USER_INPUT_MUTATION]
+        hazards = find_hazards(program.graph, memory, tensors, updates)
         self._has_hazards = bool(hazards)
         self._safe_layouts: set[Hashable] = set()
 
@@ -94,7 +97,6 @@ class Runner:
         # A functionalized graph returns the new value of what it mutates.
         by_name = {specs[node].target: node for node in state}
         inputs_by_name = {node.name: node for node in inputs}
-        results = outputs(program.graph)
         self._updates: list[tuple[int, int, bool]] = []
         self._returned: list[int] = []
         for index, spec in enumerate(signature.output_specs):

@@ -1,9 +1,10 @@
 """Telling whether a copy of an input, made for its strides, would change what a call does.
 
-Most ops do not care about strides. A *hazard* is a node that does. It is one of two kinds:
+Most ops do not care about strides. A *hazard* is a node that does. It is one of three kinds:
 
 - `SHARES`: a `reshape` or the like, which gives a view for some strides and a copy for others,
   with a later write that is seen through it only if it is a view.
+- `COPIED`: the same, where it copied the example and was then decomposed into a clone and a view.
 - `READS`: an op whose result depends on the strides themselves, such as `as_strided`.
 
 Hazards are found once. If a call needs a copy, the ops that lead to them are run on fake tensors,
@@ -37,7 +38,7 @@ from exportkit._torch.storage import storage_key
 HAZARD = "hazard"
 """The key under which a node of a direct module has its kind of hazard, in `meta`."""
 
-SHARES, READS = "shares", "reads"
+SHARES, COPIED, READS = "shares", "copied", "reads"
 
 _VIEWS = {"view", "_unsafe_view"}
 _VIEW_OR_COPY = {*_VIEWS, "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous"}
@@ -48,9 +49,20 @@ _RESHAPES_IN_PLACE = {
 }
 
 
-def find_hazards(graph: Graph, memory: Memory, inputs: Iterable[Node]) -> dict[Node, str]:
-    """The kind of each hazard that the strides of `inputs` may reach, in bodies too."""
-    return dict(_hazards(graph, memory, set(inputs), written_later=False))
+def find_hazards(
+    graph: Graph, memory: Memory, inputs: Iterable[Node], updates: Iterable[Node]
+) -> dict[Node, str]:
+    """The kind of each hazard that the strides of `inputs` may reach, in bodies too.
+
+    `updates` are the new values that a functionalized graph returns for the inputs that it writes.
+    """
+    found = dict(_hazards(graph, memory, set(inputs), written_later=False))
+    # A new value that has to be viewed back to its input's shape was written through a view.
+    shapes = {_shape(new) for new in updates if _name(new) in _VIEWS}
+    for node in graph.nodes if shapes else ():
+        if _name(node) in _VIEWS and memory.is_written(node) and _shape(node.args[0]) in shapes:
+            found[node] = SHARES
+    return found
 
 
 def addressed_memory(graph: Graph, memory: Memory) -> set[Hashable]:
@@ -87,7 +99,9 @@ def _hazards(
             yield node, READS
         elif _may_copy(node) and _carries_a_write(node, memory, written_later):
             yield node, SHARES
-        elif name in _VIEWS:
+        elif name in _VIEWS and _is_a_written_copy(node, memory):
+            yield node, COPIED
+        elif name in _VIEWS and comes_from_a_write(node):
             yield from ((view, SHARES) for view in _undone_by(node, memory))
         for body in bodies_of(node):
             later = written_later or any(writer > node for writer in memory.writers(node))
@@ -143,9 +157,6 @@ def _undone_by(view: Node, memory: Memory) -> Iterator[Node]:
 
     That is how functionalizing spells such a write: view, compute, and view back.
     """
-    is_returned = any(user.op == "output" for user in view.users)
-    if not (comes_from_a_write(view) or (is_from_a_block(view) and is_returned)):
-        return
     # The source was a temporary if it is only viewed again as it was before.
     again = (u for u in view.users if _name(u) in _VIEWS and from_one_call(u, view))
     if sum(_shape(user) == _shape(view.args[0]) for user in again) == len(view.users):
@@ -155,12 +166,26 @@ def _undone_by(view: Node, memory: Memory) -> Iterator[Node]:
         node = pending.pop()
         aliases = memory.effects[node].aliases
         is_undone = _name(node) in _VIEWS and _shape(node.args[0]) == _shape(view)
-        # In a block, only the signature shows that there was a write.
-        if is_undone and node is not view and (comes_from_a_write(view) or memory.is_written(node)):
+        if is_undone and node is not view:
             yield node
         operands = node.all_input_nodes if from_one_call(node, view) else aliases
         pending += [operand for operand in operands if operand not in seen]
         seen.update(operands)
+
+
+def _is_a_written_copy(view: Node, memory: Memory) -> bool:
+    """Whether this ends a decomposed `reshape` that copied a live tensor and is written."""
+    copy = view.all_input_nodes[0]
+    if _name(copy) != "clone" or called_function(copy) not in _VIEW_OR_COPY - {"contiguous"}:
+        return False
+    views = [view]
+    for node in views:
+        views += [user for user in node.users if node in memory.effects[user].aliases]
+    if not any(comes_from_a_write(user) for node in views for user in node.users):
+        return False
+    sources = [node for node in view.graph.nodes if memory.may_share(node, copy.all_input_nodes[0])]
+    readers = {user for node in sources for user in node.users if user > copy and reads_data(user)}
+    return bool(readers) or any(node.op == "placeholder" for node in sources)
 
 
 def _shape(node: Any) -> str:
@@ -198,6 +223,9 @@ def behaviour(graph: Graph, operands: Sequence[Any]) -> list[Any] | None:
                     for body in bodies:
                         feeds = map_arg(body.operands, values.__getitem__)
                         values[node] = run(body.module.graph, list(feeds or ()), True)
+            elif node.meta.get(HAZARD) == COPIED:
+                source = values[node.all_input_nodes[0].all_input_nodes[0]]
+                values[node] = _call(node, (source, *args[1:]), kwargs, seen)
             else:
                 values[node] = _call(node, args, kwargs, seen)
         return None
@@ -253,7 +281,7 @@ def _call(node: Node, args: Any, kwargs: Any, seen: list[Any]) -> Any:
     if _name(node) in _VIEWS and isinstance(args[1], list | tuple):
         function = torch.reshape
     result = function(*args, **kwargs)
-    if node.meta.get(HAZARD) == SHARES:
+    if node.meta.get(HAZARD) in (SHARES, COPIED):
         seen.append(storage_key(result) == storage_key(args[0]))
     return result
 

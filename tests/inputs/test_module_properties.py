@@ -4,7 +4,7 @@ import contextlib
 import copy
 
 import torch
-from hypothesis import given, reject
+from hypothesis import assume, given, reject
 from hypothesis import strategies as st
 from torch import nn
 from torch.export import Dim
@@ -22,10 +22,11 @@ from tests.support.generated import (
 )
 from tests.support.programs import assert_same, reloaded
 from tests.support.properties import examples
-from tests.support.steps import CONTROL_FLOW, RANDOM, STEPS
+from tests.support.steps import CONTROL_FLOW, OUT_WRITES, RANDOM, STEPS, WRITES
 
 # torch takes a second to trace control flow, so the tour alone has it.
 QUICK_STEPS = [name for name in STEPS if name not in CONTROL_FLOW or name == "no_grad"]
+ALL_WRITES = WRITES | OUT_WRITES
 forms = st.sampled_from(["live", "live", "loaded", "functional"])
 
 
@@ -57,6 +58,8 @@ calls = st.tuples(st.integers(2, 5), st.integers(2, 5), layouts, layouts)
     st.lists(calls, min_size=3, max_size=5),
 )
 def test_other_strides_and_sizes_give_eagers_results_writes_and_state(recipe, form, drawn):
+    # A functionalized graph does not show whether a write came before a reshape or after it.
+    assume(not (form == "functional" and recipe.uses(["reshape"]) and recipe.uses(ALL_WRITES)))
     module, model = ek.checked_module(program_of(recipe, form)), recipe.model()
     for seed, (batch, height, *orders) in enumerate(drawn):
 

@@ -41,6 +41,15 @@ def after_contiguous(self, x):
     return x.contiguous().view(-1).add_(1) + 0
 
 
+def through_out(self, x):
+    flat = x.reshape(-1)
+    return torch.mul(flat.sin(), 2, out=flat).sum()
+
+
+def through_what_was_a_copy(self, x):
+    return x.t().reshape(-1).mul_(2) + 0
+
+
 @torch.no_grad()
 def all_in_a_block(self, x):
     return x.reshape(-1).add_(1).sum()
@@ -49,7 +58,16 @@ def all_in_a_block(self, x):
 @every_finish
 @pytest.mark.parametrize(
     "forward",
-    [all_in_a_block, through_input, through_a_result, inside_a_block, by_address, after_contiguous],
+    [
+        through_out,
+        through_what_was_a_copy,
+        all_in_a_block,
+        through_input,
+        through_a_result,
+        inside_a_block,
+        by_address,
+        after_contiguous,
+    ],
 )
 def test_a_copy_that_would_change_the_result_is_refused(forward, finish):
     module = ek.checked_module(finish(exported(forward, torch.ones(2, 3))))
