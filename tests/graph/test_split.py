@@ -157,7 +157,7 @@ def test_two_calls_of_a_generated_program_are_inlined(recipe, guards):
         graph.output([graph.call_function(operator.getitem, (first, 0)), second])
         return fx.GraphModule({"callee": callee}, graph)
 
-    module = twice(program_of(recipe).module(check_guards=guards))
+    module = twice(recipe.export().module(check_guards=guards))
     keys = list(module.state_dict())
     ek.inline_all_(module)
     assert "callee" not in calls(module)

@@ -1,11 +1,10 @@
 """The forms in which a generated program reaches an edit or a cut."""
 
-import torch
 from hypothesis import strategies as st
 
 from tests.support.generated import decomposed
 from tests.support.programs import assert_sound, reloaded
-from tests.support.steps import CONTROL_FLOW, RANDOM
+from tests.support.steps import RANDOM
 
 # Decomposing is slow, so half of the programs stay as they were exported.
 FORMS = st.sampled_from(["exported", "loaded", "exported", "decomposed"])
@@ -13,10 +12,8 @@ FORMS = st.sampled_from(["exported", "loaded", "exported", "decomposed"])
 IN_DEPTH = st.sampled_from([True, False, False])
 
 
-def program_of(recipe, form="exported", export=torch.export.export):
-    if recipe.uses(CONTROL_FLOW):
-        torch.compiler.reset()  # Or the guards of an earlier export's body would reach this one.
-    program = recipe.export(export)
+def program_of(recipe, form):
+    program = recipe.export()
     # Decomposing drops a draw that nothing uses, after which the model is no reference.
     if form == "decomposed" and not recipe.uses(RANDOM):
         return decomposed(program, recipe)

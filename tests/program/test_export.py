@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import exportkit as ek
 from exportkit._program.dims import dim_names
-from tests.program.sources import IN_DEPTH, program_of
+from tests.program.sources import IN_DEPTH
 from tests.support import models
 from tests.support.generated import Recipe, Step, assert_same_calls, recipes
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
@@ -187,11 +187,11 @@ def test_how_the_examples_lie_in_memory_does_not_matter(recipe, layout, in_depth
     x, y, flag = recipe.inputs()
     args = (*EXAMPLES[layout](x, y), flag)
     model, before = recipe.model(), copy.deepcopy(args)
-    program = program_of(recipe, export=lambda _, __, **options: ek.export(model, args, **options))
+    program = recipe.export(lambda _, __, **options: ek.export(model, args, **options))
     assert_same(args, before)
     assert_same(dict(model.state_dict()), dict(recipe.model().state_dict()))
     if in_depth:
-        assert_sound(program, like=program_of(recipe))
+        assert_sound(program, like=recipe.export())
     assert_same_calls(program.module(), recipe.model(), recipe)
 
 
