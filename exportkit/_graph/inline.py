@@ -95,6 +95,7 @@ def inline_all_(graph_module: GraphModule, where: Callable[[Node], object] | Non
         node, callee = pending.pop()
         copies = splicer.splice(node, str(node.target), _operands(node, callee))
         pending += [(copies[call], inner) for call, inner in reversed(chosen[callee].items())]
+    splicer.restore_freed_names()
     splicer.finish()
 
 

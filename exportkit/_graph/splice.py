@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node, map_arg
 from exportkit._graph.copy import copy_meta
 from exportkit._graph.names import identifier
 from exportkit._graph.replace import has_item, needs_variable, substitute_, variable
-from exportkit._graph.walk import attribute_of, placeholders
+from exportkit._graph.walk import attribute_of, is_erased, placeholders
 from exportkit._torch.codegen import IN_SPEC, OUT_SPEC, nested_call_of, tree_flatten_spec
 from exportkit._torch.node_names import set_name_
 from exportkit._torch.pytree import pytree
@@ -35,6 +35,7 @@ class Splicer:
         # fx never frees a name, so it would rename a node after the `getitem` that stood for it.
         self._names = {node.name for node in self._graph.nodes}
         self._callees: set[str] = set()
+        self._waiting: dict[str, Node] = {}  # Copies, by the name that they could not have.
 
     def splice(self, node: Node, target: str, operands: Sequence[Any]) -> dict[Node, Any]:
         """Replace `node` with the graph of the module at `target`.
@@ -71,8 +72,15 @@ class Splicer:
                 self._graph.erase_node(attribute)
                 erased.append(attribute)
         self._names.difference_update(gone.name for gone in erased)
-        self._restore_names(copies)
+        renamed = {old.name: copy for old, copy in copies.items() if copy.name != old.name}
+        self._restore_names(renamed)
+        self._waiting |= renamed
         return values
+
+    def restore_freed_names(self) -> None:
+        """Give each copy the name of its original, if a later splice has freed that name."""
+        self._restore_names({n: copy for n, copy in self._waiting.items() if not is_erased(copy)})
+        self._waiting.clear()
 
     def finish(self) -> None:
         """Drop the callees that no node names and that hold no state, and generate the code."""
@@ -160,8 +168,8 @@ class Splicer:
             if copy is result and "val" in call.meta:
                 copy.meta.setdefault("val", call.meta["val"])
 
-    def _restore_names(self, copies: dict[Node, Node]) -> None:
-        renamed = {old.name: copy for old, copy in copies.items() if copy.name != old.name}
+    def _restore_names(self, renamed: dict[str, Node]) -> None:
+        """Give each node the name that it is filed under if that is free, and take it out."""
         for name in list(renamed):
             # Giving a node its name frees the one that it had, which another may be waiting for.
             while name in renamed and name not in self._names:

@@ -165,6 +165,15 @@ def test_two_calls_of_a_generated_program_are_inlined(recipe, guards):
     assert_same_calls(module, twice(recipe.model()), recipe)
 
 
+def test_a_name_that_a_later_call_holds_is_restored():
+    module = fx.symbolic_trace(lambda x: (x.neg(), x.sin(), x.sin()))
+    split = module
+    for boundary in ("sin_1", "sin"):
+        split = ek.split_sequential(split, lambda node, name=boundary: node.name == name)
+    ek.inline_all_(split)
+    assert split.code == module.code
+
+
 def test_what_the_graph_does_not_name_is_kept():
     module = traced(lambda self, x: x.sin() * self.kept, kept=nn.Buffer(X))
     module.unused = nn.Linear(1, 1)

@@ -20,6 +20,7 @@ from tests.support.properties import examples
 N = {0: Dim("n")}
 Point = collections.namedtuple("Point", "x y")
 pytree._register_namedtuple(Point, serialized_type_name="tests.shapes.Point")
+torch.serialization.add_safe_globals([Point])
 
 
 @ek.register_dataclass
