@@ -13,7 +13,12 @@ from tests.support.generated import assert_same_calls, observe, on_tour, recipes
 from tests.support.programs import assert_same, input_types, module_of, output_types
 from tests.support.properties import examples
 from tests.support.steps import OUT_WRITES, WRITES
+from tests.support.steps import VIEWS as VIEW_STEPS
 
+# Cuts go wrong where memory is shared and written, so half of the programs do little else.
+RECIPES = recipes(size=(2, 5)) | recipes(
+    [*WRITES, *OUT_WRITES, *VIEW_STEPS, "training norm"], size=(2, 5)
+)
 PLACES = st.lists(st.integers(0, 199), min_size=1, max_size=5)
 
 
@@ -36,7 +41,7 @@ def possible_cuts(program, recipe, places):
 
 
 @examples(6)
-@given(recipe=recipes(size=(2, 5)), form=FORMS, places=PLACES, checked=st.integers(0, 5))
+@given(recipe=RECIPES, form=FORMS, places=PLACES, checked=st.integers(0, 5))
 @on_tour(form="exported", places=[11, 23, 37], checked=9)
 def test_stages_do_what_the_model_does(recipe, form, places, checked):
     program = program_of(recipe, form)
