@@ -12,10 +12,14 @@ FORMS = st.sampled_from(["exported", "loaded", "exported", "decomposed"])
 IN_DEPTH = st.sampled_from([True, False, False])
 
 
+def decomposes_faithfully(recipe):
+    """torch drops a draw that nothing uses, and makes a copy of what an idle dropout aliases."""
+    return not recipe.uses({*RANDOM, "idle dropout"})
+
+
 def program_of(recipe, form):
     program = recipe.export()
-    # Decomposing drops a draw that nothing uses, after which the model is no reference.
-    if form == "decomposed" and not recipe.uses(RANDOM):
+    if form == "decomposed" and decomposes_faithfully(recipe):
         return decomposed(program, recipe)
     return reloaded(program) if form == "loaded" else program
 

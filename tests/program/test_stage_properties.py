@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import exportkit as ek
 from tests.program.snapshots import snapshot
-from tests.program.sources import FORMS, assert_as_sound_as, program_of
+from tests.program.sources import FORMS, assert_as_sound_as, decomposes_faithfully, program_of
 from tests.program.test_stages import at, chained
 from tests.support.generated import assert_same_calls, observe, on_tour, recipes
 from tests.support.programs import assert_same, input_types, module_of, output_types
@@ -54,8 +54,8 @@ def test_stages_do_what_the_model_does(recipe, form, places, checked):
     assert_same_calls(chained(stages, ek.checked_module), recipe.model(), recipe)
     assert snapshot(program) == before
     assert_same(state_of(program), state)
-    for stage in stages[checked : checked + 1]:
-        assert_as_sound_as(stage, program)
+    if checked < len(stages) and decomposes_faithfully(recipe):
+        assert_as_sound_as(stages[checked], program)
 
 
 VIEWS = {
