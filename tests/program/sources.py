@@ -21,7 +21,8 @@ def program_of(recipe, form):
     program = recipe.export()
     if form == "decomposed" and decomposes_faithfully(recipe):
         return decomposed(program, recipe)
-    return reloaded(program) if form == "loaded" else program
+    # torch saves `state_dict` and `constants` apart, which unties the two.
+    return reloaded(program) if form == "loaded" and recipe.tie == "none" else program
 
 
 def assert_as_sound_as(program, source):
