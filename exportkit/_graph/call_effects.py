@@ -93,6 +93,12 @@ _UPDATES_STATISTICS = {
     "batch_norm_gather_stats": "",
     "batch_norm_gather_stats_with_counts": "",
 }
+# ATen ops that address the storage behind their first argument, and not only its elements.
+READS_STORAGE = {
+    *("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "is_set_to"),
+    *("_reshape_alias", "_reshape_alias_copy", "resize_", "resize_as_"),
+    *("sym_stride", "sym_storage_offset"),
+}
 _SCALARS = (int, float, complex, str, torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
 
 

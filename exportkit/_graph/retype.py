@@ -8,18 +8,17 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from exportkit._errors import GraphError
+from exportkit._graph.data_sizes import with_known_sizes
 from exportkit._graph.effects import effects_of
 from exportkit._graph.fake import detect_fake_mode
-from exportkit._graph.fake_calls import FakeResult, fake_call
-from exportkit._graph.values import exact_type, rough_type
-from exportkit._graph.walk import Body, all_nodes, bodies_of, outputs
+from exportkit._graph.fake_calls import LOW_PRECISION, FakeResult, autocast_to, fake_call
+from exportkit._graph.values import exact_type, example_strides, rough_type
+from exportkit._graph.walk import Body, all_nodes, arguments_of, bodies_of, flatten, outputs
+from exportkit._torch.assumptions import NEEDS_REAL_VALUES
 from exportkit._torch.fake import FakeTensorMode
 from exportkit._torch.operators import higher_order_name, schema_of, switches_mode
-from exportkit._torch.pytree import pytree
-from exportkit._torch.shape_envs import moved_to
 from exportkit._torch.transforms import is_type_assertion, nesting_change, without_autocast
 
 
@@ -41,8 +40,9 @@ def retyped(root: GraphModule, *, recheck: bool) -> Iterator[list[Node]]:
     with ExitStack() as undo:
         updated: list[Node] = []
         if recheck or any(map(_lacks_value, all_nodes(root))):
-            retyper = _Retyper(detect_fake_mode(root) or FakeTensorMode(), undo, recheck)
-            with without_autocast():
+            mode = detect_fake_mode(root) or FakeTensorMode()
+            retyper = _Retyper(mode, undo, recheck)
+            with without_autocast(), _autocast_of_trace(root, mode):
                 retyper.visit_(root)
             updated = list(retyper.updated)
         yield updated
@@ -53,8 +53,9 @@ class _Retyper:
     """Walks a graph in order, and each body at its call.
 
     Attributes:
-        updated: For each node that got a type, whether it is known to have had another one.
-            What a new node stands in for is not known, so the nodes after it may be unaffected.
+        updated: The nodes that got a type: True where it replaced another, and False for a new
+            node. A new node may well have the type of the one that it stands in for, so its users
+            may keep their types if they cannot be run. The users of a changed node may not.
     """
 
     def __init__(self, mode: FakeTensorMode, undo: ExitStack, recheck: bool) -> None:
@@ -91,44 +92,43 @@ class _Retyper:
                     f"the edit changes the inputs of '{node.name}', whose type cannot be worked "
                     "out inside vmap or jvp. Cast them back, or export the model again."
                 )
-        elif causes:
-            self._follow_(node, certain=any(causes))
-        elif self._recheck and not bodies and self._is_stale(node):
+        elif any(causes):
             self._update_(node, self._run(node))
+        elif causes or (self._recheck and not bodies and not effects_of(node).effectful):
+            self._check_(node, suspect=bool(causes))
 
-    def _follow_(self, node: Node, *, certain: bool) -> None:
-        """Update a call that has a type, and whose inputs have changed or may have."""
-        try:
-            self._update_(node, self._run(node))
-        except GraphError as error:
-            if certain or not _lacks_knowledge(node, error):
-                raise
+    def _check_(self, node: Node, *, suspect: bool) -> None:
+        """Update a call that may be unaffected, unless there is no way to tell.
 
-    def _is_stale(self, node: Node) -> bool:
-        if effects_of(node).effectful:
-            return False
+        Args:
+            node: A call that has a type.
+            suspect: Whether it reads a new node. Otherwise a size that is only written in another
+                way is no reason for an update.
+        """
         try:
-            value = fake_call(node, self._mode).value
-        except Exception:  # Nothing shows that it was edited, so torch's own record stands.
-            return False
-        return rough_type(value) != rough_type(node.meta["val"])
+            result = _most_general(node, self._mode) if suspect else fake_call(node, self._mode)
+        except Exception as error:
+            if _is_misfit(node, error):
+                raise _misfit(node, error) from error
+            return
+        if result.required or (not result.read and (suspect or _differs(node, result.value))):
+            self._update_(node, result if suspect and not result.required else self._run(node))
 
     def _run(self, node: Node) -> FakeResult:
         try:
             result = _most_general(node, self._mode)
         except Exception as error:
-            raise GraphError(f"node '{node.name}' cannot be run on its inputs: {error}") from error
-        if result.fixed:
-            size, value = result.fixed[0].args
+            raise _misfit(node, error) from error
+        for size, value in (fact.args for fact in (*result.required, *result.read)):
+            way_out = "If the op works for other sizes too, set the node's meta['val'] yourself."
             raise GraphError(
                 f"node '{node.name}' would make a dynamic size static: it needs {size} == {value}. "
-                "Read the size with aten.sym_size. If the op does work for other sizes, set "
-                "meta['val'] yourself, on it and on the new nodes that it reads."
+                + ("Read the size with aten.sym_size." if result.required else way_out)
             )
         return result
 
     def _update_(self, node: Node, result: FakeResult) -> None:
-        value, bindings = _with_old_symbols(node, result, self._mode)
+        value, bindings = with_known_sizes(node, result, self._mode)
         had_value = "val" in node.meta
         if had_value and exact_type(value) == exact_type(node.meta["val"]):
             return
@@ -140,12 +140,12 @@ class _Retyper:
 
     def _visit_body_(self, call: Node, body: Body) -> None:
         shared = body.module in self._visited
-        for placeholder, operand in body.feeds.items():
-            old, new = placeholder.meta.get("val"), self._fed(placeholder, operand, body)
+        for position, (placeholder, operand) in enumerate(body.feeds.items()):
+            old, new = placeholder.meta.get("val"), self._fed(operand, position in body.sliced)
             if new is None or (operand not in self.updated and rough_type(new) == rough_type(old)):
                 continue
             if not shared:
-                self._update_(placeholder, FakeResult(new, {}, []))
+                self._update_(placeholder, FakeResult(new))
             elif rough_type(new) != rough_type(old):
                 raise GraphError(
                     f"the edit gives '{call.name}' an operand of another type than the other "
@@ -157,25 +157,21 @@ class _Retyper:
             if any(node in self.updated for node in body.module.graph.nodes):
                 body.module.recompile()  # The call's own type comes from running this code.
 
-    def _fed(self, placeholder: Node, operand: Any, body: Body) -> torch.Tensor | None:
-        """The tensor that a placeholder gets, which in a loop may be a slice of its operand."""
-        old = placeholder.meta.get("val")
+    def _fed(self, operand: Any, sliced: bool) -> torch.Tensor | None:
+        """The tensor that a body gets for an operand, or None if that is no tensor."""
         value = operand.meta.get("val") if isinstance(operand, Node) else None
-        if not (isinstance(old, torch.Tensor) and isinstance(value, torch.Tensor)):
+        if not isinstance(value, torch.Tensor):
             return None
-        if not body.loop or value.ndim != old.ndim + 1:
-            return value
         with self._mode:
-            return value.new_empty(value.shape[1:])
+            return value.new_empty(value.shape[1:]) if sliced else value
 
     def _update_assertion_(self, node: Node) -> None:
         """Export puts an assertion of its type before each cast. That is a recorded type too."""
         value = node.all_input_nodes[0].meta.get("val")
-        schema = schema_of(node.target)
-        if not isinstance(value, torch.Tensor) or schema is None:
+        if not isinstance(value, torch.Tensor):
             return
-        old = {**dict(zip(schema.defaults, node.args, strict=False)), **node.kwargs}
-        new = {key: getattr(value, key) for key in ("dtype", "device") if old.get(key) is not None}
+        old = {key: fact for key, fact in arguments_of(node).items() if fact is not None}
+        new = {key: getattr(value, key) for key in ("dtype", "device") if key in old}
         if not new.items() <= old.items():
             self._undo.callback(setattr, node, "args", node.args)
             self._undo.callback(setattr, node, "kwargs", node.kwargs)
@@ -197,27 +193,57 @@ def _most_general(node: Node, mode: FakeTensorMode) -> FakeResult:
         return fake_call(node, mode)
 
 
-def _lacks_knowledge(node: Node, error: GraphError) -> bool:
-    """Whether a call may have failed for want of a fake kernel or of data, and not by a fault."""
+def _differs(node: Node, value: Any) -> bool:
+    """Whether a value shows that the node's recorded one is out of date."""
+    old = node.meta["val"]
+    if _has_default_dtype(node) and isinstance(value, torch.Tensor) and value.is_floating_point():
+        value = value.to(old.dtype)  # The default may have been another when it was traced.
+    return rough_type(value) != rough_type(old) or example_strides(value) != example_strides(old)
+
+
+def _has_default_dtype(node: Node) -> bool:
+    """Whether the node's floating dtype comes from neither an argument nor an input."""
+    value, *inputs = (each.meta.get("val") for each in (node, *node.all_input_nodes))
+    tensors = [leaf for leaf in flatten(inputs) if isinstance(leaf, torch.Tensor)]
+    return (
+        isinstance(value, torch.Tensor)
+        and value.is_floating_point()
+        and arguments_of(node).get("dtype") is None
+        and not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
+    )
+
+
+def _is_misfit(node: Node, error: Exception) -> bool:
+    """Whether a call failed by its own fault, and not for want of a kernel, a device or data."""
     schema = schema_of(node.target)
-    custom = schema is None or schema.namespace != "aten"
-    return custom or isinstance(error.__cause__, GuardOnDataDependentSymNode)
+    has_kernel = bool(bodies_of(node)) or (schema is not None and schema.namespace == "aten")
+    is_refusal = isinstance(error, RuntimeError | ValueError | IndexError | TypeError)
+    return has_kernel and is_refusal and not isinstance(error, NEEDS_REAL_VALUES)
 
 
-def _with_old_symbols(
-    node: Node, result: FakeResult, mode: FakeTensorMode
-) -> tuple[Any, dict[Any, Any]]:
-    """The value and its bindings, with the symbols that later nodes know the node's sizes by."""
-    old = {path: symbol for symbol, path in (node.meta.get("unbacked_bindings") or {}).items()}
-    renames = {
-        symbol: old[path]
-        for symbol, path in result.bindings.items()
-        if path in old and old[path].is_integer == symbol.is_integer
-    }
-    if not renames:
-        return result.value, result.bindings
-    value = pytree.tree_map(lambda leaf: moved_to(mode, leaf, renames), result.value)
-    return value, {renames.get(symbol, symbol): path for symbol, path in result.bindings.items()}
+def _misfit(node: Node, error: Exception) -> GraphError:
+    return GraphError(f"node '{node.name}' cannot be run on its inputs: {error}")
+
+
+def _autocast_of_trace(root: GraphModule, mode: FakeTensorMode) -> AbstractContextManager[Any]:
+    """The autocast block around the call of `export`, which shows only in the recorded dtypes."""
+
+    def gives_recorded_dtype(node: Node) -> bool:
+        try:
+            return bool(fake_call(node, mode).value.dtype == node.meta["val"].dtype)
+        except Exception:
+            return False
+
+    for node in root.graph.nodes:
+        own, *inputs = (
+            getattr(each.meta.get("val"), "dtype", None) for each in (node, *node.all_input_nodes)
+        )
+        if own in LOW_PRECISION and torch.float32 in inputs and not gives_recorded_dtype(node):
+            with autocast_to(node.meta["val"]):
+                explained = gives_recorded_dtype(node)
+            if explained:
+                return autocast_to(node.meta["val"])
+    return nullcontext()
 
 
 def _mode_of(call: Node) -> AbstractContextManager[Any]:

@@ -26,12 +26,23 @@ def symbolic_values(node: Node) -> list[Any]:
 
 def exact_type(value: Any) -> list[Any]:
     """What two fake values have in common if their dtypes, devices, sizes and strides agree."""
-    return [_type(leaf, expressions, strides=True) for leaf in flatten(value)]
+    return [(_type(leaf, expressions), expressions(_strides(leaf))) for leaf in flatten(value)]
 
 
 def rough_type(value: Any) -> list[Any]:
     """Like `exact_type`, but without the strides, and however each size is written."""
-    return [_type(leaf, _outlines, strides=False) for leaf in flatten(value)]
+    return [_type(leaf, _outlines) for leaf in flatten(value)]
+
+
+def example_strides(value: Any) -> list[Any]:
+    """The strides of each tensor in the example, for the axes that have several elements."""
+    return [
+        step
+        for leaf in flatten(value)
+        if (steps := example_sizes(_strides(leaf))) and all(example_sizes(leaf.shape))
+        for step, size in zip(steps, example_sizes(leaf.shape), strict=True)
+        if size != 1
+    ]
 
 
 def expressions(sizes: Iterable[Any]) -> tuple[Any, ...]:
@@ -52,13 +63,17 @@ def _outlines(sizes: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _type(leaf: Any, read: Callable[[Sequence[Any]], Any], *, strides: bool) -> Any:
+def _type(leaf: Any, read: Callable[[Sequence[Any]], Any]) -> Any:
     if isinstance(leaf, (int, float, *_SYMBOLIC)):
         return read([leaf])
     if not isinstance(leaf, torch.Tensor):
         return type(leaf)
-    steps = read(leaf.stride()) if strides and leaf.layout is torch.strided else None
-    return leaf.dtype, leaf.device, leaf.layout, read(leaf.shape), steps
+    return leaf.dtype, leaf.device, leaf.layout, read(leaf.shape)
+
+
+def _strides(leaf: Any) -> Sequence[Any]:
+    is_strided = isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided
+    return leaf.stride() if is_strided else ()
 
 
 def forget_inputs_(root: GraphModule) -> None:
@@ -67,10 +82,10 @@ def forget_inputs_(root: GraphModule) -> None:
     Decomposing a program writes its guards anew from its shape environment, in terms of the
     arguments that were traced. That breaks a program whose arguments are now other ones.
     """
-    if not any(map(symbolic_values, all_nodes(root))):
-        return
     shape_env = detect_shape_env(root)
-    assert shape_env is not None
+    # A graph without symbols may come from one with them, whose guards the environment still has.
+    if shape_env is None or not (shape_env.guards or any(map(symbolic_values, all_nodes(root)))):
+        return
     move = partial(moved_to, mode_without_inputs(shape_env))
     for node in all_nodes(root):
         values = {key: node.meta[key] for key in ("val", "example_value") if key in node.meta}

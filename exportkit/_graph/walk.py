@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
-from exportkit._torch.operators import higher_order_name
+from exportkit._torch.operators import higher_order_name, schema_of
 
 # For each higher-order op, the positions of the arguments that make up its bodies' operands.
 _OPERANDS = {
@@ -48,12 +48,14 @@ class Body:
             value carried from the last round, and the node's results are not the body's own.
             Otherwise each placeholder is its operand, and the node returns what the body does.
         carried: How many leading operands a loop carries. It may return them untouched.
+        sliced: The positions of the operands of which a loop passes one slice in each round.
     """
 
     module: GraphModule
     operands: tuple[Any, ...] | None
     loop: bool = False
     carried: int = 0
+    sliced: range = range(0)
 
     @property
     def feeds(self) -> dict[Node, Any]:
@@ -109,6 +111,16 @@ def unwrap_call(node: Node) -> tuple[Any, Sequence[Any]]:
     return node.target, node.args
 
 
+def arguments_of(node: Node) -> dict[str, Any]:
+    """Every argument of an op by name, in the order of its schema, with defaults filled in.
+
+    A node that calls no op has none.
+    """
+    if (schema := schema_of(node.target)) is None:
+        return {}
+    return {**schema.defaults, **dict(zip(schema.defaults, node.args, strict=False)), **node.kwargs}
+
+
 def bodies_of(node: Node) -> tuple[Body, ...]:
     """The graphs that a higher-order or `call_module` node calls, in argument order."""
     if node.op == "call_module":
@@ -126,7 +138,7 @@ def bodies_of(node: Node) -> tuple[Body, ...]:
         if isinstance(argument, Node) and argument.op == "get_attr"
     ]
     return tuple(
-        _body(module, operands, name in _LOOPS, carried)
+        _body(module, operands, name in _LOOPS, carried, _sliced(name, args))
         for module in map(_graph_module_at, attributes)
         if module is not None
     )
@@ -140,12 +152,27 @@ def _operands(name: str, args: Sequence[Any]) -> list[Any] | None:
     return flatten(args[_OPERANDS[name]])
 
 
+def _sliced(name: str, args: Sequence[Any]) -> range:
+    match name:
+        case "map_impl":
+            return range(len(args[1]))
+        case "associative_scan":
+            return range(2 * len(args[1]))
+        case "scan":
+            return range(len(args[1]), len(args[1]) + len(args[2]))
+    return range(0)
+
+
 def _body(
-    module: GraphModule, operands: Sequence[Any] | None, loop: bool = False, carried: int = 0
+    module: GraphModule,
+    operands: Sequence[Any] | None,
+    loop: bool = False,
+    carried: int = 0,
+    sliced: range = range(0),
 ) -> Body:
     if operands is None or len(operands) != len(placeholders(module.graph)):
         return Body(module, None, loop)
-    return Body(module, tuple(operands), loop, carried)
+    return Body(module, tuple(operands), loop, carried, sliced)
 
 
 def _graph_module_at(node: Node) -> GraphModule | None:

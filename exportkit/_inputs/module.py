@@ -29,7 +29,8 @@ from exportkit._inputs.layers import (
 )
 from exportkit._inputs.records import Records, record_graph_, record_of, record_weight_
 from exportkit._inputs.runner import Runner
-from exportkit._program.state import State, named_state
+from exportkit._program.state import named_state
+from exportkit._program.state_edits import copies_of_mutated_state
 from exportkit._tensors.copy import TensorCopier
 from exportkit._torch.module_slots import Conversion, own_tensors
 from exportkit._torch.storage import storage_key
@@ -130,7 +131,8 @@ class CheckedModule(Holder):
     def __init__(self, program: ExportedProgram, admission: Admission) -> None:
         runner = Runner(program, spec.input_paths(admission.contract._spec.arguments))
         state = named_state(program)
-        values = _own_values(program, state)
+        values = {**program.state_dict, **{name: entry.value for name, entry in state.items()}}
+        values |= copies_of_mutated_state(program)
         records: Records = {}
         for entry in program.module_call_graph:
             record_of(records, entry.fqn)
@@ -219,18 +221,6 @@ def _run_as_before(
         return parts.runner.run([*parts.weights.read(module), *inputs])
     except (InputError, RuntimeError):
         raise refusal from None
-
-
-def _own_values(program: ExportedProgram, state: dict[str, State]) -> dict[str, Any]:
-    """The weights by name, with copies of those whose memory the graph writes."""
-    values = {**program.state_dict, **{name: entry.value for name, entry in state.items()}}
-    written = {storage_key(entry.value) for entry in state.values() if entry.mutated}
-    copier, memo = TensorCopier(), dict[int, Any]()
-    for name, value in values.items():
-        if storage_key(value) in written:
-            is_tensor = isinstance(value, torch.Tensor)
-            values[name] = copier(value) if is_tensor else copy.deepcopy(value, memo)
-    return values
 
 
 def _add_state(root: Holder, program: ExportedProgram, values: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from exportkit._graph.stacks import Stack, stack_in_call, stack_of
-from exportkit._graph.walk import bodies_of, flatten
+from exportkit._graph.walk import arguments_of, bodies_of, flatten
 from exportkit._torch.operators import higher_order_name, schema_of
 from exportkit._torch.origins import called_function, is_from_a_block
 
@@ -48,13 +48,6 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LIMITS = {
     abs(getattr(torch.finfo(dtype), name)) for dtype in _FLOATS for name in ("max", "eps", "tiny")
 }
-
-
-def arguments_of(node: Node) -> dict[str, Any]:
-    """The arguments of an op by name, with the defaults. Empty for any other node."""
-    if (schema := schema_of(node.target)) is None:
-        return {}
-    return {**schema.defaults, **dict(zip(schema.defaults, node.args, strict=False)), **node.kwargs}
 
 
 def record_of(records: Records, path: str) -> Record:

@@ -22,9 +22,8 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from exportkit._graph.effects import Memory
-from exportkit._graph.walk import Body, attribute_of, bodies_of, flatten, placeholders
+from exportkit._graph.walk import Body, arguments_of, attribute_of, bodies_of, flatten, placeholders
 from exportkit._inputs.aliases import reads_data
-from exportkit._inputs.records import arguments_of
 from exportkit._torch.fake import fake_like, mode_for
 from exportkit._torch.operators import higher_order_name, schema_of
 from exportkit._torch.origins import (

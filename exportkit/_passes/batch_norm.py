@@ -6,7 +6,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from exportkit._passes.rewrite.calls import arguments_of, aten_ops, with_first_result
+from exportkit._graph.walk import arguments_of
+from exportkit._passes.rewrite.calls import aten_ops, with_first_result
 from exportkit._passes.rewrite.layers import LayerFolder, layer_of
 from exportkit._passes.rewrite.scope import Scope, rewritten
 

@@ -18,12 +18,12 @@ from torch.fx import Node
 
 from exportkit._graph.copy import copy_meta
 from exportkit._graph.fake import detect_fake_mode
-from exportkit._graph.fake_calls import fake_call
+from exportkit._graph.fake_calls import autocast_to, fake_call
 from exportkit._graph.values import example_sizes
+from exportkit._graph.walk import arguments_of, flatten
 from exportkit._passes.batch_norm import BATCH_NORMS
 from exportkit._passes.rewrite.calls import (
     READS_SHAPE_ONLY,
-    arguments_of,
     aten_name,
     aten_ops,
     has_tag,
@@ -195,7 +195,8 @@ def _record_strides_(scope: Scope, nodes: list[Node]) -> None:
     mode = detect_fake_mode(scope.module)
     assert mode is not None
     for node in nodes:
-        with without_autocast():
+        # The node may lie in an autocast block, where its inputs have several dtypes.
+        with without_autocast(), autocast_to(flatten(node.meta["val"])[0]):
             traced = fake_call(node, mode).value
         with mode:
             node.meta["val"] = pytree.tree_map(_laid_out_like, node.meta["val"], traced)

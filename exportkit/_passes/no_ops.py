@@ -10,10 +10,10 @@ import torch
 from torch.fx import Node
 
 from exportkit._graph.values import expressions, symbolic_values
+from exportkit._graph.walk import arguments_of
 from exportkit._passes.assertions import SCALAR_ASSERTIONS
 from exportkit._passes.rewrite.calls import (
     READS_SHAPE_ONLY,
-    arguments_of,
     aten_name,
     aten_ops,
     both_decide_sizes,

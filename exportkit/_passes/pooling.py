@@ -6,9 +6,8 @@ import torch
 from torch.fx import Node
 
 from exportkit._graph.copy import copy_meta
-from exportkit._graph.walk import flatten
+from exportkit._graph.walk import arguments_of, flatten
 from exportkit._passes.rewrite.calls import (
-    arguments_of,
     aten_ops,
     first_argument,
     replace_call_,

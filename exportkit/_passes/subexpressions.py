@@ -9,8 +9,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from exportkit._graph.values import expressions, symbolic_values
+from exportkit._graph.walk import arguments_of
 from exportkit._passes.rewrite.calls import (
-    arguments_of,
     replace_call_,
     sizes_from_data,
 )

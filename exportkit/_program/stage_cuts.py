@@ -17,7 +17,7 @@ from exportkit._graph.stacks import Stack, stack_in_call, stack_of
 from exportkit._graph.walk import bodies_of
 from exportkit._program.inline_calls import inline_calls_, lift_tensors_
 from exportkit._program.rebuild import copy_program
-from exportkit._program.signature import sync_signature_
+from exportkit._program.signature import finish_edit_
 from exportkit._torch.operators import higher_order_name
 from exportkit._torch.transforms import nesting_change
 
@@ -66,7 +66,7 @@ def opened_at(program: ExportedProgram, names: Sequence[str]) -> ExportedProgram
         while calls := _calls_cut_by(program.graph, names):
             inline_calls_(program.graph_module, calls)
         lift_tensors_(program)
-        sync_signature_(program)
+        finish_edit_(program)
     return program
 
 

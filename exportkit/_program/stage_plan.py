@@ -19,6 +19,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from exportkit._errors import GraphError
+from exportkit._graph.call_effects import READS_STORAGE
 from exportkit._graph.values import symbolic_values
 from exportkit._graph.walk import all_nodes, bodies_of, outputs
 from exportkit._program.stage_cuts import NUMBERS, Cuts, is_number
@@ -30,11 +31,6 @@ from exportkit._torch.operators import schema_of
 Sizes = dict[Any, int | torch.SymInt]
 """Sizes by their sympy expressions."""
 
-# ATen ops that address the storage behind their first argument, and not only its elements.
-_READS_STORAGE = {
-    *("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "_reshape_alias"),
-    *("resize_", "resize_as_", "sym_stride", "sym_storage_offset"),
-}
 # ATen ops that may copy a tensor with gaps, and return a view of one without.
 _COPIES_UNLESS_DENSE = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"}
 
@@ -198,7 +194,7 @@ class Plan:
     def _refuse_other_layouts(self, cut: int) -> None:
         """A stage restores the order of a tensor's axes and what was expanded, but no more."""
         calls = self.stages[cut].calls
-        raw = _calls_of(_READS_STORAGE, calls)
+        raw = _calls_of(READS_STORAGE, calls)
         copying = _calls_of(_COPIES_UNLESS_DENSE, calls)
         for node in self.stages[cut].received:
             value = node.meta["val"]

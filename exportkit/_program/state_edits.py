@@ -214,20 +214,26 @@ def remove_states_(program: ExportedProgram, names: Iterable[str]) -> None:
 
 def copy_mutated_state_(program: ExportedProgram) -> None:
     """Give the program its own copy of what it writes, and of all that is tied to that."""
+    for name, value in copies_of_mutated_state(program).items():
+        (program.state_dict if name in program.state_dict else program.constants)[name] = value
+
+
+def copies_of_mutated_state(program: ExportedProgram) -> dict[str, Any]:
+    """A copy, by name, of each value whose memory the program writes. Ties among them are kept."""
     written = _written_storages(program)
-    copy_tensor, memo = TensorCopier(), dict[int, object]()
+    copies, copy_tensor, memo = {}, TensorCopier(), dict[int, object]()
     with unset_fake_temporarily():
         # After a strict export, a tied name may have a value and no placeholder.
-        for held in (program.state_dict, program.constants):
-            for name, value in held.items():
-                if storage_key(value) not in written:
-                    continue
-                if not isinstance(value, torch.Tensor):
-                    # An object that cannot be copied, such as a process group, is there to share.
-                    with suppress(TypeError, RuntimeError):
-                        held[name] = copy.deepcopy(value, memo)
-                elif not value.is_meta and fake_mode_of(value) is None:
-                    held[name] = copy_tensor(value)
+        for name, value in {**program.constants, **program.state_dict}.items():
+            if storage_key(value) not in written:
+                continue
+            if not isinstance(value, torch.Tensor):
+                # An object that cannot be copied, such as a process group, is there to share.
+                with suppress(TypeError, RuntimeError):
+                    copies[name] = copy.deepcopy(value, memo)
+            elif not value.is_meta and fake_mode_of(value) is None:
+                copies[name] = copy_tensor(value)
+    return copies
 
 
 def _finish_(program: ExportedProgram) -> None:

@@ -187,6 +187,100 @@ def test_the_callers_autocast_does_not_reach_the_types():
     assert_sound(program)
 
 
+def test_a_program_that_was_exported_under_autocast_keeps_its_dtypes():
+    model = module_of(
+        lambda self, x: self.linear(self.linear(x).relu()).float(), linear=nn.Linear(4, 4)
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        program = export(model, (X,))
+    insert_(find(program, aten.relu.default), aten.abs.default)
+    ek.sync_signature_(program)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_true_types(program, (X,))
+        assert_same(program.module()(X), model(X))
+
+
+def test_another_default_dtype_is_no_edit():
+    program = export(module_of(lambda self, x: x + torch.ones(4).to(x.dtype)), (X,))
+    before = str(program)
+    torch.set_default_dtype(torch.float64)
+    try:
+        ek.sync_signature_(program)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert str(program) == before
+
+
+def test_a_mapped_operand_that_changes_its_rank_is_still_sliced():
+    program = ek.copy_program(original := exported(_rows))
+    insert_(find(program, aten.relu.default), aten.sum.dim_IntList, [1])
+    assert find(synced(program, original), aten.sin.default).meta["val"].shape == ()
+
+
+@pytest.mark.parametrize("replaced", [aten.gt.Scalar, aten.sin.default])
+def test_two_selections_by_one_mask_keep_one_size(replaced):
+    original = exported(lambda self, x: x[mask := x > 0] + x.sin()[mask])
+    program = ek.copy_program(original)
+    insert_(find(program, replaced), aten.flip.default, [0])
+    assert output_types(synced(program, original)) == output_types(original)
+
+
+def test_a_size_that_is_asserted_stays_known():
+    def forward(self, x):
+        found = x.relu().nonzero()
+        torch._check(found.shape[0] == 4)
+        return found.view(2, 2)
+
+    program = ek.copy_program(original := export(module_of(forward), (torch.ones(4),)))
+    insert_(find(program, aten.relu.default), aten.abs.default)
+    ek.sync_signature_(program)
+    assert_sound(program, like=original)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [lambda self, x, n: x.relu().view(12), lambda self, x, n: x.relu().t().split(n.tolist())],
+)
+def test_an_equation_that_the_program_already_rests_on_is_no_reason_to_refuse(forward):
+    shapes = [dict.fromkeys((0, 1), Dim.AUTO), None]
+    original = export(module_of(forward), (X, torch.tensor([1, 3])), dynamic_shapes=shapes)
+    program = ek.copy_program(original)
+    insert_(find(program, aten.relu.default), aten.abs.default)
+    ek.sync_signature_(program)
+    assert_sound(program, like=original)
+
+
+def test_new_strides_are_noticed():
+    program = exported(lambda self, x: x.t().contiguous().sin())
+    copy = find(program, aten.contiguous.default)
+    ek.replace_node_(copy, copy.args[0])
+    ek.sync_signature_(program)
+    assert find(program, aten.sin.default).meta["val"].stride(0) == 1
+
+
+def test_a_call_that_was_edited_into_a_misfit_is_refused():
+    program = exported(lambda self, x: (x.sum(0).view(-1), x * x))
+    find(program, aten.view.default).update_arg(1, [4])
+    with pytest.raises(ek.GraphError, match="would make a dynamic size static"):
+        ek.sync_signature_(program)
+    find(program, aten.view.default).update_arg(1, [-1])
+    find(program, aten.mul.Tensor).target = aten.mm.default
+    with pytest.raises(ek.GraphError, match="'mul' cannot be run"):
+        ek.sync_signature_(program)
+
+
+def test_a_type_that_the_user_sets_stands_where_torch_cannot_tell():
+    program = ek.copy_program(original := exported(lambda self, x: x.relu().sin()))
+    relu = find(program, aten.relu.default)
+    pool = insert_(insert_(relu, aten.neg.default), aten.max_pool1d.default, [1])
+    with pytest.raises(ek.GraphError, match=r"set the node's meta\['val'\]"):
+        ek.sync_signature_(program)
+    pool.meta["val"] = relu.meta["val"]
+    ek.sync_signature_(program)
+    assert output_types(program) == output_types(original)
+    assert_true_types(program, (torch.randn(9, 20),))
+
+
 def test_a_shared_body_cannot_take_two_types():
     layers = [nn.Sequential(nn.Tanh(), nn.ELU(), nn.GELU(), nn.SiLU(), nn.Mish()) for _ in range(3)]
     program = ek.deduplicate_subgraphs(export(nn.Sequential(*layers), (X,)))

@@ -6,6 +6,7 @@ from torch import nn
 
 import exportkit as ek
 from tests.passes.freezing import ops, passed
+from tests.support.generated import Recipe, Step, assert_same_calls
 from tests.support.programs import module_of
 
 IMAGE = torch.linspace(-1, 1, 96).view(2, 3, 4, 4)
@@ -56,3 +57,10 @@ def test_a_model_that_is_given_channels_last_images_gets_no_copies():
     frozen = passed(FORCED, nn.Sequential(conv(), conv()), image)
     assert ops(frozen) == {"conv2d": 2}
     assert converted(frozen) == ["0.weight", "1.weight"]
+
+
+def test_convolutions_in_an_autocast_block():
+    recipe = Recipe((Step("autocast conv"),), dims="batch")
+    frozen = ek.freeze(recipe.export(), channels_last=True)
+    assert frozen.constants["steps.0.conv.weight"].stride(1) == 1
+    assert_same_calls(frozen.module(), recipe.model(), recipe)

@@ -301,6 +301,14 @@ def test_a_stage_that_needs_nothing_from_the_one_before():
     assert_runs_like(split(program, at("cos"), ALL), model, X)
 
 
+def test_a_static_stage_of_a_program_with_guards_can_be_decomposed():
+    def forward(self, x):
+        return (not_five(x), self.w.cos())[1]
+
+    model, program = export(forward, shapes=[DYNAMIC], w=nn.Parameter(X))
+    assert_runs_like(split(program, at("cos")), model, X)
+
+
 def buffer_on_both_sides(self, x):
     y = (x * self.count).sin()
     self.count.add_(y.sum())

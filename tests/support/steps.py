@@ -62,9 +62,9 @@ def _resize(m, a, b):
 
 
 def _into_slice(m, a, b):
-    both = torch.zeros_like(torch.cat([a, a], 3))
-    torch.mul(m.linear(a), 0.5, out=both[..., :3])
-    return both[..., :3] + both[..., 3:]
+    both = torch.zeros_like(torch.cat([a, a]), memory_format=torch.contiguous_format)
+    torch.mul(m.linear(a), 0.5, out=both[: a.shape[0]])
+    return both[: a.shape[0]] + both[a.shape[0] :]
 
 
 def _product_into(m, a, b):
@@ -83,6 +83,12 @@ def _autocast(m, a, b):
     with torch.autocast("cpu", torch.bfloat16):
         product = a.float() @ m.matrix.float().t()
     return product.to(a.dtype)
+
+
+def _autocast_convolutions(m, a, b):
+    with torch.autocast("cpu", torch.bfloat16):
+        result = m.conv(m.conv(a.float()).relu())
+    return result.to(a.dtype)
 
 
 def _no_grad(m, a, b):
@@ -192,6 +198,7 @@ PADDING = {
 }
 LOW_PRECISION = {
     "tiny scale": Kind(_tiny_scale, "linear", SMALL_MATRIX),
+    "autocast conv": Kind(_autocast_convolutions, "wrap_with_autocast", CONV),
     "autocast": Kind(_autocast, "wrap_with_autocast", MATRIX),
 }
 RANDOM = {

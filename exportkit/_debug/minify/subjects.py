@@ -5,14 +5,13 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NoReturn, Protocol
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from exportkit._debug.minify import symbols
 from exportkit._debug.minify.case import Case
@@ -31,7 +30,6 @@ from exportkit._program.state import input_specs, state_specs, value_of
 from exportkit._torch.fake import fake_mode_of
 from exportkit._torch.operators import higher_order_name, is_guard_call
 from exportkit._torch.pytree import pytree
-from exportkit._torch.shape_envs import mode_without_inputs, moved_to
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -120,8 +118,6 @@ class ProgramSubject:
         )
         if detect_shape_env(program) is self._shape_env:
             forget_inputs_(program.graph_module)
-        if detect_shape_env(program) is self._shape_env:
-            _leave_shape_env_(program.graph_module, self._shape_env)
         for name in case.state.intersection(inputs):
             target = self._state[name].target
             holder = program.state_dict if target in program.state_dict else program.constants
@@ -135,14 +131,6 @@ class ProgramSubject:
 
     def _decomposes(self, case: Case) -> bool:
         return outcome(self.present(case)[0].run_decompositions, {})[1] is None
-
-
-def _leave_shape_env_(module: GraphModule, shape_env: ShapeEnv | None) -> None:
-    """Decomposing would give even a graph with no dynamic size the guards of its environment."""
-    if shape_env is not None and shape_env.var_to_sources:
-        move = partial(moved_to, mode_without_inputs(shape_env))
-        for node in (node for node in all_nodes(module) if "val" in node.meta):
-            node.meta = {**node.meta, "val": pytree.tree_map(move, node.meta["val"])}
 
 
 def _program_inputs(program: ExportedProgram, call: Call | None) -> list[Any]:

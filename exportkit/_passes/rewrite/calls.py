@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from exportkit._graph.values import example_sizes, expressions
+from exportkit._graph.walk import arguments_of
 from exportkit._torch.operators import schema_of
 
 Ops = frozenset[Callable[..., Any]]
@@ -48,13 +49,6 @@ def writes_out(node: Node) -> bool:
     """Whether the node is the `out=` form of an op, which may also resize what it writes."""
     schema = schema_of(node.target)
     return schema is not None and schema.has_out
-
-
-def arguments_of(node: Node) -> dict[str, Any]:
-    """Every argument of an op by name, in the order of its schema, with defaults filled in."""
-    schema = schema_of(node.target)
-    defaults = {} if schema is None else schema.defaults
-    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
 
 
 def first_argument(node: Node) -> Any:

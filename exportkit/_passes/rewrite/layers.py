@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from exportkit._graph.walk import arguments_of
 from exportkit._passes.rewrite.calls import (
     READS_SHAPE_ONLY,
-    arguments_of,
     aten_ops,
     same_layout,
     set_argument_,
@@ -184,8 +184,8 @@ def _folded(
 def _underflows(weight: torch.Tensor, factor: torch.Tensor, product: torch.Tensor) -> bool:
     """Whether a factor shrinks an element to where its dtype has fewer digits, or none.
 
-    A large input would multiply the error. A bias is safe: its error is added as it is, and is
-    smaller than the rounding of the result.
+    A large input would multiply the error. A subnormal bias does no such harm, as its error is
+    only added.
     """
     subnormal = product.abs() < torch.finfo(product.dtype).tiny
     return bool((subnormal & (weight != 0) & (factor != 0) & (factor.abs() < 1)).any())

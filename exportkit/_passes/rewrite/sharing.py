@@ -10,12 +10,11 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch.fx import Node
 
+from exportkit._graph.call_effects import READS_STORAGE
 from exportkit._graph.effects import root_of
 from exportkit._graph.walk import bodies_of, placeholders
 from exportkit._passes.rewrite.calls import aten_name, both_decide_sizes, has_tag, writes_out
 from exportkit._passes.rewrite.scope import Scope
-
-_READS_STORAGE = ("as_strided", "_reshape_alias", "sym_stride", "sym_storage_offset", "is_set_to")
 
 
 class Sharing:
@@ -44,7 +43,7 @@ class Sharing:
                 self._reshaped |= written
             if bodies_of(node):
                 self._passed |= self._blocks(node.all_input_nodes)
-            if aten_name(node).startswith(_READS_STORAGE):
+            if aten_name(node) in READS_STORAGE:
                 self._raw |= self._blocks(node.all_input_nodes)
         self._given = self._blocks(n for n in self._positions if n.op != "call_function")
         self._returned = self._blocks(filter(memory.is_returned, self._positions))
