@@ -6,8 +6,9 @@ They run nothing, so they refuse whatever would have made the model run somethin
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from typing_extensions import Self
 
 from exportkit._errors import UnsupportedError
 from exportkit._inputs.conversion import Devices, Dtypes, changes, converted
+from exportkit._inputs.memory import overlaps_itself
 from exportkit._inputs.records import Records
 from exportkit._inputs.replacement import differences
 from exportkit._torch.module_slots import (
@@ -34,6 +36,10 @@ class Holder(Convertible):
 
     _exportkit_path: str
     _exportkit_records: Records
+    _exportkit_shared: Mapping[int, WeakSet[Holder]] = {}
+    """The holders of each parameter that is the model's own, by its `id`. A copy has none."""
+    _exportkit_values: Mapping[str, torch.Tensor] = {}
+    """The values of its constants while these are on the meta device."""
 
     def __init__(self, path: str, records: Records) -> None:
         super().__init__()
@@ -76,10 +82,18 @@ class Holder(Convertible):
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        # `prune.remove` goes on to give this parameter new data, and the model may share it.
-        original = own_tensors(self).get(f"{name}_orig")
-        if isinstance(original, nn.Parameter):
-            setattr(self, f"{name}_orig", nn.Parameter(original.data, original.requires_grad))
+        # `prune.remove` goes on to give this parameter new data, which must not reach the model.
+        old = own_tensors(self).get(f"{name}_orig")
+        if old is not None and (holders := self._exportkit_shared.get(id(old))):
+            new = nn.Parameter(old.data, old.requires_grad)
+            for holder in {self, *holders}:
+                for key in (key for key, each in own_tensors(holder).items() if each is old):
+                    setattr(holder, key, new)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state.pop("_exportkit_shared", None)
+        return state
 
     def _exportkit_convert(self, conversion: Conversion, recurse: bool) -> None:
         kinds = {(each.device, each.dtype) for each in weights_below(self)}
@@ -189,6 +203,18 @@ def convert_weights_(
         convert_(module, conversion)
     for holder, key, tensor in places:
         holder_of(holder, key)[key] = new[id(tensor)]
+        if key in _constants_of(holder) and new[id(tensor)] is not tensor:
+            _keep_value_(holder, key, tensor, new[id(tensor)])
+
+
+def _keep_value_(holder: Holder, key: str, old: torch.Tensor, new: torch.Tensor) -> None:
+    """A constant is in no `state_dict`, so nothing else could fill it after `to_empty`."""
+    values = holder._exportkit_values = dict(holder._exportkit_values)
+    value = values.pop(key, old)
+    if new.is_meta:
+        values[key] = value
+    elif not value.is_meta and new.layout is torch.strided and not overlaps_itself(new):
+        new.detach().copy_(value.detach())
 
 
 def _constants_of(module: nn.Module) -> Sequence[str]:

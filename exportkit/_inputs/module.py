@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -86,7 +87,7 @@ class _Parts:
 
     Attributes:
         kinds: The devices and dtypes of the weights, or of the inputs if there are no weights.
-        before: The parts from before a conversion, if the model would still take their calls.
+        before: The parts from before the first conversion, whose calls the model may still take.
     """
 
     admission: Admission
@@ -101,16 +102,14 @@ class _Parts:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
-    def converted(self, devices: Devices, dtypes: Dtypes, has_weights: bool) -> _Parts:
+    def converted(self, devices: Devices, dtypes: Dtypes) -> _Parts:
         if not devices and not dtypes:
             return self
-        # A model without weights runs wherever its inputs are, and some ops mix dtypes.
-        still_runs = not has_weights or not (devices or self.runner.writes)
         return _Parts(
             self.admission.converted(devices, dtypes),
             self.runner.moved(devices) if devices else self.runner,
             frozenset((devices.get(a, a), dtypes.get(b, b)) for a, b in self.kinds),
-            (self.before or self) if still_runs else None,
+            self.before or self,
         )
 
     def as_data(self) -> dict[str, Any]:
@@ -165,7 +164,7 @@ class CheckedModule(Holder):
         has_weights = next(weights_below(self), None) is not None
         if not has_weights and self._exportkit_records[""]["fixed_dtype"]:
             dtypes = {}  # The cast does nothing to the model either.
-        parts = self._exportkit.converted(devices, dtypes, has_weights)
+        parts = self._exportkit.converted(devices, dtypes)
         convert_weights_(self, conversion, recurse, devices, dtypes)
         self._exportkit = parts
 
@@ -176,7 +175,7 @@ class CheckedModule(Holder):
                 memo.setdefault(id(tensor), copier(tensor))
         result = memo[id(self)] = object.__new__(type(self))
         with torch.inference_mode(False):  # Or the copy could never write its state outside it.
-            vars(result).update(copy.deepcopy(nn.Module.__getstate__(self), memo))
+            vars(result).update(copy.deepcopy(super().__getstate__(), memo))
         return result
 
     def __getstate__(self) -> dict[str, Any]:
@@ -187,8 +186,7 @@ class CheckedModule(Holder):
             # The `map_location` of `torch.load` shows in where these arrive.
             "devices": {weight.device: weight for weight in weights_below(self)},
         }
-        state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {**state, "_exportkit": self._exportkit.as_data() | extras}
+        return {**super().__getstate__(), "_exportkit": self._exportkit.as_data() | extras}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -206,15 +204,23 @@ class CheckedModule(Holder):
                 place = first.untyped_storage(), view.storage_offset(), view.shape, view.stride()
                 view.data = view.detach().new_empty(0).set_(*place)
         devices = {old: new.device for old, new in data["devices"].items() if new.device != old}
-        self._exportkit = _Parts.from_data(data).converted(devices, {}, has_weights=True)
+        self._exportkit = _Parts.from_data(data).converted(devices, {})
 
 
 def _run_as_before(
     module: CheckedModule, refusal: InputError, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """Run a call with the dtypes and devices from before a conversion, or raise the refusal."""
+    """Run a call with the dtypes and devices from before a conversion, or raise the refusal.
+
+    The model would take it if it has no weights, or was given weights of the old kind again, as
+    `functional_call` does to a copy on the meta device. Some ops also mix dtypes.
+    """
     parts = module._exportkit.before
     if parts is None:
+        raise refusal
+    new_kinds = {(each.device, each.dtype) for each in weights_below(module)} - parts.kinds
+    moved = {device for device, _ in new_kinds} - {device for device, _ in parts.kinds}
+    if moved or (new_kinds and parts.runner.writes):
         raise refusal
     try:
         inputs = parts.admission.flatten(args, kwargs)
@@ -226,12 +232,15 @@ def _run_as_before(
 def _add_state(root: Holder, program: ExportedProgram, values: dict[str, Any]) -> None:
     """Register each weight under its qualified name."""
     kinds = {each.target: each.kind for each in program.graph_signature.input_specs}
+    shared: dict[int, WeakSet[Holder]] = {}
     for name, value in values.items():
         path, _, key = name.rpartition(".")
         owner = layer_at(root, path)
         is_unused_parameter = name not in kinds and isinstance(value, nn.Parameter)
         if kinds.get(name) is InputKind.PARAMETER or is_unused_parameter:
             owner.register_parameter(key, value)
+            owner._exportkit_shared = shared
+            shared.setdefault(id(value), WeakSet()).add(owner)
         elif isinstance(value, torch.Tensor):
             owner.register_buffer(key, value, persistent=name in program.state_dict)
         else:

@@ -79,6 +79,8 @@ def _weight_differences(layer: nn.Module, path: str, record: Record) -> Iterator
         value: Any = getattr(layer, key, None)
         if value is None:
             yield f"{path}.{key} is missing"
+        elif key in record["constants"] and isinstance(value, nn.Parameter):
+            yield f"{path}.{key} is frozen, and other layers may have been folded into it"
         elif shape is not None and getattr(value, "shape", None) != shape:
             yield f"{path}.{key} does not have the shape {list(shape)}"
     computed = bool(hooks_of(layer))  # Pruning keeps `weight` as `weight_orig` and `weight_mask`.

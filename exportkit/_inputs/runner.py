@@ -30,6 +30,7 @@ from exportkit._inputs.strides import HAZARD, READS, addressed_memory, behaviour
 from exportkit._inputs.text import report
 from exportkit._inputs.ties import are_equal, untie
 from exportkit._program.state import memory_of
+from exportkit._torch.modes import current_modes, restore_modes
 from exportkit._torch.pytree import pytree
 from exportkit._torch.storage import shares_storage
 
@@ -153,17 +154,16 @@ class Runner:
             self._check_copies(given, operands)
         if self._ties:
             self._check_ties(given)
-        grad_enabled = torch.is_grad_enabled()
         if self._updates:
             self._refuse_overlap(given, operands)
             # Autograd may save an operand, which the write-back must then leave alone.
-            for _, slot, _ in self._updates if grad_enabled else ():
+            for _, slot, _ in self._updates if torch.is_grad_enabled() else ():
                 operands[slot] = operands[slot].clone()
+        modes = current_modes()
         try:
             results = self.module.forward(*operands)
         except BaseException:
-            # torch does not restore the mode when a graph raises inside a `no_grad` block.
-            torch.set_grad_enabled(grad_enabled)
+            restore_modes(modes)
             raise
         if self._written or self._updates:
             self._write_back(given, operands, results)
@@ -251,7 +251,8 @@ class Runner:
         """A write is seen through another input or a weight only if it is made in place."""
         tensors = {slot: given[slot] for slot, _ in self._orders}
         inputs = [*tensors.values()]
-        for slot in self._written_state:
+        # Dynamo cannot trace a look at the storage.
+        for slot in () if torch.compiler.is_dynamo_compiling() else self._written_state:
             if shares_storage(given[slot], inputs):
                 tensors[slot] = given[slot]
         if len(tensors) < 2 or not (self._written or len(tensors) > len(inputs)):
@@ -307,6 +308,8 @@ def _mended(module: fx.GraphModule) -> fx.GraphModule:
             "again from its program",
             stacklevel=2,
         )
+    for node in graph.nodes:
+        node.meta.clear()  # It may name classes that cannot be pickled.
     for node in folded:  # The graph made this tensor on each call, and so may write it.
         with graph.inserting_after(node):
             fresh = graph.call_function(torch.ops.aten.clone.default, (node,))

@@ -42,6 +42,7 @@ SHARES, COPIED, READS = "shares", "copied", "reads"
 _VIEWS = {"view", "_unsafe_view"}
 _VIEW_OR_COPY = {*_VIEWS, "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous"}
 _BY_ADDRESS = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
+_ALWAYS_CONTIGUOUS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default}
 _RESHAPES_IN_PLACE = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
     *("resize_", "resize_as_", "set_"),
@@ -88,7 +89,7 @@ def _hazards(
     """`written_later` says that the graph's caller may write what it returns."""
     reached, callers = set(inputs), set(inputs)
     for node in graph.nodes:
-        if reached.isdisjoint(node.all_input_nodes):
+        if reached.isdisjoint(node.all_input_nodes) or node.target in _ALWAYS_CONTIGUOUS:
             continue
         reached.add(node)
         name = _name(node)

@@ -228,6 +228,25 @@ def test_a_path_is_not_a_contract():
         ek.checked_module(exported(lambda self, x: x + 1, *vectors(2)), "contract.json")
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x, index: torch.vmap(torch.vmap(lambda row: row[index]))(x),
+        lambda self, x, index: torch.func.jvp(lambda y: y[index] * 2, (x,), (x + 1,))[1],
+        torch.autocast("cpu")(lambda self, x, index: (x @ x)[index]),
+    ],
+    ids=["vmap", "jvp", "autocast"],
+)
+def test_a_failure_inside_a_transform_or_autocast_leaves_the_block(forward):
+    x, index = torch.ones(2, 2, 2), torch.tensor([0])
+    module = ek.checked_module(exported(forward, x, index))
+    with pytest.raises(IndexError):
+        module(x, index + 5)
+    assert not torch.is_autocast_enabled("cpu")
+    torch.rand(1).requires_grad_()  # A transform that is still open refuses this.
+    assert_same(module(x, index), forward(None, x, index))
+
+
 def test_a_failure_inside_a_no_grad_block_leaves_grad_enabled():
     def forward(self, x, index):
         with torch.no_grad():

@@ -154,6 +154,12 @@ def test_the_first_releases_pickle_of_a_tensor_that_the_graph_makes():
     assert [module(torch.ones(2)).tolist() for _ in range(2)] == [[1, 1], [1, 1]]
 
 
+def test_the_first_releases_pickle_of_repeated_layers_pickles_again():
+    with pytest.warns(UserWarning, match="make it again from its program"):
+        module = torch.load(SAVED / "repeated-1.pt", weights_only=False)
+    assert_same(COPIES["pickle"](module)(X), torch.full((4, 3), 4.0))
+
+
 def test_inference_mode(mixed):
     with torch.inference_mode():
         made = [(copy.deepcopy(module).cpu(), model) for module, model in pairs(mixed)]
@@ -185,6 +191,22 @@ def test_moving_to_another_device_and_back(finish):
     assert "device is cpu" in error_text(module, X)
     assert not any(value.is_meta for value in model.state_dict().values())
     assert module.to_empty(device="cpu")(X).is_cpu
+
+
+def test_constants_keep_their_values_on_the_meta_device():
+    model = Placed()
+    module = copy.deepcopy(checked(model).to("meta")).to_empty(device="cpu")
+    module.load_state_dict(model.state_dict())
+    assert_same(module(X), model(X))
+
+
+def test_a_module_on_the_meta_device_runs_on_weights_that_it_is_given():
+    model = module_of(lambda self, x: self.a(x) + torch.arange(3), a=nn.BatchNorm1d(3))
+    module, state = checked(model).to("meta"), copy.deepcopy(model.state_dict())
+    assert_same(torch.func.functional_call(module, state, (X,)), model(X))
+    assert "device is cpu" in error_text(module, X)
+    module.load_state_dict(state, assign=True)
+    assert_same(module(X), model(X))
 
 
 def test_a_map_location_moves_the_graph_and_the_contract():
@@ -338,6 +360,12 @@ def test_a_new_block_must_compute_what_the_old_one_did(finish):
         module(x)
 
 
+def test_a_frozen_layer_cannot_be_replaced():
+    module = checked(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).eval(), finish=ek.freeze)
+    with pytest.raises(ek.UnsupportedError, match=r"0\.weight is frozen"):
+        module.set_submodule("0", nn.Linear(3, 3))
+
+
 def test_a_layer_that_left_no_op_cannot_be_replaced():
     module = checked(nn.Sequential(nn.Linear(3, 3, bias=False), nn.Identity()))
     with pytest.raises(ek.UnsupportedError, match="does not show that 1 was"):
@@ -388,6 +416,20 @@ def test_changing_one_of_two_tied_layers(name):
     assert_same(module(X), eager(X))
 
 
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_pruning_for_good_keeps_a_tie(is_copy):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    model[1].weight = model[0].weight
+    module, eager = checked(model), copy.deepcopy(model)
+    module = copy.deepcopy(module) if is_copy else module
+    before = module.get_parameter("0.weight")
+    for each in (module, eager):
+        prune.remove(prune.l1_unstructured(each.get_submodule("0"), "weight", 0.5), "weight")
+    assert_same(module(X), eager(X))
+    assert model[0].weight.all()
+    assert (module.get_parameter("0.weight") is before) is is_copy  # An optimizer may hold it.
+
+
 def test_untying_what_the_graph_cannot_tell_apart_is_refused():
     weight = nn.Parameter(torch.ones(3))
     module = checked(module_of(lambda self, x: x * self.a + self.b, a=weight, b=weight))
@@ -407,9 +449,10 @@ def test_a_transformer():
     assert_same(module(**inputs), case.model(**inputs))
 
 
-def test_it_compiles_as_one_graph():
+@every_finish
+def test_it_compiles_as_one_graph(finish):
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
-    compiled = torch.compile(checked(model), backend="eager", fullgraph=True)
+    compiled = torch.compile(checked(model, finish=finish), backend="eager", fullgraph=True)
     assert_same(compiled(X), model(X))
 
 

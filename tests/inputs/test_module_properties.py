@@ -35,6 +35,8 @@ def program_of(recipe, form, model=None):
     if form == "functional":
         if recipe.uses(RANDOM):  # A decomposition may draw other numbers.
             reject()
+        if recipe.uses(["idle dropout"]) and recipe.uses(ALL_WRITES):
+            reject()  # torch decomposes it to a copy, where eager gives the operand itself.
         return decomposed(program, recipe)
     return reloaded(program) if form == "loaded" else program
 

@@ -120,6 +120,13 @@ def test_gaps_that_leave_the_reshape_a_view_are_accepted(finish):
     assert_same((module(ours[:, ::2]), ours), (through_input(None, theirs[:, ::2]), theirs))
 
 
+def test_a_write_to_the_result_of_a_linear_layer_compiles_for_other_strides():
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True)), torch.randn(2, 2, 3)
+    module = ek.checked_module(torch.export.export(model, (x,)).run_decompositions())
+    compiled = torch.compile(module, backend="eager", fullgraph=True)
+    assert_same(compiled(x.transpose(0, 1)), model(x.transpose(0, 1)))
+
+
 def test_a_call_that_lies_as_a_sliced_example_did_is_not_copied():
     module = ek.checked_module(exported(through_input, torch.ones(2, 5)[:, :3]))
     x = torch.ones(2, 5)[:, :3]

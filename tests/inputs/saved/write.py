@@ -41,3 +41,9 @@ contract = ek.InputContract.from_program(program, ignore=["device"])
 (FOLDER / "module-1.pickle").write_bytes(pickle.dumps(ek.checked_module(program)))
 torch.save(ek.checked_module(program.run_decompositions()), FOLDER / "module-1.pt")
 torch.save(ek.checked_module(ek.export(Total(), (torch.ones(2),))), FOLDER / "total-1.pt")
+
+layers = [nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3), nn.ReLU()) for _ in range(3)]
+for weight in nn.Sequential(*layers).parameters():
+    nn.init.ones_(weight)
+repeated = ek.deduplicate_subgraphs(ek.export(nn.Sequential(*layers), (torch.ones(4, 3),)))
+torch.save(ek.checked_module(repeated), FOLDER / "repeated-1.pt")

@@ -1,0 +1,28 @@
+"""The modes that a graph switches with plain calls, and so leaves switched if it raises."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TypeAlias
+
+import torch
+from torch._C import _functorch
+from torch.autograd import forward_ad
+
+Modes: TypeAlias = tuple[bool, int]
+"""Whether grad is enabled, and the depth of `vmap` and `jvp` calls."""
+
+
+def current_modes() -> Modes:
+    return torch.is_grad_enabled(), _functorch.get_dynamic_layer_stack_depth()
+
+
+def restore_modes(modes: Modes) -> None:
+    """Leave every block that was entered since `current_modes` gave these."""
+    grad_enabled, depth = modes
+    # A graph's `jvp` enters the one level of forward AD without telling `forward_ad`.
+    if _functorch.get_dynamic_layer_stack_depth() > depth and forward_ad._current_level < 0:
+        with contextlib.suppress(RuntimeError):  # It had entered none.
+            torch._C._exit_dual_level(level=0)
+    _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+    torch.set_grad_enabled(grad_enabled)
