@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from exportkit._graph.fake import detect_shape_env
 from exportkit._graph.walk import all_nodes, flatten
+from exportkit._torch.fake import fake_mode_of
 from exportkit._torch.pytree import pytree
 from exportkit._torch.shape_envs import mode_without_inputs, moved_to
 
@@ -82,11 +83,17 @@ def forget_inputs_(root: GraphModule) -> None:
     Decomposing a program writes its guards anew from its shape environment, in terms of the
     arguments that were traced. That breaks a program whose arguments are now other ones.
     """
-    shape_env = detect_shape_env(root)
-    # A graph without symbols may come from one with them, whose guards the environment still has.
-    if shape_env is None or not (shape_env.guards or any(map(symbolic_values, all_nodes(root)))):
+    if not any(symbolic_values(node) or _has_guards(node) for node in all_nodes(root)):
         return
+    shape_env = detect_shape_env(root)
+    assert shape_env is not None
     move = partial(moved_to, mode_without_inputs(shape_env))
     for node in all_nodes(root):
         values = {key: node.meta[key] for key in ("val", "example_value") if key in node.meta}
         node.meta = {**node.meta, **pytree.tree_map(move, values)}
+
+
+def _has_guards(node: Node) -> bool:
+    """A graph without symbols may be cut from one with them, whose guards it would get back."""
+    mode = fake_mode_of(node.meta.get("val"))
+    return mode is not None and mode.shape_env is not None and bool(mode.shape_env.guards)

@@ -54,5 +54,5 @@ def _model_classes(program: ExportedProgram) -> Iterator[type[nn.Module]]:
     while unseen:
         cls = unseen.pop()
         unseen.extend(cls.__subclasses__())
-        if f"{cls.__module__}.{cls.__qualname__}" == name:
+        if f"{cls.__module__}.{cls.__qualname__}" == name and callable(cls.forward):
             yield cls

@@ -6,8 +6,12 @@ import contextlib
 from typing import TypeAlias
 
 import torch
-from torch._C import _functorch
 from torch.autograd import forward_ad
+
+from exportkit._torch import private_names
+
+with private_names():
+    from torch._C import _functorch
 
 Modes: TypeAlias = tuple[bool, int]
 """Whether grad is enabled, and the depth of `vmap` and `jvp` calls."""

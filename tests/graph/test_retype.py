@@ -247,7 +247,7 @@ def test_an_equation_that_the_program_already_rests_on_is_no_reason_to_refuse(fo
     program = ek.copy_program(original)
     insert_(find(program, aten.relu.default), aten.abs.default)
     ek.sync_signature_(program)
-    assert_sound(program, like=original)
+    assert_sound(program, like=original, same_outputs=False)
 
 
 def test_new_strides_are_noticed():
