@@ -109,6 +109,48 @@ def test_a_number_that_python_drew_during_export_is_a_mismatch():
     assert not ek.verify(module_of(forward), exported(forward)).ok
 
 
+def seeded(self, x):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(7)
+        return F.dropout(x, 0.5)
+
+
+def with_one_mask_twice(self, x):
+    state = torch.get_rng_state()
+    first = F.dropout(x, 0.5)
+    torch.set_rng_state(state)
+    return first + F.dropout(x, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("forward", "traced"),
+    [
+        (seeded, lambda s, x: F.dropout(x, 0.5)),
+        (with_one_mask_twice, lambda s, x: F.dropout(x, 0.5) + F.dropout(x, 0.5)),
+    ],
+)
+def test_a_model_that_sets_the_generator_is_a_mismatch(forward, traced):
+    result = ek.verify(module_of(forward), exported(traced))
+    assert (result.ok, result.random_outputs) == (False, ())
+
+
+def test_a_generator_that_the_model_shares_with_its_program_is_put_back():
+    generator = torch.Generator().manual_seed(1)
+    model = module_of(lambda s, x: x + torch.rand(2, generator=s.generator), generator=generator)
+    program = torch.export.export(model, (X,), dynamic_shapes=ROWS)
+    before = generator.get_state()
+    assert ek.verify(model, program).ok
+    assert generator.get_state().equal(before)
+
+
+def test_a_generator_that_the_model_makes_anew_for_each_call_is_a_mismatch():
+    def forward(self, x):
+        return x + torch.rand(2, generator=torch.Generator().manual_seed(1))
+
+    (mismatch,) = ek.verify(module_of(forward), exported(forward, shapes=None)).mismatches
+    assert mismatch.message.startswith("in a second call")
+
+
 def test_control_flow_can_still_be_exported_afterwards():
     assert ek.verify(module_of(in_a_branch), exported(in_a_branch).run_decompositions()).ok
     assert exported(in_a_branch).module()(-X).equal((-X).sin())

@@ -127,8 +127,11 @@ def test_an_edit_of_an_argument_is_reported(edit, message):
     model, args = editing(edit)
     message += " by the model, but not by the program"
     assert ek.verify(model, ek.export(model, args)).mismatches[0].message == message
-    (finding,) = ek.draft_export(model, args).findings
+    draft = ek.draft_export(model, args)
+    (finding,) = draft.findings
     assert message in finding.message
+    assert "its writes differ" in str(draft)
+    assert draft.program.module()(*copy.deepcopy(args)).equal(model(*copy.deepcopy(args)))
     assert (args[1].rows.tolist(), len(args[1].more), list(args[2])) == ([2, 3], 1, ["a"])
 
 
@@ -151,9 +154,20 @@ def test_a_draft_reports_a_write_that_the_trace_lost(name):
 
     model = stateful(write)
     before = values_of(model)
-    (finding,) = ek.draft_export(model, (X,)).findings
+    draft = ek.draft_export(model, (X,))
+    (finding,) = draft.findings
     assert f"self.{name} {WRITTEN}" in finding.message
     assert values_of(model) == before
+    assert draft.program.module()(X).equal(model(X))
+
+
+def test_a_draft_whose_result_is_wrong_as_well_has_no_program():
+    def forward(self, x, history):
+        history.rows = history.rows + x
+        return x + 1 if type(x) is torch.Tensor else x + 2
+
+    draft = ek.draft_export(module_of(forward), (X, History(X + 1, [])))
+    assert (draft.ok, draft.program) == (False, None)
 
 
 def test_an_output_that_differs_on_purpose_excuses_no_other_difference():

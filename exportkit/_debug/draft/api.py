@@ -67,9 +67,10 @@ def draft_export(
     if result.program is None:
         return result
     finish_(result.program, call)
-    if difference := disagreement(model, result.program, *as_call(args, kwargs)):
-        wrong = untraceable.of_wrong_result(difference, definition(model))
-        return replace(result, program=None, findings=(*result.findings, wrong))
+    if found := disagreement(model, result.program, *as_call(args, kwargs)):
+        wrong = untraceable.of_wrong_result(str(found.difference), definition(model))
+        program = None if found.in_result else result.program
+        return replace(result, program=program, findings=(*result.findings, wrong))
     if isinstance(dynamic_shapes, AdditionalInputs):
         dynamic_shapes.verify(result.program)
     return result

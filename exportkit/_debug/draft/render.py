@@ -27,6 +27,8 @@ def outlook(result: DraftResult) -> str:
         return "The model exports as it is."
     if result.program is None:
         return "Tracing stopped, so there is no program, and later problems may be hidden."
+    if result.findings[-1].kind == "untraceable":
+        return "The draft program gives the model's result once, but its writes differ."
     return "The draft program checks what it assumed, and refuses other inputs."
 
 

@@ -34,9 +34,16 @@ class _Outcome:
     state: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Disagreement:
+    difference: Difference
+    in_result: bool
+    """Whether the result is wrong, and not only what the call leaves in arguments or state."""
+
+
 def disagreement(
     model: torch.nn.Module, program: ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> str | None:
+) -> Disagreement | None:
     """How the program differs from the model, where the model has one answer to hold it to."""
     roots = (model, program.state_dict, program.constants, program.graph_module)
     if any(map(_cannot_run, pytree.tree_leaves((args, kwargs, roots)))):
@@ -57,12 +64,13 @@ def disagreement(
             written = state.written() if module is model else state.written_by(module)
             return _Outcome(outputs, arguments.left(), written)
 
-    def differences(actual: _Outcome, expected: _Outcome) -> list[Difference]:
-        return [
-            *_output_differences(actual.outputs, expected.outputs),
+    def differences(actual: _Outcome, expected: _Outcome) -> list[Disagreement]:
+        results = _output_differences(actual.outputs, expected.outputs)
+        writes = [
             *actual.arguments.differences(expected.arguments, DEFAULT_TOLERANCE),
             *state.differences(actual.state, expected.state, DEFAULT_TOLERANCE),
         ]
+        return [Disagreement(d, True) for d in results] + [Disagreement(d, False) for d in writes]
 
     try:
         expected = run(model)
@@ -71,7 +79,7 @@ def disagreement(
     try:
         found = differences(run(program.module(check_guards=False)), expected)
     except Exception as error:
-        found = [Difference(_WHOLE, None, f"raises {summary(error)}")]
+        found = [Disagreement(Difference(_WHOLE, None, f"raises {summary(error)}"), True)]
     if not found:
         return None
     try:
@@ -81,10 +89,10 @@ def disagreement(
         return None
     # The model may not repeat itself, or may ask to be different in a program. That excuses the
     # values that change, and no others.
-    unsteady = {each.path for each in differences(again, expected)}
+    unsteady = {each.difference.path for each in differences(again, expected)}
     if _WHOLE in unsteady:
-        unsteady |= {each.path for each in found if each.path.startswith("output")}
-    return next((str(each) for each in found if each.path not in unsteady), None)
+        found = [each for each in found if not each.in_result]
+    return next((each for each in found if each.difference.path not in unsteady), None)
 
 
 def _cannot_run(value: object) -> bool:

@@ -71,7 +71,8 @@ class DraftResult:
 
     Attributes:
         program: A program that gives eager's result on the example, and raises on inputs that
-            break what was assumed. None when there is an `untraceable` finding.
+            break what was assumed. None when there is an `untraceable` finding, unless that
+            finding is only about what the call leaves in its arguments or in the model.
         findings: The problems, in the order in which the model met them.
         dynamic_shapes: Those that the program was exported with, in a form that plain
             `torch.export.export` takes: yours, corrected if there is a `guard_added` finding.

@@ -8,7 +8,7 @@ another. Runs whose draws are aligned get the same numbers even then.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -44,7 +44,7 @@ class Draws:
     """Runs the ops of one run, and follows which draws each tensor depends on.
 
     Every draw has its own seed whatever is counted, so a wrong count can make two runs differ, but
-    cannot make them agree.
+    cannot make them agree. Make it just before the run, once the generators are seeded.
 
     Attributes:
         masks: The numbers of the draws that were dropout masks.
@@ -59,13 +59,18 @@ class Draws:
         # A set of draws is an int with a bit for each.
         self._sources: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
         self._in_python = 0
+        self._left = generator_states()
 
     def __call__(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         schema, sources, number = schema_of(op), self._sources_of((args, kwargs)), self._made
         if schema and schema.namespace == "aten" and not schema.seeded:
             result = op(*args, **kwargs)
         else:
+            if has_drawn_since(self._left):
+                # The model has set a generator itself. Aligning would hide that no program does.
+                self._steering = replace(self._steering, align=False)
             result = self._draw(op, schema, args, kwargs)
+            self._left = generator_states()
         if self._made > number:
             sources |= 1 << number
         if isinstance(result, bool | int | float):

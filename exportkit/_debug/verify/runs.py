@@ -15,7 +15,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from exportkit._debug.compare import Difference, Tolerance, compare, leaves_by_path
-from exportkit._debug.restore import beside_parameters, restoring, restoring_data
+from exportkit._debug.restore import beside_parameters, reachable, restoring, restoring_data
 from exportkit._debug.verify.calls import Calls
 from exportkit._debug.verify.draws import Draws, Steering
 from exportkit._debug.writes import Arguments, Left, ModelState, find
@@ -101,9 +101,11 @@ class Runs:
         self._has_scanned = False
         # The weights are left out, as a copy for each run would cost more than the run.
         own = [*beside_parameters(model), *(find(model, name) for name in state.shared)]
+        generators = [x for x in reachable(self._module) if isinstance(x, torch.Generator)]
+        self._holds_generators = bool(generators)
         self._volatile = {
             model: [*own, *state.mutated.values()],
-            self._module: [find(self._module, name) for name in state.mutated],
+            self._module: [*generators, *(find(self._module, name) for name in state.mutated)],
         }
         mutated = {name: each.value for name, each in named_state(program).items() if each.mutated}
         objects = {name: value for name, value in mutated.items() if name not in state.mutated}
@@ -150,7 +152,8 @@ class Runs:
         if differences:
             return _worst(differences)
         # State that only one side holds cannot be compared, but it shows in the next call.
-        if not call.twice and (expected.remembers or actual.state.keys() - expected.state.keys()):
+        in_program = self._holds_generators or actual.state.keys() - expected.state.keys()
+        if not call.twice and (expected.remembers or in_program):
             call = replace(call, twice=True)
             if failure := self._failure(call, self._run(self._model, call)):
                 return replace(failure, message=f"in a second call, {failure.message}")
@@ -189,8 +192,8 @@ class Runs:
         ]
 
     def _run(self, module: nn.Module, call: _Call, steering: Steering | None = None) -> _Outcome:
-        draws = Draws(steering or Steering(), call.seed)
         with self._from_the_start(module, call.seed) as has_assigned:
+            draws = Draws(steering or Steering(), call.seed)
             generators = generator_states()
             for _ in range(1 + call.twice):
                 with _out_of_memory_as_such():
