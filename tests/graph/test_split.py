@@ -10,11 +10,11 @@ from torch import fx, nn
 
 import exportkit as ek
 from tests.graph.test_inline import X, calls, snapshot, traced
-from tests.program.sources import FORMS, program_of
 from tests.support import models
 from tests.support.generated import Recipe, Step, assert_same_calls, on_tour, recipes
 from tests.support.programs import assert_same, assert_sound, module_of
 from tests.support.properties import examples
+from tests.support.sources import FORMS, program_of
 from tests.support.types import type_text
 
 STEPS = {

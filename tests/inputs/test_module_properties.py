@@ -4,7 +4,7 @@ import contextlib
 import copy
 
 import torch
-from hypothesis import assume, given, reject
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
 from torch.export import Dim
@@ -16,29 +16,17 @@ from tests.support.generated import (
     TOUR,
     assert_close,
     assert_same_calls,
-    decomposed,
     observe,
     recipes,
 )
-from tests.support.programs import assert_same, reloaded
+from tests.support.programs import assert_same
 from tests.support.properties import examples
+from tests.support.sources import FORMS, program_of
 from tests.support.steps import CONTROL_FLOW, OUT_WRITES, RANDOM, STEPS, WRITES
 
 # torch takes a second to trace control flow, so the tour alone has it.
 QUICK_STEPS = [name for name in STEPS if name not in CONTROL_FLOW or name == "no_grad"]
 ALL_WRITES = WRITES | OUT_WRITES
-forms = st.sampled_from(["live", "live", "loaded", "functional"])
-
-
-def program_of(recipe, form, model=None):
-    program = recipe.export(model=model)
-    if form == "functional":
-        if recipe.uses(RANDOM):  # A decomposition may draw other numbers.
-            reject()
-        if recipe.uses(["idle dropout"]) and recipe.uses(ALL_WRITES):
-            reject()  # torch decomposes it to a copy, where eager gives the operand itself.
-        return decomposed(program, recipe)
-    return reloaded(program) if form == "loaded" else program
 
 
 def assert_same_state(module, model, recipe):
@@ -56,12 +44,12 @@ calls = st.tuples(st.integers(2, 5), st.integers(2, 5), layouts, layouts)
 # Random ops fill a tensor in the order of its memory.
 @given(
     recipes([name for name in QUICK_STEPS if name not in RANDOM], size=(1, 5)),
-    forms,
+    FORMS,
     st.lists(calls, min_size=3, max_size=5),
 )
 def test_other_strides_and_sizes_give_eagers_results_writes_and_state(recipe, form, drawn):
     # A functionalized graph does not show whether a write came before a reshape or after it.
-    assume(not (form == "functional" and recipe.uses(["reshape"]) and recipe.uses(ALL_WRITES)))
+    assume(not (form == "decomposed" and recipe.uses(["reshape"]) and recipe.uses(ALL_WRITES)))
     module, model = ek.checked_module(program_of(recipe, form)), recipe.model()
     for seed, (batch, height, *orders) in enumerate(drawn):
 
@@ -132,7 +120,7 @@ def follows_the_model(recipe, form, names):
 
 
 @examples(12)
-@given(recipes(QUICK_STEPS, size=(1, 5)), forms, changes)
+@given(recipes(QUICK_STEPS, size=(1, 5)), FORMS, changes)
 def test_copies_and_edits_follow_the_model(recipe, form, names):
     follows_the_model(recipe, form, names)
 
@@ -140,11 +128,11 @@ def test_copies_and_edits_follow_the_model(recipe, form, names):
 def test_every_step_survives_every_change():
     names = [*NEUTRAL, *EDITS]
     for index, recipe in enumerate(TOUR):
-        follows_the_model(recipe, "live", ["pickle", *names[index :: len(TOUR)]])
+        follows_the_model(recipe, "exported", ["pickle", *names[index :: len(TOUR)]])
 
 
 @examples(10)
-@given(recipes(QUICK_STEPS, size=(1, 4), dtypes=[torch.float32], ties=["none"]), forms)
+@given(recipes(QUICK_STEPS, size=(1, 4), dtypes=[torch.float32], ties=["none"]), FORMS)
 def test_a_cast_or_a_move_follows_the_model_or_is_refused(recipe, form):
     original, model = recipe.model(), recipe.model()
     program = program_of(recipe, form, original)

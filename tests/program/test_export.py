@@ -10,11 +10,11 @@ from torch.export import Dim
 
 import exportkit as ek
 from exportkit._program.dims import dim_names
-from tests.program.sources import IN_DEPTH
 from tests.support import models
 from tests.support.generated import Recipe, Step, assert_same_calls, recipes
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
 from tests.support.properties import examples
+from tests.support.sources import IN_DEPTH
 
 both_tracers = pytest.mark.parametrize("strict", [False, True])
 

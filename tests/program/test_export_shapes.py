@@ -12,10 +12,10 @@ from torch.export import AdditionalInputs, Dim, ShapesCollection
 from torch.utils import _pytree as pytree
 
 import exportkit as ek
-from tests.program.sources import IN_DEPTH
 from tests.pytree.strategies import Mode
 from tests.support.programs import assert_same, assert_sound, module_of
 from tests.support.properties import examples
+from tests.support.sources import IN_DEPTH
 
 N = {0: Dim("n")}
 Point = collections.namedtuple("Point", "x y")

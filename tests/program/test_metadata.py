@@ -12,10 +12,10 @@ from torch.export import export
 import exportkit as ek
 from exportkit._graph.walk import attribute_of
 from tests.program.snapshots import snapshot
-from tests.program.sources import IN_DEPTH
 from tests.support.generated import Recipe, Step, decomposed, recipes
 from tests.support.programs import assert_sound, module_of, reloaded
 from tests.support.properties import examples
+from tests.support.sources import IN_DEPTH
 
 EXAMPLE = (torch.ones(2),)
 

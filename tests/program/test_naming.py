@@ -14,10 +14,10 @@ from torch.utils import _pytree as pytree
 import exportkit as ek
 from exportkit._graph.walk import all_nodes, graph_modules, placeholders
 from tests.program.snapshots import snapshot
-from tests.program.sources import FORMS, IN_DEPTH, program_of
 from tests.support.generated import assert_same_calls, on_tour, recipes
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
 from tests.support.properties import examples
+from tests.support.sources import FORMS, IN_DEPTH, program_of
 
 
 def names(module):

@@ -7,11 +7,11 @@ from torch.export import Dim
 
 import exportkit as ek
 from tests.program.snapshots import snapshot
-from tests.program.sources import FORMS, assert_as_sound_as, decomposes_faithfully, program_of
 from tests.program.test_stages import at, chained
 from tests.support.generated import assert_same_calls, observe, on_tour, recipes
 from tests.support.programs import assert_same, input_types, module_of, output_types
 from tests.support.properties import examples
+from tests.support.sources import FORMS, assert_as_sound_as, decomposes_faithfully, program_of
 from tests.support.steps import OUT_WRITES, WRITES
 from tests.support.steps import VIEWS as VIEW_STEPS
 

@@ -13,9 +13,9 @@ from torch.export import Dim, export
 import exportkit as ek
 from exportkit._graph.walk import outputs, placeholders
 from tests.program.snapshots import snapshot
-from tests.program.sources import IN_DEPTH
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
 from tests.support.properties import examples
+from tests.support.sources import IN_DEPTH
 
 aten = torch.ops.aten
 NAMES = st.sampled_from(

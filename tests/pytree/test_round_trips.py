@@ -122,12 +122,12 @@ def test_a_saved_program_takes_and_returns_an_instance(case, export, by_keyword)
     assert exact(checked(x, value=other)) == expected
 
     contract = ek.InputContract.from_json(ek.InputContract.from_program(loaded).to_json())
-    contract.bind(x, other)
+    contract.bind(x, value=other)
     for name in (each.name for each in dataclasses.fields(other)):
         changed = copy.copy(other)
         object.__setattr__(changed, name, "another value")
         with pytest.raises(ek.InputError) as error:
-            contract.bind(x, changed)
+            contract.bind(x, value=changed)
         assert [violation.path for violation in error.value.violations] == [f"value.{name}"]
 
 

@@ -1,4 +1,4 @@
-"""The forms in which a generated program reaches an edit or a cut."""
+"""The forms in which a generated program reaches an edit, a cut or a runner."""
 
 from hypothesis import strategies as st
 
@@ -17,8 +17,8 @@ def decomposes_faithfully(recipe):
     return not recipe.uses({*RANDOM, "idle dropout"})
 
 
-def program_of(recipe, form):
-    program = recipe.export()
+def program_of(recipe, form, model=None):
+    program = recipe.export(model=model)
     if form == "decomposed" and decomposes_faithfully(recipe):
         return decomposed(program, recipe)
     # torch saves `state_dict` and `constants` apart, which unties the two.
