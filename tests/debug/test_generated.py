@@ -134,6 +134,7 @@ def test_a_changed_model_is_a_mismatch_whenever_eager_shows_one(change):
 @examples(5)
 @given(recipes(size=(1, 3)), st.integers(0, 50))
 @example(Recipe((Step("ones"), Step("sin"), Step("add", 0, 2)), dims="plus one"), 2)
+@example(Recipe((Step("autocast conv", 4),), dims="batch"), 1)
 def test_a_reduced_program_is_sound_and_fails_in_the_planted_way(recipe, place):
     program = recipe.export()
     names = [name for name in ops_in(program) if name != "empty_like"]  # It has no one result.

@@ -18,17 +18,18 @@ from exportkit._debug.minify.case import Case
 from exportkit._debug.minify.errors import outcome
 from exportkit._debug.minify.removal import add_input
 from exportkit._debug.minify.values import Copier
-from exportkit._errors import InputError
+from exportkit._errors import GraphError, InputError
 from exportkit._graph.copy import copy_graph
 from exportkit._graph.fake import detect_shape_env
 from exportkit._graph.names import Namespace
+from exportkit._graph.retype import retyped
 from exportkit._graph.values import forget_inputs_
 from exportkit._graph.walk import all_nodes, flatten, outputs, placeholders
 from exportkit._inputs.contract import InputContract
 from exportkit._program.rebuild import Interface, build_program
 from exportkit._program.state import input_specs, state_specs, value_of
 from exportkit._torch.fake import fake_mode_of
-from exportkit._torch.operators import higher_order_name, is_guard_call
+from exportkit._torch.operators import higher_order_name, is_guard_call, schema_of
 from exportkit._torch.pytree import pytree
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -116,6 +117,8 @@ class ProgramSubject:
             updates=[self._updates[name] for name in case.updates],
             root=case.module,
         )
+        if self._has_autocast:
+            _retype_outside_autocast_(program.graph_module, inputs)
         if detect_shape_env(program) is self._shape_env:
             forget_inputs_(program.graph_module)
         for name in case.state.intersection(inputs):
@@ -126,11 +129,39 @@ class ProgramSubject:
         return program, args
 
     @cached_property
+    def _has_autocast(self) -> bool:
+        targets = (node.target for node in all_nodes(self.case.module))
+        return "wrap_with_autocast" in map(higher_order_name, targets)
+
+    @cached_property
     def _subject_decomposes(self) -> bool:
         return self._decomposes(self.case)
 
     def _decomposes(self, case: Case) -> bool:
         return outcome(self.present(case)[0].run_decompositions, {})[1] is None
+
+
+def _retype_outside_autocast_(module: GraphModule, inputs: dict[str, Any]) -> None:
+    """Ops that were taken out of an autocast block still record the dtypes that they had in it."""
+    for node in placeholders(module.graph):
+        recorded, given = node.meta.get("val"), inputs.get(node.name)
+        if isinstance(recorded, torch.Tensor) and isinstance(given, torch.Tensor):
+            node.meta = {**node.meta, "val": recorded.to(given.dtype)}
+    mixed = {node: node.meta for node in module.graph.nodes if _mixes_floats(node)}
+    for node, meta in mixed.items():
+        node.meta = {key: value for key, value in meta.items() if key != "val"}
+    try:
+        with retyped(module, recheck=True):
+            module.recompile()
+    except GraphError:  # They cannot run outside the block, so they have no other type.
+        for node, meta in mixed.items():
+            node.meta = meta
+
+
+def _mixes_floats(node: Node) -> bool:
+    values = flatten([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    dtypes = {v.dtype for v in values if isinstance(v, torch.Tensor) and v.is_floating_point()}
+    return schema_of(node.target) is not None and "val" in node.meta and len(dtypes) > 1
 
 
 def _program_inputs(program: ExportedProgram, call: Call | None) -> list[Any]:
