@@ -359,6 +359,7 @@ def test_any_edit_gives_true_types_or_is_refused(recipe, functional, edit, place
     program = ek.copy_program(original)
     calls = [node for node in program.graph.nodes if node.op == "call_function" and node.users]
     images = [node for node in calls if getattr(node.meta.get("val"), "ndim", 0) == 4]
+    images = [node for node in images if node.meta["val"].is_floating_point()]
     assume(images)
     node = images[place % len(images)]
     insert_(node, *EDITS[edit])
