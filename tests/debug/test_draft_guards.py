@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import sympy
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.export import Dim
 from torch.utils._sympy.functions import FloorDiv, Mod
@@ -138,6 +138,7 @@ GUARDS = st.one_of(
 )
 
 
+@example([sympy.Eq(Mod(T, 5), 0), FloorDiv(T, 2) > 2], (8, 25))
 @given(st.lists(GUARDS, max_size=4), st.sampled_from([(12, 12), (12, 24), (8, 25), (30, 6)]))
 def test_solver_keeps_the_example_and_only_sizes_that_pass(guards, example):
     def holds(guard, sizes):

@@ -85,8 +85,13 @@ class DimSolver:
             self._trim(condition, symbols)
 
     def _range(self, symbol: sympy.Symbol) -> tuple[int, int | None]:
+        """The values that guards must hold for. Sizes 0 and 1 are exempt, but not `5*n` at 1."""
         root = self._roots[symbol]
-        return min(max(root.low, _SMALLEST), root.example), root.high
+        sizes = [size for size in self._sizes.values() if symbol in size.free_symbols]
+        least = _SMALLEST
+        while least > 0 and all(size.subs(symbol, least - 1) >= _SMALLEST for size in sizes):
+            least -= 1
+        return min(max(root.low, least), root.example), root.high
 
     def _divide(self, condition: sympy.Basic, symbol: sympy.Symbol) -> bool:
         """Turn `n % 4 == 1` into `n = 4 * m + 1`."""
@@ -191,7 +196,7 @@ class DimSolver:
 
 
 def _symbol(name: str) -> sympy.Symbol:
-    return sympy.Symbol(name, integer=True, positive=True)
+    return sympy.Symbol(name, integer=True, nonnegative=True)
 
 
 def _remainders(condition: sympy.Basic) -> list[sympy.Function]:
