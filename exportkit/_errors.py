@@ -1,9 +1,12 @@
-"""The errors that exportkit raises."""
+"""The errors that exportkit raises, and the one check for an argument of the wrong type."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
+
+from exportkit._stored import stored
 
 
 class ExportKitError(Exception):
@@ -36,6 +39,7 @@ class FormatError(ExportKitError):
     __module__ = "exportkit"
 
 
+@stored
 @dataclass(frozen=True)
 class Violation:
     """One way in which a call breaks a contract.
@@ -72,3 +76,37 @@ class InputError(ExportKitError, ValueError):
     def __init__(self, message: str, violations: Iterable[Violation] = ()) -> None:
         super().__init__(message)
         self.violations = tuple(violations)
+
+
+# Misuse is a `TypeError`. Where the first release raised one of our own errors for it, the error is
+# one of these four, so that a handler written for that release still catches it.
+@stored
+class UnsupportedTypeError(UnsupportedError, TypeError): ...
+
+
+@stored
+class InputTypeError(InputError, TypeError): ...
+
+
+@stored
+class GraphTypeError(GraphError, TypeError): ...
+
+
+@stored
+class RegistrationTypeError(RegistrationError, TypeError): ...
+
+
+def require_type(
+    name: str, value: object, *kinds: Any, advice: str = "", error: type[TypeError] = TypeError
+) -> None:
+    """Raise `error` unless the argument called `name` is an instance of one of `kinds`."""
+    if not isinstance(value, kinds):
+        wanted = " or ".join(_described(kind.__name__) for kind in kinds)
+        message = f"{name} must be {wanted}, but got {_described(type(value).__name__)}"
+        raise error(f"{message}; {advice}" if advice else message)
+
+
+def _described(type_name: str) -> str:
+    name = {"Module": "nn.Module", "Callable": "function"}.get(type_name, type_name)
+    article = "an" if name.lower().startswith((*"aeiou", "nn.")) else "a"
+    return "None" if name == "NoneType" else f"{article} {name}"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from exportkit._contract.contract import InputContract, plan_of
 from exportkit._errors import UnsupportedError
-from exportkit._inputs.contract import InputContract
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -44,16 +44,16 @@ def inputs(
         from hypothesis import strategies
     except ImportError as error:
         raise ImportError("exportkit.testing needs Hypothesis; pip install hypothesis") from error
-    from exportkit._inputs.sample import call_at, pins_of
-    from exportkit._inputs.sizes import MOST_STEPS, SizeSearch
+    from exportkit._contract.sample.calls import call_at, pins_of
+    from exportkit._symbolic.search import MOST_STEPS
 
     if not isinstance(contract, InputContract):
         raise UnsupportedError(
             f"expected an InputContract, got {type(contract).__name__}; make one with "
             "InputContract.from_program(program)"
         )
-    plan, pins = contract._plan, pins_of(sizes)
-    search = SizeSearch(plan)
+    plan, pins = plan_of(contract), pins_of(sizes)
+    search = plan.search
     search.pick(pins, lambda: 0, start=0)  # A refusal comes now, and not in the middle of a test.
 
     @strategies.composite

@@ -10,11 +10,11 @@ from typing import Any
 import click
 
 import exportkit
+from exportkit._contract.contract import with_options
+from exportkit._contract.plan import Plan
+from exportkit._contract.spec import CODES, leaves
+from exportkit._contract.text import summary
 from exportkit._errors import ExportKitError, Violation
-from exportkit._inputs.contract import with_options
-from exportkit._inputs.plan import make_plan
-from exportkit._inputs.spec import CODES
-from exportkit._inputs.text import summary
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _UNREAD = (
@@ -51,8 +51,8 @@ def main() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print the contract file.")
 def inspect(file: Path, as_json: bool) -> None:
     """Show the inputs, dims and conditions in FILE, a .pt2 or a contract file."""
-    from exportkit._inputs.files.load import load
-    from exportkit._inputs.files.write import write_contract
+    from exportkit._contract.files import load
+    from exportkit._contract.json.write import write_contract
 
     loaded = load(file)
     if as_json:
@@ -87,18 +87,17 @@ def check(
       exportkit check model.pt2 'input_ids=i64[4,600]' attention_mask=4x600
       exportkit check model.pt2 batch.safetensors use_cache=False
     """
-    from exportkit._inputs.files.load import load
+    from exportkit._contract.files import load
 
     spec = with_options(load(file).spec, strict, [*ignore, "device", "layout"])
 
     from exportkit._cli.given import read_inputs
-    from exportkit._inputs.explain import LeafExplanation
+    from exportkit._contract.check.explain import LeafExplanation
 
-    plan = make_plan(spec)
-    given = read_inputs(inputs, plan.leaves)
+    given = read_inputs(inputs, dict(leaves(spec.arguments)))
     # Tensors that are given by their shapes alone cannot be compared.
     comparable = [alias for alias in spec.aliases if given.shapes_only.isdisjoint(alias.paths)]
-    plan = replace(plan, spec=replace(spec, aliases=tuple(comparable)))
+    plan = Plan(replace(spec, aliases=tuple(comparable)))
     explanation = LeafExplanation(plan, given.values)
     violations = explanation.violations
     if as_json:

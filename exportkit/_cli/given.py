@@ -14,9 +14,9 @@ import torch
 
 from exportkit._cli.shapes import tensor_of
 from exportkit._cli.tensor_files import SUFFIXES, read_tensors
+from exportkit._contract.spec import ConstantLeaf, Leaf, NumberLeaf, TensorLeaf
 from exportkit._errors import FormatError
-from exportkit._inputs.spec import Constant, Leaf, Number, Tensor
-from exportkit._inputs.text import listed
+from exportkit._text import listed
 
 _WORDS = {"none": None, "null": None, "true": True, "false": False}
 
@@ -38,9 +38,9 @@ def read_inputs(words: Sequence[str], leaves: Mapping[str, Leaf]) -> Given:
         seen.add(path)
         leaf = leaves.get(path)
         if not typed:
-            is_scalar = isinstance(leaf, Number | Constant) and value.ndim == 0
+            is_scalar = isinstance(leaf, NumberLeaf | ConstantLeaf) and value.ndim == 0
             given.values[path] = value.item() if is_scalar else value
-        elif not (isinstance(leaf, Constant) and value == str(leaf)):
+        elif not (isinstance(leaf, ConstantLeaf) and value == str(leaf)):
             given.values[path] = _typed_value(name, value, leaf)
             given.shapes_only.add(path)
     return given
@@ -95,7 +95,7 @@ class _Paths:
 def _typed_value(name: str, text: str, leaf: Leaf | None) -> Any:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
-    if isinstance(leaf, Tensor):
+    if isinstance(leaf, TensorLeaf):
         return tensor_of(name, text, leaf.dtype)
     try:
         return ast.literal_eval(text)

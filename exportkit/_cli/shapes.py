@@ -7,7 +7,7 @@ import re
 import torch
 
 from exportkit._errors import FormatError
-from exportkit._inputs.text import clipped, short_dtype
+from exportkit._text import clipped, short_dtype
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _DTYPES |= {short_dtype(name): dtype for name, dtype in _DTYPES.items() if name[-1].isdigit()}

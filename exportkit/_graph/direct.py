@@ -11,8 +11,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from exportkit._errors import UnsupportedError
+from exportkit._formats import constants
 from exportkit._graph.walk import attribute_of, placeholders
-from exportkit._pytree import constants
 from exportkit._torch.operators import higher_order_name, schema_of
 
 

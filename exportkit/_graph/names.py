@@ -9,7 +9,7 @@ from typing import TypeVar
 from torch.fx import GraphModule, Node
 
 from exportkit._graph.walk import bodies_of
-from exportkit._torch.node_names import is_reserved, set_name_
+from exportkit._torch.codegen import is_reserved, set_name_
 
 _Key = TypeVar("_Key")
 

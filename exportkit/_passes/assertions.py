@@ -14,10 +14,10 @@ import torch
 from torch.fx import Node
 
 from exportkit._graph.walk import arguments_of
-from exportkit._inputs.expressions import Op
-from exportkit._inputs.intervals import ANY, TRUE, Interval, bounds
-from exportkit._passes.rewrite.calls import READS_SHAPE_ONLY, aten_ops, tensor_of
-from exportkit._passes.rewrite.scope import Scope, TopLevel
+from exportkit._passes.framework.calls import READS_SHAPE_ONLY, aten_ops, tensor_of
+from exportkit._passes.framework.scope import Scope, TopLevel
+from exportkit._symbolic.expressions import Op
+from exportkit._symbolic.intervals import ANY, TRUE, Interval, bounds
 from exportkit._torch.transforms import is_type_assertion
 
 SCALAR_ASSERTIONS = aten_ops("_assert_scalar")

@@ -7,9 +7,9 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from exportkit._graph.walk import arguments_of
-from exportkit._passes.rewrite.calls import aten_ops, with_first_result
-from exportkit._passes.rewrite.layers import LayerFolder, layer_of
-from exportkit._passes.rewrite.scope import Scope, rewritten
+from exportkit._passes.framework.calls import aten_ops, with_first_result
+from exportkit._passes.framework.layers import LayerFolder, layer_of
+from exportkit._passes.framework.scope import Scope, rewritten
 
 BATCH_NORMS = aten_ops(
     *("batch_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),

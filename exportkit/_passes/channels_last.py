@@ -17,12 +17,12 @@ import torch
 from torch.fx import Node
 
 from exportkit._graph.copy import copy_meta
-from exportkit._graph.fake import detect_fake_mode
-from exportkit._graph.fake_calls import autocast_to, fake_call
-from exportkit._graph.values import example_sizes
+from exportkit._graph.types.fake import detect_fake_mode
+from exportkit._graph.types.fake_calls import autocast_to, fake_call
+from exportkit._graph.types.recorded import example_sizes
 from exportkit._graph.walk import arguments_of, flatten
 from exportkit._passes.batch_norm import BATCH_NORMS
-from exportkit._passes.rewrite.calls import (
+from exportkit._passes.framework.calls import (
     READS_SHAPE_ONLY,
     aten_name,
     aten_ops,
@@ -31,11 +31,11 @@ from exportkit._passes.rewrite.calls import (
     tensor_of,
     writes_out,
 )
-from exportkit._passes.rewrite.layers import CONVOLUTIONS
-from exportkit._passes.rewrite.scope import Scope
-from exportkit._passes.rewrite.sharing import Sharing
-from exportkit._torch.pytree import pytree
+from exportkit._passes.framework.layers import CONVOLUTIONS
+from exportkit._passes.framework.scope import Scope
+from exportkit._passes.framework.sharing import Sharing
 from exportkit._torch.transforms import is_type_assertion, without_autocast
+from exportkit._torch.trees.pytree import pytree
 
 _ANY_LAYOUT = {
     *CONVOLUTIONS,

@@ -9,10 +9,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from exportkit._graph.copy import copy_meta
-from exportkit._passes.rewrite.calls import tensor_of
-from exportkit._passes.rewrite.evaluation import MAX_GROWTH, Evaluator
-from exportkit._passes.rewrite.scope import Scope, Step, TopLevel, Values, rewritten
-from exportkit._passes.rewrite.sharing import Sharing
+from exportkit._passes.framework.calls import tensor_of
+from exportkit._passes.framework.evaluation import MAX_GROWTH, Evaluator
+from exportkit._passes.framework.scope import Scope, Step, TopLevel, Values, rewritten
+from exportkit._passes.framework.sharing import Sharing
 
 
 def fold_constants(program: ExportedProgram, *, max_growth: int = MAX_GROWTH) -> ExportedProgram:

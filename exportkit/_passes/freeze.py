@@ -9,14 +9,14 @@ from torch.export.graph_signature import InputKind
 
 from exportkit._passes.channels_last import use_channels_last_
 from exportkit._passes.constants import folding
+from exportkit._passes.framework.evaluation import MAX_GROWTH
+from exportkit._passes.framework.scope import Scope, TopLevel, rewritten
 from exportkit._passes.pooling import pool_before_relu_
 from exportkit._passes.prune import prune_
-from exportkit._passes.rewrite.evaluation import MAX_GROWTH
-from exportkit._passes.rewrite.scope import Scope, TopLevel, rewritten
 from exportkit._passes.scales import fold_scales_
 from exportkit._passes.subexpressions import merge_repeats_
-from exportkit._program.state import state_specs, value_of
-from exportkit._torch.released import release_weights_
+from exportkit._program.state.lookup import state_specs, value_of
+from exportkit._torch.programs import release_weights_
 
 
 def freeze(

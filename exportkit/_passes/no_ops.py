@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from exportkit._graph.values import expressions, symbolic_values
+from exportkit._graph.types.recorded import expressions, symbolic_values
 from exportkit._graph.walk import arguments_of
 from exportkit._passes.assertions import SCALAR_ASSERTIONS
-from exportkit._passes.rewrite.calls import (
+from exportkit._passes.framework.calls import (
     READS_SHAPE_ONLY,
     aten_name,
     aten_ops,
@@ -23,8 +23,8 @@ from exportkit._passes.rewrite.calls import (
     set_argument_,
     tensor_of,
 )
-from exportkit._passes.rewrite.scope import Scope, TopLevel
-from exportkit._passes.rewrite.sharing import Sharing
+from exportkit._passes.framework.scope import Scope, TopLevel
+from exportkit._passes.framework.sharing import Sharing
 
 _aten = torch.ops.aten
 _DROPOUTS = aten_ops(

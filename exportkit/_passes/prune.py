@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch.export import ExportedProgram
 
-from exportkit._graph.values import expressions, symbolic_values
+from exportkit._graph.types.recorded import expressions, symbolic_values
 from exportkit._passes.assertions import drop_proven_assertions_
+from exportkit._passes.framework.calls import sizes_from_data
+from exportkit._passes.framework.scope import Scope, TopLevel, rewritten
 from exportkit._passes.no_ops import drop_no_ops_
-from exportkit._passes.rewrite.calls import sizes_from_data
-from exportkit._passes.rewrite.scope import Scope, TopLevel, rewritten
 
 
 def prune(program: ExportedProgram) -> ExportedProgram:

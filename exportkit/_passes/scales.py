@@ -8,9 +8,9 @@ from torch.fx import Node
 
 from exportkit._graph.walk import arguments_of
 from exportkit._passes.batch_norm import BATCH_NORMS, fold_one_batch_norm_
-from exportkit._passes.rewrite.calls import Ops, aten_ops, tensor_of
-from exportkit._passes.rewrite.layers import Affine, Layer, LayerFolder, layer_of
-from exportkit._passes.rewrite.scope import Scope
+from exportkit._passes.framework.calls import Ops, aten_ops, tensor_of
+from exportkit._passes.framework.layers import Affine, Layer, LayerFolder, layer_of
+from exportkit._passes.framework.scope import Scope
 
 
 def _forms(name: str) -> Ops:

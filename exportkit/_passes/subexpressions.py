@@ -8,14 +8,14 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from exportkit._graph.values import expressions, symbolic_values
+from exportkit._graph.types.recorded import expressions, symbolic_values
 from exportkit._graph.walk import arguments_of
-from exportkit._passes.rewrite.calls import (
+from exportkit._passes.framework.calls import (
     replace_call_,
     sizes_from_data,
 )
-from exportkit._passes.rewrite.scope import Scope, rewritten
-from exportkit._passes.rewrite.sharing import Sharing
+from exportkit._passes.framework.scope import Scope, rewritten
+from exportkit._passes.framework.sharing import Sharing
 
 
 def eliminate_common_subexpressions(program: ExportedProgram) -> ExportedProgram:

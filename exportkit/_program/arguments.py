@@ -10,11 +10,11 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from exportkit._graph.names import Namespace
-from exportkit._graph.values import forget_inputs_
+from exportkit._graph.types.recorded import forget_inputs_
 from exportkit._program.dims import record_dim_names_
 from exportkit._pytree.signatures import is_parameter_name
-from exportkit._torch.guards import guards_of, set_guards_
-from exportkit._torch.pytree import pytree
+from exportkit._torch.programs import guards_of, set_guards_
+from exportkit._torch.trees.pytree import pytree
 
 # What the code of `module()` reads, beside what the code of the graph itself does.
 _UNLIFTED_GLOBALS = {"self", "torch", "pytree", "fx_pytree", "getattr"}

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch.export import ExportedProgram
 
-from exportkit._program.notes import DIM_NAMES
-from exportkit._torch.symbols import traced_dim_names
+from exportkit._formats.notes import DIM_NAMES
+from exportkit._torch.shapes.symbols import traced_dim_names
 
 
 def dim_names(program: ExportedProgram) -> dict[str, str]:

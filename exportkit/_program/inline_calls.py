@@ -11,12 +11,12 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from exportkit._graph.splice import Splicer
+from exportkit._graph.edit.splice import Splicer
 from exportkit._graph.stacks import stack_in_call, stack_of
-from exportkit._graph.values import symbolic_values
+from exportkit._graph.types.recorded import symbolic_values
 from exportkit._graph.walk import attribute_of, outputs
-from exportkit._program.state_edits import NewState, StateNames, add_states_
-from exportkit._torch.node_names import set_name_
+from exportkit._program.state.edits import NewState, StateNames, add_states_
+from exportkit._torch.codegen import set_name_
 
 
 def inline_calls_(module: GraphModule, calls: Iterable[Node]) -> None:

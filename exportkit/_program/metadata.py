@@ -12,12 +12,12 @@ from torch.fx import GraphModule, Node
 
 from exportkit._errors import GraphError
 from exportkit._graph.copy import copy_meta
-from exportkit._graph.fake import graph_module_of
+from exportkit._graph.types.fake import graph_module_of
 from exportkit._graph.walk import attribute_of, placeholders
 from exportkit._program.naming import PREFIXES
-from exportkit._program.state import state_specs
+from exportkit._program.state.lookup import state_specs
 from exportkit._torch.objects import object_class
-from exportkit._torch.shape_envs import mend_loaded_
+from exportkit._torch.shapes.environments import mend_loaded_
 from exportkit._torch.storage import view_key
 
 Metadata = Mapping[str, Mapping[str, Any]]

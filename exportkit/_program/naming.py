@@ -21,8 +21,8 @@ from exportkit._errors import GraphError
 from exportkit._graph.names import identifier, is_usable, rename_placeholders_
 from exportkit._graph.walk import placeholders
 from exportkit._program.arguments import input_paths, repair_arguments_
-from exportkit._program.state_index import input_specs
-from exportkit._torch.shape_envs import mend_loaded_
+from exportkit._program.state.index import input_specs
+from exportkit._torch.shapes.environments import mend_loaded_
 
 PREFIXES = {
     InputKind.PARAMETER: "p_",

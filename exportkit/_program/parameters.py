@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from torch import nn
 from torch.export import ExportedProgram
 
-from exportkit._program.notes import POSITIONAL_NAMES
+from exportkit._formats.notes import POSITIONAL_NAMES
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 

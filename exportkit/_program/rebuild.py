@@ -25,14 +25,13 @@ from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from exportkit._graph.copy import copy_graph_module, module_around
-from exportkit._graph.values import forget_inputs_, symbolic_values
+from exportkit._graph.types.recorded import forget_inputs_, symbolic_values
 from exportkit._graph.walk import all_nodes, outputs, placeholders
 from exportkit._program.dims import record_dim_names_
 from exportkit._program.signature import finish_edit_
-from exportkit._torch.guards import guards_of, set_guards_
-from exportkit._torch.program_parts import with_parts
-from exportkit._torch.pytree import pytree
-from exportkit._torch.shape_envs import mend_loaded_
+from exportkit._torch.programs import guards_of, set_guards_, with_parts
+from exportkit._torch.shapes.environments import mend_loaded_
+from exportkit._torch.trees.pytree import pytree
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -27,11 +27,11 @@ from torch.export.graph_signature import (
 from torch.fx import GraphModule, Node
 
 from exportkit._errors import GraphError
-from exportkit._graph.retype import retyped
-from exportkit._graph.values import symbolic_values
+from exportkit._graph.types.recorded import symbolic_values
+from exportkit._graph.types.retype import retyped
 from exportkit._graph.walk import graph_modules, outputs, placeholders
-from exportkit._torch.program_parts import SpecViolationError, with_parts
-from exportkit._torch.shape_envs import mend_loaded_
+from exportkit._torch.programs import SpecViolationError, with_parts
+from exportkit._torch.shapes.environments import mend_loaded_
 
 _ARGUMENTS: dict[type, Any] = {
     torch.Tensor: TensorArgument,

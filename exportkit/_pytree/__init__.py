@@ -1,1 +1,1 @@
-"""Dataclasses, key paths and signatures."""
+"""Registering classes as pytree nodes, and reading the signatures of models."""

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from exportkit._errors import FormatError, UnsupportedError
-from exportkit._pytree.constants import decode, encode
-from exportkit._pytree.layout import Layout, read_saved
+from exportkit._formats.constants import decode, encode
+from exportkit._formats.layout import Layout, read_saved
 
 STRUCTURAL = (type(None), enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _SCALARS = (bool, int, float, str)

@@ -12,11 +12,12 @@ import torch
 
 from exportkit._errors import RegistrationError
 from exportkit._pytree.fields import Fields
-from exportkit._pytree.unpickling import allow_unpickling, full_name
+from exportkit._pytree.unpickling import allow_unpickling
 from exportkit._pytree.unrolled import unroll
-from exportkit._torch import registry
-from exportkit._torch.guard_paths import mend_guards_for
-from exportkit._torch.unpickler import allowed_global
+from exportkit._text import full_name
+from exportkit._torch.patches import mend_guards_for
+from exportkit._torch.trees import registry
+from exportkit._torch.trees.unpickler import allowed_global
 
 T = TypeVar("T")
 
@@ -122,12 +123,13 @@ def register_node(
             _check_unregistered(cls, options)
         for name in (options.name, full_name(cls), *options.aliases):
             _check_name_is_free(name, cls)
+        if not replace:  # This comes first, as it fails on a torch that lacks what it mends.
+            mend_guards_for([field.name for field in dataclasses.fields(cls)])
         registry.add_node(cls, functions, options.name, options.aliases)
         allow_unpickling(cls, options.aliases)
         if replace:
             _REGISTERED.pop(cls, None)
         else:
-            mend_guards_for([field.name for field in dataclasses.fields(cls)])
             _REGISTERED[cls] = options
 
 

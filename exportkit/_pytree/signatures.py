@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import keyword
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from inspect import Parameter, Signature
 from typing import Any
 
@@ -13,7 +13,8 @@ import torch
 from torch.export import ExportedProgram
 
 from exportkit._errors import InputError, UnsupportedError, Violation
-from exportkit._torch.compiled import uncompiled
+from exportkit._pytree.binding import Binding
+from exportkit._torch.modules import uncompiled
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -98,7 +99,7 @@ def as_call(args: object, kwargs: object) -> tuple[tuple[Any, ...], dict[str, An
 
 def bind(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """`signature.bind(...).arguments`, with an error that names every problem."""
-    if violations := list(_violations(signature, args, kwargs)):
+    if violations := _violations(signature, args, kwargs):
         problems = "".join(f"\n  {violation}" for violation in violations)
         raise InputError(
             f"the arguments do not fit forward{_outline(signature)}{problems}", violations
@@ -129,28 +130,24 @@ def is_parameter_name(name: str) -> bool:
 
 def _violations(
     signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Iterator[Violation]:
+) -> list[Violation]:
     positional, named = names_of_kind(signature, *POSITIONAL), names_of_kind(signature, *_NAMED)
-    by_position = positional[: len(args)]
+    known = names_of_kind(signature, *POSITIONAL, *_NAMED)
+    binding = Binding()
     if not names_of_kind(signature, Parameter.VAR_POSITIONAL):
         for index in range(len(positional), len(args)):
             message = f"unexpected argument; at most {len(positional)} can be given by position"
-            yield _violation(f"args[{index}]", 0, 1, message)
-    for key in kwargs:
-        if key in named and key in by_position:
-            yield _violation(key, 1, 2, "given both by position and by keyword")
-        elif key not in named and not names_of_kind(signature, Parameter.VAR_KEYWORD):
-            message = "can only be given by position" if key in positional else "unknown argument"
-            yield _violation(key, 0, 1, message)
-    for name in names_of_kind(signature, *POSITIONAL, *_NAMED):
-        given = name in by_position or (name in named and name in kwargs)
-        if not given and signature.parameters[name].default is Parameter.empty:
-            yield _violation(name, 1, 0, "missing argument")
-
-
-def _violation(path: str, expected: int, actual: int, message: str) -> Violation:
-    """`expected` and `actual` count how often the argument is given."""
-    return Violation("signature", path, None, expected, actual, message)
+            binding.add_problem(f"args[{index}]", len(positional), len(args), message)
+    given = list(zip(positional, args, strict=False))
+    takes_any_keyword = bool(names_of_kind(signature, Parameter.VAR_KEYWORD))
+    for key, value in kwargs.items():
+        if key in named or not (takes_any_keyword or key in positional):
+            given.append((key, value))
+        elif not takes_any_keyword:
+            binding.add_problem(key, "position", "keyword", "can only be given by position")
+    required = (name for name in known if signature.parameters[name].default is Parameter.empty)
+    binding.match(given, known, required)
+    return binding.problems
 
 
 def _outline(signature: Signature) -> Signature:

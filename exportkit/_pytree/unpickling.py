@@ -21,16 +21,13 @@ from typing import Any
 
 import torch
 
-from exportkit._pytree.constants import decode, encode, remember_enum
-from exportkit._pytree.layout import Layout
-from exportkit._torch.unpickler import allow_global, allowed_global
+from exportkit._formats.constants import decode, encode, remember_enum
+from exportkit._formats.layout import Layout
+from exportkit._text import full_name
+from exportkit._torch.trees.unpickler import allow_global, allowed_global
 
 _DOTTED_NAME = re.compile(r"[\w.]+")
 _MENDED: weakref.WeakSet[type] = weakref.WeakSet()
-
-
-def full_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 def allow_unpickling(cls: type, former_names: Iterable[str]) -> None:

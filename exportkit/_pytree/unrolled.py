@@ -7,14 +7,14 @@ The generated functions handle an instance with all of its fields set, and leave
 from __future__ import annotations
 
 import inspect
-import linecache
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from exportkit._formats.layout import Layout
 from exportkit._pytree.fields import STRUCTURAL, Fields
-from exportkit._pytree.layout import Layout
+from exportkit._torch.patches import compile_functions
 
 _SOURCE = """\
 def flatten(instance):
@@ -74,10 +74,9 @@ def unroll(fields: Fields) -> tuple[Flatten, Unflatten]:
         "traced": fields.traced,
     }
     source = _source(fields, namespace)
-    filename = f"<exportkit: fields of {fields.cls.__qualname__} at {id(fields):#x}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    exec(compile(source, filename, "exec"), namespace)
-    return namespace["flatten"], namespace["unflatten"]
+    title = f"fields of {fields.cls.__qualname__}"
+    flatten, unflatten = compile_functions(title, source, namespace, "flatten", "unflatten")
+    return flatten, unflatten
 
 
 def _source(fields: Fields, namespace: dict[str, Any]) -> str:

@@ -1,1 +1,1 @@
-"""Real tensors: copying them, and how they lie in memory."""
+"""Real tensors: copying, comparing and restoring them, and how they lie in memory."""

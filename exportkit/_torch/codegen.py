@@ -1,4 +1,4 @@
-"""What stands between a graph and a call of its module: generated code, and hooks."""
+"""What stands between a graph and a call of its module: names, generated code, and hooks."""
 
 from __future__ import annotations
 
@@ -7,27 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
+from torch.fx import graph as fx_graph
 
 from exportkit._torch import private_names
-from exportkit._torch.pytree import pytree
+from exportkit._torch.trees.pytree import pytree
 
 with private_names():
-    from torch.fx._pytree import tree_flatten_spec
+    from torch.fx._pytree import tree_flatten_spec as tree_flatten_spec
     from torch.fx.graph import CodeGen, _PyTreeCodeGen
 
-__all__ = [
-    "IN_SPEC",
-    "OUT_SPEC",
-    "NestedCall",
-    "copy_convention_",
-    "has_custom_code",
-    "has_hooks",
-    "keep_calls_",
-    "module_like",
-    "nested_call_of",
-    "tree_flatten_spec",
-]
 
 # The attributes in which a module with a `NestedCall` keeps its structures.
 IN_SPEC, OUT_SPEC = "_in_spec", "_out_spec"
@@ -111,3 +100,15 @@ def module_like(source: GraphModule, graph: Graph) -> GraphModule:
 def keep_calls_(module: nn.Module) -> None:
     """Keep `eliminate_dead_code` from dropping a call of this module."""
     vars(module)["_is_impure"] = True
+
+
+def set_name_(node: Node, name: str) -> None:
+    """Give a node exactly this name, and keep later nodes from taking it."""
+    if node.name != name:
+        node.name = name
+        node.graph._graph_namespace._rename_object(node, name)
+
+
+def is_reserved(name: str) -> bool:
+    """Whether this is a keyword, a builtin or a global of fx's generated code."""
+    return name in fx_graph._illegal_names

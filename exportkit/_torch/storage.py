@@ -1,6 +1,9 @@
-"""The identity of a tensor's memory."""
+"""A tensor's memory: its identity, the writes to it, and the tensors that a subclass wraps."""
 
-from collections.abc import Hashable
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
 
@@ -35,3 +38,17 @@ def view_key(value: object) -> Hashable:
     if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
         return id(value)
     return storage_key(value), value.dtype, value.shape, value.stride(), value.storage_offset()
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """It misses writes through `.data` or NumPy, and stays 0 for an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def inner_tensors(value: Any) -> Iterator[tuple[tuple[str, ...], torch.Tensor]]:
+    """Each tensor that a subclass wraps, at any depth, with the attributes that lead to it."""
+    if isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__"):
+        for name in value.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(value, name), torch.Tensor):
+                yield (name,), inner
+                yield from (((name, *path), tensor) for path, tensor in inner_tensors(inner))

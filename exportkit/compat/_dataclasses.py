@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from exportkit._pytree.register import Options, register_node
-from exportkit._pytree.unpickling import full_name
-from exportkit._torch.pytree import pytree
-from exportkit._torch.registry import NodeFunctions
+from exportkit._text import full_name
+from exportkit._torch.trees.pytree import pytree
+from exportkit._torch.trees.registry import NodeFunctions
 from exportkit.compat._errors import raising
 
 

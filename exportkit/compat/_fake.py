@@ -5,10 +5,10 @@ from __future__ import annotations
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from exportkit._graph.fake import detect_fake_mode
+from exportkit._graph.types.fake import detect_fake_mode
 from exportkit._graph.walk import placeholders
-from exportkit._torch.exporter import active_fake_mode, tracing_fake_mode
-from exportkit._torch.fake import FakeTensorMode, fake_mode_of
+from exportkit._torch.shapes.fake import FakeTensorMode, fake_mode_of
+from exportkit._torch.tracing.exporter import active_fake_mode, tracing_fake_mode
 from exportkit.compat._errors import raising
 
 

@@ -10,13 +10,13 @@ import sympy
 import torch
 from torch.fx import Node
 
-from exportkit._inputs.explain_sizes import explain_sizes
-from exportkit._inputs.expressions import apply, symbols
-from exportkit._inputs.parse import parse
-from exportkit._inputs.plan import Plan, make_plan
-from exportkit._inputs.solve import solve
-from exportkit._inputs.spec import Argument, Condition, Container, Dim, Number, Spec
-from exportkit._torch.pytree import pytree
+from exportkit._contract.check.explain_sizes import explain_sizes
+from exportkit._contract.plan import Plan
+from exportkit._contract.spec import ContainerNode, Dimension, NamedArgument, NumberLeaf, Spec
+from exportkit._symbolic.expressions import Condition, apply, symbols
+from exportkit._symbolic.parse import parse
+from exportkit._symbolic.solve import solve
+from exportkit._torch.trees.pytree import pytree
 
 _ASSUMED_MIN = 2
 
@@ -89,10 +89,12 @@ def _plan(expected: tuple[tuple[str, Any], ...], ranges: tuple[tuple[Any, Any, A
     alone = {size: symbols(size)[0] for size in sizes.values() if len(symbols(size)) == 1}
     known = {name for size, name in alone.items() if solve(size, name) is not None}
     numbers = {
-        where: Number("int", size) for where, size in sizes.items() if known >= set(symbols(size))
+        where: NumberLeaf("int", size)
+        for where, size in sizes.items()
+        if known >= set(symbols(size))
     }
     limits = {parse(sympy.srepr(size)): _enforced(low, high) for size, low, high in ranges}
-    dims = tuple(Dim(name, *limits.get(name, (None, None))) for name in known)
+    dims = tuple(Dimension(name, *limits.get(name, (None, None))) for name in known)
     conditions = tuple(
         Condition(apply(relation, size, bound), "range")
         for size in alone
@@ -100,11 +102,11 @@ def _plan(expected: tuple[tuple[str, Any], ...], ranges: tuple[tuple[Any, Any, A
         for relation, bound in zip((">=", "<="), limits.get(size, ()), strict=False)
         if bound is not None
     )
-    flat = Argument("sizes", False, _ByPath("mapping", "", (*numbers,), (*numbers.values(),)))
-    return make_plan(Spec((flat,), dims=dims, conditions=conditions))
+    flat = NamedArgument("sizes", False, _ByPath("mapping", "", (*numbers,), (*numbers.values(),)))
+    return Plan(Spec((flat,), dims=dims, conditions=conditions))
 
 
-class _ByPath(Container):
+class _ByPath(ContainerNode):
     """A container whose keys are whole paths."""
 
     def path_to(self, path: str, key: Hashable) -> str:

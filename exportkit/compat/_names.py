@@ -21,8 +21,8 @@ from exportkit._graph.names import name_bodies_
 from exportkit._graph.walk import placeholders
 from exportkit._program.arguments import is_workable
 from exportkit._program.naming import PREFIXES, lifted_name, path_name
-from exportkit._torch.node_names import set_name_
-from exportkit._torch.pytree import pytree
+from exportkit._torch.codegen import set_name_
+from exportkit._torch.trees.pytree import pytree
 from exportkit.compat._signatures import _bind_signature_to_inputs
 
 placeholder_prefixes = {InputKind.USER_INPUT: "", **PREFIXES, InputKind.TOKEN: "token"}

@@ -8,9 +8,9 @@ from typing import TypeVar
 from torch.fx import GraphModule, Node
 
 from exportkit._errors import GraphError
-from exportkit._graph.inline import inline_node_
-from exportkit._graph.replace import replace_node_
-from exportkit._graph.split import split_sequential
+from exportkit._graph.edit.inline import inline_node_
+from exportkit._graph.edit.replace import replace_node_
+from exportkit._graph.edit.split import split_sequential
 from exportkit.compat._errors import raising
 
 Callback = Callable[[Node], object]

@@ -11,10 +11,10 @@ from torch.fx import GraphModule, Node
 
 from exportkit._graph.copy import copy_meta
 from exportkit._graph.walk import attribute_of, placeholders
-from exportkit._torch.exporter import TRACED_META_KEYS, ConstantAttrMap
-from exportkit._torch.fake import fake_mode_of
-from exportkit._torch.module_slots import holder_of
+from exportkit._torch.modules import holder_of
 from exportkit._torch.operators import higher_order_name
+from exportkit._torch.shapes.fake import fake_mode_of
+from exportkit._torch.tracing.exporter import TRACED_META_KEYS, ConstantAttrMap
 
 _NOT_FOR_PLACEHOLDERS = {"nn_module_stack", "stack_trace"}
 _ABOUT_THE_VALUE = {"val", "tensor_meta"}

@@ -11,8 +11,8 @@ from torch import nn
 from torch.export import export
 from torch.fx import Graph, GraphModule, Interpreter
 
-from exportkit._graph.effects import Memory, effects_of
-from exportkit._graph.mutation import MutationFinder
+from exportkit._graph.effects.memory import Memory, effects_of
+from exportkit._graph.effects.mutation import MutationFinder
 from exportkit._graph.walk import placeholders
 from tests.support.programs import module_of
 from tests.support.properties import examples

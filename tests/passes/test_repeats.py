@@ -10,9 +10,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from exportkit._graph.direct import direct_module
 from exportkit._graph.stacks import common_stack, stack_in_call
-from exportkit._passes.repeats.labels import Labels
-from exportkit._passes.repeats.outline import outline_
-from exportkit._passes.repeats.search import find_groups
+from exportkit._passes.deduplicate.labels import Labels
+from exportkit._passes.deduplicate.outline import outline_
+from exportkit._passes.deduplicate.search import find_groups
 from tests.passes.bodies import calls_in, count_ops, ops_of
 from tests.support.generated import observe
 from tests.support.programs import assert_same

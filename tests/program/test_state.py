@@ -9,7 +9,7 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 
 import exportkit as ek
 from exportkit._graph.walk import placeholders
-from exportkit._program.state import memory_of
+from exportkit._program.state.lookup import memory_of
 from tests.support.programs import module_of, reloaded
 
 aten = torch.ops.aten

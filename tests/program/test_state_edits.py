@@ -6,7 +6,7 @@ from torch.export import Dim, export
 
 import exportkit as ek
 from exportkit._graph.walk import placeholders
-from exportkit._program.state_edits import NewState, StateNames, add_states_, set_states_
+from exportkit._program.state.edits import NewState, StateNames, add_states_, set_states_
 from tests.program.snapshots import snapshot
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
 

@@ -17,7 +17,7 @@ SAVED = Path(__file__).parent / "saved"
 
 @dataclass
 class Pair:
-    __module__ = "old_library"
+    __module__ = "stored_library"
 
     first: torch.Tensor
     mode: str = "fast"
@@ -29,7 +29,7 @@ ek.register_dataclass(Pair, static=["mode"])
 @pytest.fixture
 def stored(monkeypatch):
     """The values that the first release pickled, and how each printed then."""
-    monkeypatch.setitem(sys.modules, "old_library", types.SimpleNamespace(Pair=Pair))
+    monkeypatch.setitem(sys.modules, "stored_library", types.SimpleNamespace(Pair=Pair))
     return pickle.loads((SAVED / "values-1.pickle").read_bytes())
 
 

@@ -1,0 +1,1 @@
+"""The input contract, a small compiler: program or archive -> spec -> plan -> check."""

@@ -1,0 +1,53 @@
+"""Running a plan on calls: the generated check first, and the explainer only if that says no."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from exportkit._contract.check.explain import Explanation
+from exportkit._contract.check.generate import generate_check
+from exportkit._contract.check.spelling import Call, bind_arguments, respell
+from exportkit._contract.plan import Plan
+
+
+class Checker:
+    """Checks calls.
+
+    Attributes:
+        accept: The generated check, which gives None for any call that needs a closer look.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.accept = generate_check(plan)
+
+    def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
+        return Explanation(self._plan, args, kwargs, any_spelling=False)
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """The call as the program was exported. Raises `InputError`."""
+        call = self._respelled(args, kwargs)
+        if self.accept(*call) is None:
+            self._tolerate(args, kwargs)
+        return call
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """The graph's inputs for a call in any spelling. Raises `InputError`."""
+        inputs = self.accept(*self._respelled(args, kwargs))
+        if inputs is not None:
+            return inputs
+        explanation = self._tolerate(args, kwargs)
+        if not all(path in explanation.values for path in self._plan.inputs):
+            raise explanation.error()  # Ignored or not, the graph cannot run without an input.
+        return tuple(explanation.values[path] for path in self._plan.inputs)
+
+    def _respelled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        binding = bind_arguments(self._plan.spec, args, kwargs)
+        return (args, kwargs) if binding.problems else respell(self._plan.spec, binding.values)
+
+    def _tolerate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
+        """Raise, unless the contract ignores all that is wrong."""
+        explanation = Explanation(self._plan, args, kwargs, any_spelling=True)
+        if explanation.violations:
+            raise explanation.error()
+        return explanation

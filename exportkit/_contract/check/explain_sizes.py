@@ -1,0 +1,147 @@
+"""Explaining sizes: which axis fixed each dim, and which sizes and conditions then fail."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from exportkit._contract.check.matching import has_strides
+from exportkit._contract.plan import Plan
+from exportkit._contract.spec import sizes_of
+from exportkit._contract.steps import DimSource, HasSizes, HasStrides, ReadDim, Site
+from exportkit._errors import Violation
+from exportkit._symbolic.expressions import (
+    UNDEFINED,
+    Condition,
+    Expr,
+    evaluate,
+    holds,
+    render,
+    symbols,
+)
+from exportkit._symbolic.intervals import describe_range, dim_range
+from exportkit._symbolic.solve import candidate
+from exportkit._text import listed
+
+
+def explain_sizes(plan: Plan, inputs: Mapping[str, Any]) -> list[Violation]:
+    """`inputs` has the tensors of the right rank and the dynamic ints, by path."""
+    sizes = _SizeExplainer(plan, inputs)
+    found: list[Violation] = []
+    for step in plan.steps:
+        match step:
+            case ReadDim():
+                sizes.read(step)
+            case HasSizes(path, sites) if path in inputs:
+                found += [violation for site in sites for violation in sizes.at_site(site)]
+            case Condition():
+                found += sizes.condition(step)
+            case HasStrides(path) if path in inputs:
+                found += sizes.strides(step)
+    return found
+
+
+class _SizeExplainer:
+    def __init__(self, plan: Plan, inputs: Mapping[str, Any]) -> None:
+        self._plan = plan
+        self._inputs = inputs
+        self._dims: dict[str, int] = {}
+        self._fixed_by: dict[str, Site] = {}
+        self._unsolvable: dict[Site, str] = {}
+
+    def read(self, step: ReadDim) -> None:
+        """A dim that is out of range is reported by `at_site`, with the axis that gave it."""
+        for source in step.sources:
+            if self._fix(step.dim, source):
+                break
+
+    def _size_at(self, site: Site) -> int:
+        value = self._inputs[site.path]
+        size: int = value if site.axis is None else value.shape[site.axis]
+        return size
+
+    def _value(self, expr: Expr | None) -> Any:
+        """None if the value is undefined, or rests on a dim that was not found."""
+        try:
+            return None if expr is None else evaluate(expr, self._dims)
+        except (KeyError, *UNDEFINED):
+            return None
+
+    def _fix(self, dim: str, source: DimSource) -> bool:
+        site = source.site
+        needed = (name for name in symbols(site.size) if name != dim)
+        if site.path not in self._inputs or not all(name in self._dims for name in needed):
+            return False
+        size = self._size_at(site)
+        try:
+            value = candidate(source.solution, size, self._dims)
+            fits = evaluate(site.size, {**self._dims, dim: value}) == size
+        except UNDEFINED:
+            fits = False
+        if fits:
+            self._dims[dim], self._fixed_by[dim] = value, site
+        else:
+            self._unsolvable[site] = dim
+        return bool(fits)
+
+    def _origins(self, expr: Expr) -> str:
+        return listed(
+            [f"{dim} is {self._dims[dim]} (from {self._fixed_by[dim]})" for dim in symbols(expr)]
+        )
+
+    def at_site(self, site: Site) -> Iterator[Violation]:
+        size = self._size_at(site)
+        fact = f"is {size}" if site.axis is None else f"axis {site.axis} is {size}"
+        if mismatch := self._mismatch(site, size):
+            expected, reason = mismatch
+            yield Violation("size", site.path, site.axis, expected, size, f"{fact}, but {reason}")
+        for dim in symbols(site.size):
+            low, high = limits = self._plan.ranges[dim]
+            if self._fixed_by.get(dim) == site and not low <= self._dims[dim] <= high:
+                if site.size != dim:
+                    fact += f", which is {render(site.size)} with {dim} = {self._dims[dim]}"
+                message = f"{fact}, but {dim} must be {describe_range(limits)}"
+                allowed = dim_range(dim, limits)
+                yield Violation("range", site.path, site.axis, allowed, self._dims[dim], message)
+
+    def _mismatch(self, site: Site, size: int) -> tuple[object, str] | None:
+        formula = render(site.size)
+        if site in self._unsolvable:
+            return formula, f"it must be {formula} for a whole number {self._unsolvable[site]}"
+        if not all(dim in self._dims for dim in symbols(site.size)):
+            return None
+        expected = self._value(site.size)
+        if expected == size:
+            return None
+        if isinstance(site.size, int):
+            return expected, f"the program was exported with {expected}"
+        if isinstance(site.size, str):
+            return expected, self._origins(site.size)
+        outcome = "undefined" if expected is None else expected
+        return expected, f"{formula} is {outcome}, as {self._origins(site.size)}"
+
+    def condition(self, condition: Condition) -> Iterator[Violation]:
+        dims = symbols(condition.expr)
+        if not all(dim in self._dims for dim in dims) or holds(condition.expr, self._dims):
+            return
+        test = render(condition.expr)
+        actual = {dim: self._dims[dim] for dim in dims}
+        sites = [self._fixed_by[dim] for dim in dims]
+        last = max(sites, key=self._plan.sites.index, default=Site("", None, 0))
+        reason = self._origins(condition.expr) or "that never holds"
+        message = f"the program needs {test}, but {reason}"
+        yield Violation(condition.code, last.path, last.axis, test, actual, message)
+
+    def strides(self, step: HasStrides) -> Iterator[Violation]:
+        path, tensor = step.path, self._inputs[step.path]
+        shape = tuple(self._value(size) for _, size in sizes_of(self._plan.leaves[path]))
+        # The strides of a tensor with the wrong sizes follow from that mistake.
+        if tensor.layout is not torch.strided or tensor.shape != shape:
+            return
+        expected = tuple(map(self._value, step.strides))
+        if not has_strides(tensor, expected):
+            shown = ", ".join("any" if stride is None else str(stride) for stride in expected)
+            message = f"strides are {tensor.stride()}, but the program was exported with ({shown})"
+            yield Violation("layout", path, None, expected, tensor.stride(), message)

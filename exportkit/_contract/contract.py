@@ -1,0 +1,232 @@
+"""`InputContract`. Importing this module does not import torch; checking a call does.
+
+Other features use a contract through `plan_of` and `checker_of`, and make one from a spec.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import Self
+
+from exportkit._contract.plan import Plan
+from exportkit._contract.spec import CODES, Spec
+from exportkit._contract.text import summary
+from exportkit._contract.views import InputView, input_spec
+from exportkit._errors import UnsupportedError, Violation
+from exportkit._stored import stored
+from exportkit._symbolic.intervals import DimRange, dim_range
+from exportkit._text import counted, listed
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from exportkit._contract.check.checker import Checker
+    from exportkit._contract.check.generate import Accept
+
+
+@stored
+class InputContract:
+    """Everything that a program records about its inputs, ready to check calls against.
+
+    Examples:
+        >>> batch = torch.export.Dim("batch", min=1, max=64)
+        >>> model, example = torch.nn.Linear(8, 2), torch.randn(4, 8)
+        >>> program = torch.export.export(model, (example,), dynamic_shapes=[{0: batch}])
+        >>> contract = ek.InputContract.from_program(program)
+        >>> contract.check(torch.randn(16, 8))
+        >>> print(*contract.violations(torch.randn(100, 8)))
+        input: axis 0 is 100, but batch must be between 1 and 64
+
+    Make one with `from_program`, `from_file` or `from_json`. A contract holds no graph and no
+    weights. It is immutable, pickles, and can be shared between threads.
+    """
+
+    def __init__(self, _spec: Spec, /) -> None:
+        if not isinstance(_spec, Spec):
+            raise TypeError("make a contract with InputContract.from_program(program)")
+        self._plan = Plan(_spec)
+
+    @classmethod
+    def from_program(
+        cls, program: ExportedProgram, *, strict: bool = False, ignore: Iterable[str] = ()
+    ) -> Self:
+        """The contract of a live, loaded or decomposed program.
+
+        Args:
+            program: The program, which is left as it is.
+            strict: Also hold calls to the recorded order of dict keys, to the recorded strides,
+                and to the lower bound of 2 that torch assumes for a dynamic size.
+            ignore: Violation codes to pass over, such as `"device"`.
+
+        Raises:
+            UnsupportedError: A condition on sizes cannot be understood, the inputs are past a
+                limit, or `ignore` has an unknown code.
+        """
+        from exportkit._contract.read.program import read_program
+
+        contract = cls(with_options(read_program(program), strict, ignore))
+        contract._accept  # noqa: B018  # Generated now, so that the first call does not wait.
+        return contract
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """The contract that `to_json` wrote, in this or any earlier release.
+
+        Raises:
+            FormatError: The text is damaged, of another kind, past a limit, or too new.
+        """
+        from exportkit._contract.json.read import read_contract
+
+        if not isinstance(text, str | bytes):
+            raise TypeError(
+                f"expected the text of a contract file, got {type(text).__name__}; "
+                "from_file takes a path"
+            )
+        return cls(read_contract(text))
+
+    @classmethod
+    def from_file(
+        cls, path: str | os.PathLike[str], *, strict: bool = False, ignore: Iterable[str] = ()
+    ) -> Self:
+        """The contract in a file that holds `to_json()`, or in a `.pt2` from `torch.export.save`.
+
+        Of an archive, only the program's JSON is read: no weights are loaded, nothing is
+        unpickled or executed, and neither torch nor the model's code is imported. That JSON does
+        not say if two examples were one tensor, so such a contract never reports `aliased`.
+
+        Args:
+            path: The file. Its content decides how it is read, whatever its suffix.
+            strict: As in `from_program`. A contract that was stored strict stays strict.
+            ignore: Codes to pass over, besides those that were stored.
+
+        Raises:
+            FormatError: The file is damaged, of another kind, past a limit, or too new.
+            OSError: The file cannot be opened.
+        """
+        from exportkit._contract.files import load
+
+        return cls(with_options(load(path).spec, strict, ignore))
+
+    def to_json(self) -> str:
+        """The contract as versioned JSON. The same contract always gives the same text.
+
+        Examples:
+            >>> program = torch.export.export(torch.nn.Linear(8, 2), (torch.randn(4, 8),))
+            >>> text = ek.InputContract.from_program(program).to_json()
+            >>> print(ek.InputContract.from_json(text))
+            Inputs
+              input  f32[4, 8]  cpu
+
+        Raises:
+            UnsupportedError: A dict key, or the context of a custom class, cannot be stored.
+        """
+        from exportkit._contract.json.write import write_contract
+
+        return write_contract(self._plan.spec)
+
+    @cached_property
+    def inputs(self) -> Mapping[str, InputView]:
+        """Each input by its path, such as `batch['image']`, in the order of the call."""
+        leaves, ranges = self._plan.leaves, self._plan.ranges
+        return MappingProxyType({path: input_spec(leaf, ranges) for path, leaf in leaves.items()})
+
+    @cached_property
+    def dims(self) -> Mapping[str, DimRange]:
+        """Each dynamic dim by its name."""
+        ranges = self._plan.ranges
+        return MappingProxyType({name: dim_range(name, ranges[name]) for name in ranges})
+
+    def check(self, /, *args: Any, **kwargs: Any) -> None:
+        """Refuse a call that the program cannot take, spelled as it is.
+
+        Raises:
+            InputError: It lists every problem, in its text and in `violations`.
+        """
+        if self._accept(args, kwargs) is None:
+            explanation = self._checker.explain(args, kwargs)
+            if explanation.violations:
+                raise explanation.error()
+
+    def violations(self, /, *args: Any, **kwargs: Any) -> tuple[Violation, ...]:
+        """The problems that `check` would raise, which are none for a good call."""
+        if self._accept(args, kwargs) is not None:
+            return ()
+        return self._checker.explain(args, kwargs).violations
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Check a call in any spelling, and return it spelled as the program was exported.
+
+        An argument may come by position or by keyword, a list for a tuple, any mapping for a
+        dict, and keys in any order. The caller's containers are not changed.
+
+        Raises:
+            InputError: Something other than the spelling is wrong.
+        """
+        return self._checker.bind(args, kwargs)
+
+    def sample(
+        self, sizes: Mapping[str, int] | None = None, *, seed: int = 0
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Arguments and keyword arguments that the contract accepts.
+
+        Examples:
+            >>> shapes = [{0: torch.export.Dim("batch")}]
+            >>> model, example = torch.nn.Linear(8, 2), torch.randn(4, 8)
+            >>> program = torch.export.export(model, (example,), dynamic_shapes=shapes)
+            >>> (x,), _ = ek.InputContract.from_program(program).sample({"batch": 3})
+            >>> x.shape
+            torch.Size([3, 8])
+
+        Args:
+            sizes: The values of some dims, by name. The others are chosen, and stay small.
+            seed: The same seed gives the same inputs. torch's global generator is not used.
+
+        Raises:
+            ExportKitError: No inputs have these sizes. The message names the condition.
+        """
+        from exportkit._contract.sample.calls import sample
+
+        return sample(self._plan, sizes, seed)
+
+    @cached_property
+    def _checker(self) -> Checker:
+        from exportkit._contract.check.checker import Checker
+
+        return Checker(self._plan)
+
+    @cached_property
+    def _accept(self) -> Accept:
+        return self._checker.accept
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Spec]]:
+        return type(self), (self._plan.spec,)
+
+    def __str__(self) -> str:
+        return summary(self._plan.spec)
+
+    def __repr__(self) -> str:
+        inputs, dims = counted(len(self._plan.leaves), "input"), counted(len(self.dims), "dim")
+        return f"<InputContract of {inputs} and {dims}>"
+
+
+def plan_of(contract: InputContract) -> Plan:
+    """What the contract requires of a call. `plan.spec` is what it was made from."""
+    return contract._plan
+
+
+def checker_of(contract: InputContract) -> Checker:
+    """What holds calls to the contract."""
+    return contract._checker
+
+
+def with_options(spec: Spec, strict: bool, ignore: Iterable[str]) -> Spec:
+    codes = frozenset([ignore] if isinstance(ignore, str) else ignore)
+    if unknown := sorted(map(repr, codes.difference(CODES))):
+        raise UnsupportedError(f"cannot ignore {listed(unknown)}; the codes are {listed(CODES)}")
+    return replace(spec, strict=spec.strict or strict, ignore=spec.ignore | codes)

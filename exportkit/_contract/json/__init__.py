@@ -1,0 +1,1 @@
+"""The contract file: a spec as versioned JSON. Nothing here imports torch."""

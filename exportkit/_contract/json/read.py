@@ -1,0 +1,197 @@
+"""Reading a contract file: the schema checks its form, and this module its sense."""
+
+from __future__ import annotations
+
+import json
+import keyword
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from exportkit._contract import containers
+from exportkit._contract.json.schema import damaged, validate
+from exportkit._contract.json.write import FORMAT, MAX_BYTES, VERSION
+from exportkit._contract.plan import Plan
+from exportkit._contract.spec import (
+    LEAF_KINDS,
+    SIZE_FIELDS,
+    Alias,
+    ContainerNode,
+    Dimension,
+    Leaf,
+    NamedArgument,
+    Spec,
+    SpecNode,
+    TensorLeaf,
+    ValueCounter,
+    leaves,
+    sizes_of,
+)
+from exportkit._errors import FormatError, UnsupportedError
+from exportkit._formats import constants
+from exportkit._formats.file_kinds import guess_json, guess_kind, wrong_kind
+from exportkit._symbolic.expressions import Condition, Expr, symbols
+from exportkit._symbolic.parse import Parser
+from exportkit._text import clipped
+
+
+def read_contract(text: str | bytes) -> Spec:
+    """Raises `FormatError`, whatever is wrong with the text."""
+    try:
+        return _ContractReader().spec(_document(text))
+    except UnsupportedError as error:
+        raise FormatError(str(error)) from None
+    except RecursionError:
+        raise damaged("", "it is nested too deeply") from None
+
+
+def _document(text: str | bytes) -> dict[str, Any]:
+    if isinstance(text, str):
+        text = text.encode(errors="surrogatepass")
+    if kind := guess_kind(text):
+        raise wrong_kind(kind)
+    if len(text) > MAX_BYTES:
+        raise FormatError(f"it is larger than {MAX_BYTES >> 20} MiB, the limit for a contract file")
+    try:
+        document = json.loads(text, object_pairs_hook=_without_repeats)
+    except ValueError as error:
+        raise FormatError(f"it is not a contract file, or is damaged: {error}") from None
+    match document:
+        case {"format": str(name), "version": int(version)} if name == FORMAT and version > VERSION:
+            raise FormatError(
+                f"the contract has format version {version}, but this exportkit reads up to "
+                f"{VERSION}; upgrade exportkit"
+            )
+        case dict() if document.get("format") == FORMAT:
+            return document
+    raise wrong_kind(guess_json(document))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    _require_distinct((key for key, _ in pairs), "")
+    return dict(pairs)
+
+
+class _ContractReader:
+    def __init__(self) -> None:
+        self._counter = ValueCounter()
+        self._parser = Parser()
+        self._used: set[str] = set()
+
+    def spec(self, document: dict[str, Any]) -> Spec:
+        validate(document, None, "")
+        spec = Spec(
+            arguments=tuple(
+                NamedArgument(
+                    a["name"], a["keyword"], self._node(a["value"], f"arguments[{i}].value", 0)
+                )
+                for i, a in enumerate(document["arguments"])
+            ),
+            positional_names=tuple(document.get("positional_names", ())),
+            dims=tuple(map(_dim, document.get("dims", ()))),
+            conditions=tuple(
+                Condition(self._expression(each["test"]), each["code"])
+                for each in document.get("conditions", ())
+            ),
+            aliases=tuple(
+                Alias(tuple(each["paths"]), each["mutated"]) for each in document.get("aliases", ())
+            ),
+            strict=document.get("strict", False),
+            ignore=frozenset(document.get("ignore", ())),
+        )
+        _check_arguments(spec)
+        _check_dims(spec, self._used)
+        Plan(spec)  # Raises if the sizes do not determine the dims.
+        return spec
+
+    def _node(self, data: Any, where: str, depth: int) -> SpecNode:
+        self._counter.count(depth)
+        validate(data, "kind", where)
+        validate(data, data["kind"], where)
+        if data["kind"] in LEAF_KINDS:
+            return self._leaf(data, where)
+        children = tuple(
+            self._node(child, f"{where}.children[{index}]", depth + 1)
+            for index, child in enumerate(data["children"])
+        )
+        return _container(data, children, where)
+
+    def _leaf(self, data: dict[str, Any], where: str) -> Leaf:
+        fields = {k: self._sizes(v) if k in SIZE_FIELDS else v for k, v in data.items()}
+        if "value" in fields:
+            constants.describe(fields["value"])  # Raises if the value is malformed.
+            fields["text"] = json.dumps(fields.pop("value"))
+        if fields.get("strides") and len(fields["strides"]) != len(fields["shape"]):
+            raise damaged(where, "there must be one stride for each axis")
+        return LEAF_KINDS[fields.pop("kind")](**fields)
+
+    def _sizes(self, data: Any) -> Any:
+        if isinstance(data, list):
+            return tuple(map(self._sizes, data))
+        return None if data is None else self._expression(data)
+
+    def _expression(self, text: str | int) -> Expr:
+        expr = self._parser.parse(text) if isinstance(text, str) else int(text)
+        self._used.update(symbols(expr))
+        return expr
+
+
+def _container(data: dict[str, Any], children: tuple[SpecNode, ...], where: str) -> ContainerNode:
+    if data["kind"] == "sequence":
+        return containers.sequence(data["type"], children)
+    keys = tuple(map(constants.decode, data["keys"]))
+    if len(keys) != len(children):
+        raise damaged(where, "there must be one key for each child")
+    _require_distinct(keys, f"{where}.keys")
+    if data["kind"] == "mapping":
+        return containers.mapping(data["type"], keys, children)
+    if data["kind"] == "record":
+        _require_names(keys, f"{where}.keys")
+        return containers.record(data["type"], keys, children)
+    context = json.dumps(data["context"])
+    return ContainerNode("custom", data["type"], keys, children, context, data["attributes"])
+
+
+def _dim(data: dict[str, Any]) -> Dimension:
+    # JSON Schema takes 2.0 for an integer.
+    ends = (data["min"], data["max"], data.get("example"))
+    low, high, example = (None if end is None else int(end) for end in ends)
+    return Dimension(data["name"], low, high, example, data.get("assumed", False))
+
+
+def _check_arguments(spec: Spec) -> None:
+    keywords = [argument.keyword for argument in spec.arguments]
+    if keywords != sorted(keywords):
+        raise damaged("arguments", "a positional argument follows a keyword argument")
+    _require_distinct((argument.name for argument in spec.arguments), "arguments")
+    _require_distinct((path for path, _ in leaves(spec.arguments)), "arguments")
+    _require_distinct(spec.positional_names, "positional_names")
+    tensors = {path for path, leaf in leaves(spec.arguments) if isinstance(leaf, TensorLeaf)}
+    if unknown := {path for alias in spec.aliases for path in alias.paths} - tensors:
+        raise damaged("aliases", f"{clipped(min(unknown))} is not the path of a tensor")
+
+
+def _check_dims(spec: Spec, used: set[str]) -> None:
+    names = [dim.name for dim in spec.dims]
+    _require_distinct(names, "dims")
+    _require_names(names, "dims")
+    if unknown := used.difference(names):
+        raise damaged("dims", f"{clipped(min(unknown))} is used, but not listed")
+    sizes = {size for _, leaf in leaves(spec.arguments) for _, size in sizes_of(leaf)}
+    if unused := set(names).difference(*map(symbols, sizes)):
+        raise damaged("dims", f"{clipped(min(unused))} is not in the size of any input")
+
+
+def _require_distinct(items: Iterable[Hashable], where: str) -> None:
+    try:
+        repeated = [item for item, count in Counter(items).items() if count > 1]
+    except TypeError:
+        raise damaged(where, "a list or a dict cannot be a key") from None
+    if repeated:
+        raise damaged(where, f"{clipped(repr(repeated[0]))} is given twice")
+
+
+def _require_names(names: Iterable[str], where: str) -> None:
+    for name in names:
+        if not name.isidentifier() or keyword.iskeyword(name):
+            raise damaged(where, f"{clipped(repr(name))} is not a Python name")

@@ -1,0 +1,80 @@
+"""Writing a spec as a contract file. The format is described in docs/contract-files.md."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, fields
+from typing import Any
+
+from exportkit._contract.spec import (
+    LEAF_KINDS,
+    SIZE_FIELDS,
+    ContainerNode,
+    Spec,
+    SpecNode,
+    Unsaved,
+)
+from exportkit._errors import UnsupportedError
+from exportkit._formats import constants
+from exportkit._symbolic.expressions import Expr, render
+
+FORMAT = "exportkit.contract"
+VERSION = 1
+MAX_BYTES = 32 * 2**20
+_KIND_NAMES = {cls: name for name, cls in LEAF_KINDS.items()}
+
+
+def write_contract(spec: Spec) -> str:
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "arguments": [
+            {"name": argument.name, "keyword": argument.keyword, "value": _node(argument.value)}
+            for argument in spec.arguments
+        ],
+        "positional_names": spec.positional_names,
+        "dims": [asdict(dim) for dim in spec.dims],
+        "conditions": [{"test": render(each.expr), "code": each.code} for each in spec.conditions],
+        "aliases": [asdict(alias) for alias in spec.aliases],
+        "strict": spec.strict,
+        "ignore": sorted(spec.ignore),
+    }
+    text = json.dumps(document, indent=2) + "\n"
+    if len(text) > MAX_BYTES:
+        raise UnsupportedError(
+            f"the contract takes more than {MAX_BYTES >> 20} MiB, the limit for a contract file"
+        )
+    return text
+
+
+def _node(node: SpecNode) -> dict[str, Any]:
+    if isinstance(node, ContainerNode):
+        return _container(node)
+    data: dict[str, Any] = {"kind": _KIND_NAMES[type(node)]}
+    for field in fields(node):
+        name, value = field.name, getattr(node, field.name)
+        if name == "text":
+            data["value"] = json.loads(value)
+        elif name in SIZE_FIELDS and isinstance(value, tuple):
+            data[name] = [_size(size) for size in value]
+        elif value is not None:
+            data[name] = render(value) if name in SIZE_FIELDS else value
+    return data
+
+
+def _container(node: ContainerNode) -> dict[str, Any]:
+    data: dict[str, Any] = {"kind": node.kind, "type": node.type}
+    if isinstance(node.context, Unsaved):
+        raise UnsupportedError(
+            f"the contract cannot be stored, as torch cannot save the context of {node.type}; "
+            "register that class with to_dumpable_context and from_dumpable_context"
+        )
+    if node.context is not None:
+        data |= {"context": json.loads(node.context), "attributes": node.attributes}
+    if node.kind != "sequence":
+        data["keys"] = [constants.encode(key) for key in node.keys]
+    return {**data, "children": [_node(child) for child in node.children]}
+
+
+def _size(size: Expr | None) -> int | str | None:
+    return size if size is None or isinstance(size, int) else render(size)

@@ -1,0 +1,178 @@
+"""The plan of a check: the steps that a call must pass, in the order in which they can run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from exportkit._contract.spec import (
+    Alias,
+    ConstantLeaf,
+    ContainerNode,
+    Dimension,
+    Spec,
+    TensorLeaf,
+    is_graph_input,
+    leaves,
+    nodes,
+    sizes_of,
+)
+from exportkit._contract.steps import (
+    Bind,
+    CheckStep,
+    DimSource,
+    HasAttribute,
+    HasKind,
+    HasRank,
+    HasSizes,
+    HasStrides,
+    Open,
+    ReadDim,
+    Site,
+)
+from exportkit._errors import UnsupportedError
+from exportkit._symbolic.expressions import Condition, Op, apply, render, symbols
+from exportkit._symbolic.intervals import ANY, Interval, bounds
+from exportkit._symbolic.search import SizeSearch
+from exportkit._symbolic.solve import SIZE, solve
+
+# The fields of a `TensorLeaf` that a tensor must have as attributes of the same names.
+_ATTRIBUTES = ("dtype", "device", "layout")
+
+
+class Plan:
+    """All that is worked out once for a spec.
+
+    Making one raises `UnsupportedError` if the sizes of the inputs do not determine every dim.
+
+    Attributes:
+        leaves: Each leaf by its path.
+        inputs: The paths of the leaves that the graph takes, in its order.
+        sites: Every place where a call has a size.
+        sources: Where each dim can be read. A dim comes after those that it is solved with.
+        ranges: The values that each dim may take.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.leaves = dict(leaves(spec.arguments))
+        self.inputs = [path for path, leaf in self.leaves.items() if is_graph_input(leaf)]
+        self._sites_at = {
+            path: tuple(Site(path, axis, size) for axis, size in sizes_of(leaf))
+            for path, leaf in self.leaves.items()
+        }
+        self.sites = [site for sites in self._sites_at.values() for site in sites]
+        self.sources = _find_sources(self.sites)
+        self.ranges = ranges_of(spec)
+
+    @cached_property
+    def steps(self) -> tuple[CheckStep, ...]:
+        """Every step, whatever codes the spec ignores."""
+        return (*self._structure_steps(), *self._size_steps(), *self.spec.aliases)
+
+    def enforced_steps(self) -> list[CheckStep]:
+        """The steps for a check that only says yes or no, without what the spec ignores.
+
+        Later steps cannot do without the structure, types and ranks, nor without the size from
+        which a dim is solved. Those stay, so the explainer decides on a call that fails them.
+        """
+        return [kept for kept in map(self._enforced, self.steps) if kept is not None]
+
+    @cached_property
+    def search(self) -> SizeSearch:
+        """Finds sizes that pass every step."""
+        conditions = list(self.spec.conditions)
+        for size in dict.fromkeys(site.size for site in self.sites if site.axis is not None):
+            if bounds(size, self.ranges)[0] < 0:
+                conditions.append(Condition(apply(">=", size, 0), "size"))
+        for source, *_ in self.sources.values():
+            match source.solution:
+                case Op("//", (_, slope)) if symbols(slope):  # Reading `d` from `n*d` divides.
+                    conditions.append(Condition(apply("!=", slope, 0), "size"))
+        return SizeSearch(self.ranges, conditions)
+
+    def _structure_steps(self) -> Iterator[CheckStep]:
+        yield Bind(self.spec.arguments)
+        for path, node in nodes(self.spec.arguments):
+            if isinstance(node, ContainerNode):
+                yield Open(path, node, keys_in_order=self.spec.strict)
+                continue
+            yield HasKind(path, node)
+            if isinstance(node, TensorLeaf):
+                yield from (HasAttribute(path, name, getattr(node, name)) for name in _ATTRIBUTES)
+                yield HasRank(path, len(node.shape))
+
+    def _size_steps(self) -> Iterator[CheckStep]:
+        for dim, sources in self.sources.items():
+            yield ReadDim(dim, sources, self.ranges[dim])
+        for path, sites in self._sites_at.items():
+            if sites or isinstance(self.leaves[path], TensorLeaf):
+                yield HasSizes(path, sites)
+        yield from self.spec.conditions
+        for path, leaf in self.leaves.items() if self.spec.strict else ():
+            if isinstance(leaf, TensorLeaf) and leaf.strides:
+                yield HasStrides(path, leaf.strides)
+
+    def _enforced(self, step: CheckStep) -> CheckStep | None:
+        ignore = self.spec.ignore
+        match step:
+            case ReadDim() if "range" in ignore:
+                return replace(step, limits=ANY)
+            case HasSizes() if "size" in ignore:
+                solved = (self.sources[dim][0].site for s in step.sites for dim in symbols(s.size))
+                return replace(step, sites=tuple(filter(set(solved).__contains__, step.sites)))
+        return None if ignore and _code(step) in ignore else step
+
+
+def ranges_of(spec: Spec) -> dict[str, Interval]:
+    """The values that each dim may take."""
+    return {dim.name: _range(dim, spec.strict) for dim in spec.dims}
+
+
+def _range(dim: Dimension, strict: bool) -> Interval:
+    low = 1 if dim.assumed and not strict else dim.min
+    return -math.inf if low is None else low, math.inf if dim.max is None else dim.max
+
+
+def _code(step: CheckStep) -> str | None:
+    """The violation code of a step that no later step rests on."""
+    match step:
+        case HasAttribute(name=code) | Condition(code=code):
+            return code
+        case HasKind(leaf=ConstantLeaf()):
+            return "value"
+        case HasStrides():
+            return "layout"
+        case Alias():
+            return "aliased"
+    return None
+
+
+def _find_sources(sites: list[Site]) -> dict[str, list[DimSource]]:
+    sources: dict[str, list[DimSource]] = {}
+
+    def unknown(site: Site) -> list[str]:
+        return [name for name in symbols(site.size) if name not in sources]
+
+    for site in sites:
+        if isinstance(site.size, str):
+            sources.setdefault(site.size, []).append(DimSource(site, SIZE))
+    while pending := list(filter(unknown, sites)):
+        found: dict[str, list[DimSource]] = {}
+        for site in pending:
+            dim, *others = unknown(site)
+            if not others and (solution := solve(site.size, dim)) is not None:
+                found.setdefault(dim, []).append(DimSource(site, solution))
+        if not found:
+            site = pending[0]
+            raise UnsupportedError(
+                f"{site} has the size {render(site.size)}, from which "
+                f"{' and '.join(unknown(site))} cannot be found; export with a Dim of its own for "
+                "that size"
+            )
+        for dim, choices in found.items():
+            # A slope that is itself a dim can be 0, so `2*d` is a better source than `n*d`.
+            sources[dim] = sorted(choices, key=lambda source: len(symbols(source.site.size)))
+    return sources

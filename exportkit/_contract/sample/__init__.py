@@ -1,0 +1,1 @@
+"""Making calls that a contract accepts."""

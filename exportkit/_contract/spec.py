@@ -1,0 +1,256 @@
+"""What a program records about its inputs, as plain immutable data: no graph, weights or torch.
+
+The inputs form a tree of containers, whose *leaves* are tensors, numbers, constants and objects. A
+*path* names a place in that tree as a user would type it, such as `batch['image']`.
+
+The contract file stores the fields of a leaf under their own names. Give a new field a default, so
+that older files and pickles open, and add it to the schema in `json/`.
+"""
+
+from __future__ import annotations
+
+import enum
+import json
+import re
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from exportkit._errors import UnsupportedError
+from exportkit._formats import constants
+from exportkit._stored import stored
+from exportkit._symbolic.expressions import Condition, Expr
+
+MAX_VALUES = 20_000
+"""The most containers and leaves that the inputs may hold."""
+
+MAX_NESTING = 64
+
+ROOT_DEPTH = -2
+"""The depth of torch's pair `(args, kwargs)`, which puts the arguments themselves at depth 0."""
+
+CODES = (
+    *("signature", "structure", "type", "rank", "dtype", "device", "layout"),
+    *("size", "range", "guard", "value", "aliased"),
+)
+
+
+@stored
+@dataclass(frozen=True)
+class TensorLeaf:
+    """A tensor. Its dtype, device and layout have torch's names, such as `float32`."""
+
+    dtype: str
+    device: str
+    layout: str
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr | None, ...] = ()
+    """Empty unless the layout is strided. None is a stride that the sizes do not determine."""
+
+
+@stored
+@dataclass(frozen=True)
+class NumberLeaf:
+    """A Python number that may differ from call to call."""
+
+    type: Literal["int", "float", "bool"]
+    size: Expr | None = None
+    """For an int, its value in terms of the dims."""
+
+
+@stored
+@dataclass(frozen=True)
+class ConstantLeaf:
+    """A value that the program has built in."""
+
+    text: str
+    """The JSON text of the encoded value."""
+    static: bool = False
+    """Whether it is a static field of a dataclass, which the graph does not take as an input."""
+
+    @classmethod
+    def of(cls, value: object) -> ConstantLeaf:
+        return cls(json.dumps(constants.encode(value)))
+
+    def __str__(self) -> str:
+        return constants.describe(json.loads(self.text))
+
+
+@stored
+@dataclass(frozen=True)
+class ObjectLeaf:
+    """An instance of a custom class, which the graph takes whole."""
+
+    type: str
+
+
+@stored
+@dataclass(frozen=True)
+class Unsaved:
+    """A pytree context that torch cannot save, and that is compared with `==`."""
+
+    value: object
+
+
+@stored
+@dataclass(frozen=True)
+class ContainerNode:
+    kind: Literal["sequence", "mapping", "record", "custom"]
+    """A record is a named tuple or a dataclass. A custom node is opened by its flatten function."""
+    type: str
+    """The name under which torch saves the class, or else its `module.qualname`."""
+    keys: tuple[Hashable, ...]
+    """The index, key or field name of each child."""
+    children: tuple[SpecNode, ...]
+    context: str | Unsaved | None = None
+    """For a custom node, the JSON text of the context that torch saves."""
+    attributes: bool = False
+    """Whether a path to a child is written `parent.key` rather than `parent[key]`."""
+
+    def path_to(self, path: str, key: Hashable) -> str:
+        return f"{path}.{key}" if self.attributes else f"{path}[{key_text(key)}]"
+
+
+Leaf: TypeAlias = TensorLeaf | NumberLeaf | ConstantLeaf | ObjectLeaf
+SpecNode: TypeAlias = Leaf | ContainerNode
+
+LEAF_KINDS: dict[str, type[Leaf]] = {
+    "tensor": TensorLeaf,
+    "number": NumberLeaf,
+    "constant": ConstantLeaf,
+    "object": ObjectLeaf,
+}
+"""The name of each kind of leaf in a contract file."""
+
+
+SIZE_FIELDS = ("shape", "strides", "size")
+"""The fields of leaves that hold an expression, or a tuple of them. Any other is plain data."""
+
+
+@stored
+@dataclass(frozen=True)
+class NamedArgument:
+    name: str
+    keyword: bool
+    value: SpecNode
+
+
+@stored
+@dataclass(frozen=True)
+class Dimension:
+    name: str
+    min: int | None
+    max: int | None
+    example: int | None = None
+    assumed: bool = False
+    """Whether `min` is the 2 that torch assumes of every dynamic size, and nobody asked for."""
+
+
+@stored
+@dataclass(frozen=True)
+class Alias:
+    """Inputs that were one tensor at export, so that the graph reads only one of them."""
+
+    paths: tuple[str, ...]
+    mutated: bool = False
+    """If the graph writes to it, equal tensors will not do: they must be the same one."""
+
+
+@stored
+@dataclass(frozen=True)
+class Spec:
+    arguments: tuple[NamedArgument, ...]
+    """The positional ones, then those passed by keyword."""
+    positional_names: tuple[str, ...] = ()
+    """The parameter that each position fills, as far as that is known."""
+    dims: tuple[Dimension, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+    aliases: tuple[Alias, ...] = ()
+    strict: bool = False
+    ignore: frozenset[str] = frozenset()
+
+
+def key_text(key: Hashable) -> str:
+    """A key as the user would type it."""
+    return f"{type(key).__name__}.{key.name}" if isinstance(key, enum.Enum) else repr(key)
+
+
+def argument_path(name: str) -> str:
+    return name if re.fullmatch(r"\w+", name) else repr(name)
+
+
+def nodes(arguments: tuple[NamedArgument, ...]) -> Iterator[tuple[str, SpecNode]]:
+    """Each container and leaf with its path. A container comes before its children."""
+    stack = [(argument_path(argument.name), argument.value) for argument in reversed(arguments)]
+    while stack:
+        path, node = stack.pop()
+        yield path, node
+        if isinstance(node, ContainerNode):
+            paths = (node.path_to(path, key) for key in reversed(node.keys))
+            stack.extend(zip(paths, reversed(node.children), strict=True))
+
+
+def leaves(arguments: tuple[NamedArgument, ...]) -> Iterator[tuple[str, Leaf]]:
+    """Each leaf with its path, in the order in which the graph takes them."""
+    return ((path, node) for path, node in nodes(arguments) if not isinstance(node, ContainerNode))
+
+
+def positional_order(spec: Spec) -> tuple[str, ...]:
+    """The parameter that each position of a call fills."""
+    exported = tuple(argument.name for argument in spec.arguments if not argument.keyword)
+    return spec.positional_names if spec.positional_names[: len(exported)] == exported else exported
+
+
+def in_call_order(spec: Spec) -> tuple[NamedArgument, ...]:
+    """The arguments as a positional call lists them, and then those that need a keyword."""
+    places = {name: place for place, name in enumerate(positional_order(spec))}
+    return tuple(sorted(spec.arguments, key=lambda each: places.get(each.name, len(places))))
+
+
+def is_graph_input(leaf: Leaf) -> bool:
+    return not (isinstance(leaf, ConstantLeaf) and leaf.static)
+
+
+def input_paths(arguments: tuple[NamedArgument, ...]) -> list[str]:
+    """The path of each input that the graph takes, in its order."""
+    return [path for path, leaf in leaves(arguments) if is_graph_input(leaf)]
+
+
+def sizes_of(leaf: Leaf) -> list[tuple[int | None, Expr]]:
+    """The size of each axis of a tensor, or the value of a dynamic int with None for its axis."""
+    if isinstance(leaf, TensorLeaf):
+        return list(enumerate(leaf.shape))
+    return [(None, leaf.size)] if isinstance(leaf, NumberLeaf) and leaf.size is not None else []
+
+
+def map_leaves(
+    arguments: tuple[NamedArgument, ...], change: Callable[[Leaf], Leaf]
+) -> tuple[NamedArgument, ...]:
+    def visit(node: SpecNode) -> SpecNode:
+        if isinstance(node, ContainerNode):
+            return replace(node, children=tuple(map(visit, node.children)))
+        return change(node)
+
+    return tuple(replace(argument, value=visit(argument.value)) for argument in arguments)
+
+
+class ValueCounter:
+    """Counts values as a reader meets them, and refuses as soon as a limit is passed."""
+
+    def __init__(self) -> None:
+        self._values = 0
+
+    def count(self, depth: int) -> None:
+        if depth < 0:
+            return
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise UnsupportedError(
+                f"the inputs hold more than {MAX_VALUES:,} values, which is the limit; "
+                "stack small tensors into larger ones"
+            )
+        if depth > MAX_NESTING:
+            raise UnsupportedError(
+                f"the inputs are nested more than {MAX_NESTING} levels deep, which is the limit; "
+                "pass them in a flatter structure"
+            )

@@ -1,0 +1,114 @@
+"""What a contract shows of its inputs and dims."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+from exportkit._contract.spec import ConstantLeaf, Leaf, NumberLeaf, ObjectLeaf, TensorLeaf
+from exportkit._stored import stored
+from exportkit._symbolic.expressions import render
+from exportkit._symbolic.intervals import Interval, bounds, finite
+from exportkit._text import short_type, tensor_type
+
+if TYPE_CHECKING:
+    import torch
+
+
+@stored
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor input.
+
+    Attributes:
+        dtype: Its dtype.
+        device: Its device.
+        layout: Its layout, such as `torch.strided` or `torch.sparse_coo`.
+        shape: For each axis, a fixed size, the name of a dim, or a formula such as `"2*d"`.
+        min_shape: No accepted tensor is smaller on any axis. Conditions may rule out more.
+        max_shape: No accepted tensor is larger. An axis with no bound is None.
+    """
+
+    dtype: torch.dtype
+    device: torch.device
+    layout: torch.layout
+    shape: tuple[int | str, ...]
+    min_shape: tuple[int, ...]
+    max_shape: tuple[int | None, ...]
+
+    def __str__(self) -> str:
+        return tensor_type(str(self.dtype).removeprefix("torch."), self.shape)
+
+
+@stored
+@dataclass(frozen=True)
+class NumberSpec:
+    """A Python number that may differ from call to call.
+
+    Attributes:
+        type: `int`, `float` or `bool`.
+        value: For an int, the name of its dim or a formula; otherwise None.
+    """
+
+    type: type
+    value: str | None
+
+    def __str__(self) -> str:
+        return f"{self.type.__name__} {self.value or ''}".rstrip()
+
+
+@stored
+@dataclass(frozen=True)
+class ConstantSpec:
+    """An input whose value the program has built in.
+
+    Attributes:
+        value: The value. A member of an enum that is not imported is shown as text.
+    """
+
+    value: object
+
+    def __str__(self) -> str:
+        return repr(self.value)
+
+
+@stored
+@dataclass(frozen=True)
+class ObjectSpec:
+    """An instance of a custom class, which the graph takes whole.
+
+    Attributes:
+        type_name: The qualified name of the class.
+    """
+
+    type_name: str
+
+    def __str__(self) -> str:
+        return short_type(self.type_name)
+
+
+InputView: TypeAlias = TensorSpec | NumberSpec | ConstantSpec | ObjectSpec
+
+
+def input_spec(leaf: Leaf, ranges: Mapping[str, Interval]) -> InputView:
+    from exportkit._contract.check.matching import NUMBER_TYPES, constant_value, torch_value
+
+    match leaf:
+        case TensorLeaf():
+            limits = [bounds(size, ranges) for size in leaf.shape]
+            return TensorSpec(
+                torch_value("dtype", leaf.dtype),
+                torch_value("device", leaf.device),
+                torch_value("layout", leaf.layout),
+                shape=tuple(size if isinstance(size, int) else render(size) for size in leaf.shape),
+                min_shape=tuple(int(max(low, 0)) for low, _ in limits),
+                max_shape=tuple(finite(high) for _, high in limits),
+            )
+        case NumberLeaf():
+            formula = None if leaf.size is None else render(leaf.size)
+            return NumberSpec(NUMBER_TYPES[leaf.type][0], formula)
+        case ConstantLeaf():
+            return ConstantSpec(constant_value(leaf))
+        case ObjectLeaf():
+            return ObjectSpec(leaf.type)

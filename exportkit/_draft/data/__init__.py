@@ -1,0 +1,1 @@
+"""Findings for code that depends on the values in tensors."""

@@ -1,0 +1,45 @@
+"""Making sure that a draft asserts what it assumed, and says where."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch.export import ExportedProgram
+
+from exportkit._draft.data.assumptions import Assumption
+from exportkit._graph.walk import graph_modules
+from exportkit._torch.tracing.real_tracing import ASSERT_SCALAR
+
+_NOTE = "This draft assumes that the data behaves like its example"
+_SYMBOL = re.compile(r"\b(?:u|zuf)\d+\b")
+
+
+def explain_assertions_(
+    program: ExportedProgram, assumptions: Sequence[Assumption]
+) -> list[Assumption]:
+    """Name the model's line in each assertion on an assumed value.
+
+    Returns:
+        The assumptions that no assertion covers.
+    """
+    if not assumptions:
+        return []
+    places: dict[str, dict[str, None]] = {}
+    for assumption in assumptions:
+        filename, lineno = assumption.site.line
+        for symbol in assumption.condition.free_symbols:
+            places.setdefault(symbol.name, {})[f"{Path(filename).name}:{lineno}"] = None
+    for symbol in {s for a in assumptions for s in a.condition.free_symbols if not s.is_integer}:
+        # torch cannot save the bounds of a float, and the assertion says the same.
+        program.range_constraints[symbol] = program.range_constraints[symbol].unknown()
+    asserted = set()
+    for module in graph_modules(program.graph_module):
+        for node in module.graph.find_nodes(op="call_function", target=ASSERT_SCALAR):
+            symbols = _SYMBOL.findall(node.args[1])
+            asserted.update(symbols)
+            if lines := dict.fromkeys(line for s in symbols for line in places.get(s, ())):
+                node.update_arg(1, f"{node.args[1]}. {_NOTE} at {', '.join(lines)}.")
+        module.recompile()
+    return [a for a in assumptions if asserted.isdisjoint(map(str, a.condition.free_symbols))]

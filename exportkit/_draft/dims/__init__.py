@@ -1,0 +1,1 @@
+"""Findings for code that does not accept every declared size."""

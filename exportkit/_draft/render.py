@@ -1,0 +1,71 @@
+"""A draft's findings as terminal text and as a page."""
+
+from __future__ import annotations
+
+import os
+import re
+import textwrap
+from importlib import resources
+from typing import TYPE_CHECKING
+
+import jinja2
+
+if TYPE_CHECKING:
+    from exportkit._draft.result import DraftResult, Finding
+
+_WIDTH = 96
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def headline(result: DraftResult) -> str:
+    count = len(result.findings)
+    return f"{count or 'no'} finding{'' if count == 1 else 's'}"
+
+
+def outlook(result: DraftResult) -> str:
+    if result.ok:
+        return "The model exports as it is."
+    if result.program is None:
+        return "Tracing stopped, so there is no program, and later problems may be hidden."
+    if result.findings[-1].kind == "untraceable":
+        return "The draft program gives the model's result once, but its writes differ."
+    return "The draft program checks what it assumed, and refuses other inputs."
+
+
+def result_text(result: DraftResult) -> str:
+    parts = [f"Draft export: {headline(result)}. {outlook(result)}"]
+    parts += [f"{number}. {finding}" for number, finding in enumerate(result.findings, 1)]
+    return "\n\n".join(parts)
+
+
+def finding_text(finding: Finding) -> str:
+    times = f" ({finding.count} times)" if finding.count > 1 else ""
+    title = f"{finding.kind} at {finding.filename}:{finding.lineno}, in {finding.function}{times}"
+    body = [f"| {finding.source}"] if finding.source else []
+    body += _wrapped(finding.message)
+    if finding.shapes:
+        body += ["Locals:", *(f"  {name}: {shape}" for name, shape in finding.shapes.items())]
+    if finding.stack:
+        body += ["Called from:"]
+        body += [f"  {f.filename}:{f.lineno}, in {f.function}" for f in reversed(finding.stack)]
+    fix = "\n".join(_wrapped(finding.fix)) if finding.kind == "untraceable" else finding.fix
+    body += ["Fix:", textwrap.indent(fix, "  ")]
+    text = title + "\n" + textwrap.indent("\n".join(body), "   ")
+    # An error's text must not be able to drive the terminal.
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def _wrapped(text: str) -> list[str]:
+    wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
+    return [part for line in text.splitlines() for part in wrapper.wrap(line)]
+
+
+def page(result: DraftResult) -> str:
+    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["basename"] = os.path.basename
+    return environment.from_string(template).render(
+        findings=result.findings, headline=headline(result), outlook=outlook(result)
+    )

@@ -1,0 +1,111 @@
+"""Holding a draft program to the model's own result and writes on the example.
+
+A trace can go wrong with no error, as when the model catches what a fake tensor raises.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from exportkit._draft.untraceable import summary
+from exportkit._export.examples import independent_copy
+from exportkit._program.state.writes import Arguments, Left, ModelState
+from exportkit._pytree.signatures import bind_inputs
+from exportkit._tensors.compare import DEFAULT_TOLERANCE, Difference, compare
+from exportkit._tensors.restore import beside_parameters, restoring, restoring_data
+from exportkit._torch.tracing.real_tracing import as_if_exporting
+from exportkit._torch.trees.pytree import pytree
+
+# The path of a difference that is about the whole program.
+_WHOLE = "it"
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    outputs: list[tuple[Any, Any]]
+    """The leaves of the result, each with its key path."""
+    arguments: Left
+    state: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    difference: Difference
+    in_result: bool
+    """Whether the result is wrong, and not only what the call leaves in arguments or state."""
+
+
+def disagreement(
+    model: torch.nn.Module, program: ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Disagreement | None:
+    """How the program differs from the model, where the model has one answer to hold it to."""
+    roots = (model, program.state_dict, program.constants, program.graph_module)
+    if any(map(_cannot_run, pytree.tree_leaves((args, kwargs, roots)))):
+        return None
+    state = ModelState(model, program)
+    volatile = [*beside_parameters(*roots), *state.mutated.values()]
+
+    def run(module: torch.nn.Module) -> _Outcome:
+        own_args, own_kwargs = independent_copy((args, kwargs))
+        arguments = Arguments(bind_inputs(model, own_args, own_kwargs))
+        with restoring(*roots), restoring_data(volatile), ExitStack() as stack:
+            stack.callback(state.put_back_parameters)
+            try:
+                result = module(*own_args, **own_kwargs)
+            finally:
+                state.scan()
+            outputs = [(p, independent_copy(x)) for p, x in pytree.tree_leaves_with_path(result)]
+            written = state.written() if module is model else state.written_by(module)
+            return _Outcome(outputs, arguments.left(), written)
+
+    def differences(actual: _Outcome, expected: _Outcome) -> list[Disagreement]:
+        results = _output_differences(actual.outputs, expected.outputs)
+        writes = [
+            *actual.arguments.differences(expected.arguments, DEFAULT_TOLERANCE),
+            *state.differences(actual.state, expected.state, DEFAULT_TOLERANCE),
+        ]
+        return [Disagreement(d, True) for d in results] + [Disagreement(d, False) for d in writes]
+
+    try:
+        expected = run(model)
+    except Exception:  # It may be written for export alone.
+        return None
+    try:
+        found = differences(run(program.module(check_guards=False)), expected)
+    except Exception as error:
+        found = [Disagreement(Difference(_WHOLE, None, f"raises {summary(error)}"), True)]
+    if not found:
+        return None
+    try:
+        with as_if_exporting():
+            again = run(model)
+    except Exception:
+        return None
+    # The model may not repeat itself, or may ask to be different in a program. That excuses the
+    # values that change, and no others.
+    unsteady = {each.difference.path for each in differences(again, expected)}
+    if _WHOLE in unsteady:
+        found = [each for each in found if not each.in_result]
+    return next((each for each in found if each.difference.path not in unsteady), None)
+
+
+def _cannot_run(value: object) -> bool:
+    """It has no data, or has state that cannot be put back."""
+    is_meta = isinstance(value, torch.Tensor) and value.is_meta
+    return is_meta or isinstance(value, torch.ScriptObject)
+
+
+def _output_differences(
+    actual: list[tuple[Any, Any]], expected: list[tuple[Any, Any]]
+) -> Iterator[Difference]:
+    if len(actual) != len(expected):
+        yield Difference(_WHOLE, None, f"has {len(actual)} outputs, not {len(expected)}")
+        return
+    for (_, got), (path, wanted) in zip(actual, expected, strict=True):
+        yield from compare(got, wanted, path=f"output{pytree.keystr(path)}")

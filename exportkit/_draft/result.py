@@ -1,0 +1,120 @@
+"""What a draft export returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from torch.export import ExportedProgram
+
+from exportkit._draft import render
+from exportkit._stored import stored
+
+Kind = Literal[
+    "data_dependent", "guard_added", "missing_fake_kernel", "mismatched_fake_kernel", "untraceable"
+]
+
+_JSON_VERSION = 1
+
+
+@stored
+@dataclass(frozen=True)
+class Frame:
+    """One call on the way to a finding."""
+
+    filename: str
+    lineno: int
+    function: str
+    source: str
+
+
+@stored
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One problem that stops a plain export, or makes its program wrong.
+
+    Attributes:
+        kind: `"data_dependent"`, `"guard_added"`, `"missing_fake_kernel"`,
+            `"mismatched_fake_kernel"` or `"untraceable"`. Kinds are stable.
+        filename: The file of the model's own code where it first happened.
+        lineno: The line in that file. For an op, it is the line that calls the op.
+        message: The problem in a sentence or two. Its wording may improve between releases.
+        fix: Python to paste, with comments that say where; for `untraceable`, what to try.
+        count: How often it happened.
+        function: The function that holds the line.
+        source: The text of the line, or `""` when Python has no source for it.
+        stack: The model's calls that led there, outermost first. Each has `filename`, `lineno`,
+            `function` and `source`.
+        shapes: The tensors and sizes that the line reads, such as `{"x": "f32[batch=4, 8]"}`.
+    """
+
+    kind: Kind
+    filename: str
+    lineno: int
+    message: str
+    fix: str
+    count: int
+    function: str
+    source: str
+    stack: tuple[Frame, ...]
+    shapes: Mapping[str, str] = field(hash=False)
+
+    def __str__(self) -> str:
+        return render.finding_text(self)
+
+
+@stored
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class DraftResult:
+    """A draft of a program, and everything that stands between it and a plain export.
+
+    Attributes:
+        program: A program that gives eager's result on the example, and raises on inputs that
+            break what was assumed. None when there is an `untraceable` finding, unless that
+            finding is only about what the call leaves in its arguments or in the model.
+        findings: The problems, in the order in which the model met them.
+        dynamic_shapes: Those that the program was exported with, in a form that plain
+            `torch.export.export` takes: yours, corrected if there is a `guard_added` finding.
+    """
+
+    program: ExportedProgram | None
+    findings: tuple[Finding, ...]
+    dynamic_shapes: Any
+
+    @property
+    def ok(self) -> bool:
+        """Whether there are no findings."""
+        return not self.findings
+
+    def __str__(self) -> str:
+        return render.result_text(self)
+
+    def __repr__(self) -> str:
+        return f"<DraftResult: {render.headline(self)}>"
+
+    def to_json(self) -> str:
+        """The findings as JSON text."""
+        report = {
+            "version": _JSON_VERSION,
+            "ok": self.ok,
+            "has_program": self.program is not None,
+            "findings": [dataclasses.asdict(finding) for finding in self.findings],
+        }
+        return json.dumps(report, indent=2)
+
+    def to_html(self) -> str:
+        """The findings as one HTML page that has no script and loads nothing."""
+        return render.page(self)
+
+    def write_json(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_json()` to a file."""
+        Path(path).write_text(self.to_json() + "\n", encoding="utf-8")
+
+    def write_html(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_html()` to a file."""
+        Path(path).write_bytes(self.to_html().encode(errors="backslashreplace"))

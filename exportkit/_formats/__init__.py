@@ -1,0 +1,1 @@
+"""How saved files spell constants, classes and notes. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Edits of a plain fx graph: inlining, splitting and replacing."""

@@ -1,0 +1,162 @@
+"""Splitting a graph module into parts that run one after another."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from exportkit import _stored
+from exportkit._graph.copy import copy_graph, copy_meta
+from exportkit._graph.edit.splice import holds_state
+from exportkit._graph.names import Namespace
+from exportkit._graph.walk import attribute_of
+from exportkit._torch.codegen import copy_convention_, keep_calls_, module_like, set_name_
+
+_VALUE_KEYS = ("val", "example_value", "tensor_meta")
+
+
+def split_sequential(
+    graph_module: GraphModule, is_boundary: Callable[[Node], object]
+) -> GraphModule:
+    """Return a module that computes the same by calling parts of the graph in order.
+
+    The part `submod_k` starts at the `k`-th boundary, and `submod_0` holds what comes before the
+    first. A part with nothing to compute is left out. Nodes keep their order, names and metadata.
+    The result is called like the argument, shares its weights and submodules, and has the same
+    `state_dict` keys. `inline_all_` undoes the split.
+
+    Examples:
+        >>> module = torch.fx.symbolic_trace(lambda x: x.sin().cos() + x)
+        >>> split = ek.split_sequential(module, lambda node: node.name == "cos")
+        >>> [node.name for node in split.graph.nodes]
+        ['x', 'submod_0', 'submod_1', 'output']
+        >>> [node.name for node in split.submod_1.graph.nodes]
+        ['sin', 'x', 'cos', 'add', 'output']
+
+    Args:
+        graph_module: The module to split. It is not changed.
+        is_boundary: Whether a node starts a new part. It is asked once for each node, in order.
+
+    Returns:
+        The new module. It reads the inputs and weights itself, and hands them to the parts.
+    """
+    if not isinstance(graph_module, GraphModule):
+        raise TypeError(
+            f"expected a GraphModule, got {type(graph_module).__name__}. For an ExportedProgram, "
+            "pass program.module(), or use split_program."
+        )
+    runs: list[list[Node]] = [[]]
+    for node in graph_module.graph.nodes:
+        if is_boundary(node):
+            runs.append([])
+        runs[-1].append(node)
+
+    names = Namespace([*dir(graph_module), *(node.name for run in runs for node in run)])
+    graph = Graph()
+    copy_convention_(graph, graph_module.graph)
+    values: dict[Node, Node] = {}
+    parts: dict[str, GraphModule] = {}
+    for index, run in enumerate(runs):
+        body = []
+        for node in run:
+            if _belongs_in_part(node, graph_module):
+                body.append(node)
+            elif node.op != "output":
+                values[node] = copy_node(graph, node, values)
+        if body:
+            name = names.claim(f"submod_{index}")
+            parts[name], inputs, results = _part(body, graph_module)
+            values |= _call(graph, name, [values[node] for node in inputs], results)
+    for output in graph_module.graph.find_nodes(op="output"):
+        copy_node(graph, output, values)
+
+    result = module_like(graph_module, graph)
+    result.meta = copy_meta(graph_module.meta)
+    for name, part in parts.items():  # Added last, or their code would be generated again.
+        result.add_module(name, part)
+    return result
+
+
+def copy_node(graph: Graph, node: Node, values: Mapping[Node, Any]) -> Node:
+    """Add a copy of `node` to `graph`, under the same name, with `values` for its inputs."""
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    copy = graph.create_node(node.op, node.target, args, kwargs, node.name, node.type)
+    set_name_(copy, node.name)
+    copy.meta = copy_meta(node.meta)
+    return copy
+
+
+def _belongs_in_part(node: Node, root: GraphModule) -> bool:
+    if node.op == "get_attr":  # A higher-order op must find its body in its own graph.
+        return isinstance(attribute_of(node, root), GraphModule)
+    return node.op not in ("placeholder", "output")
+
+
+def _part(body: list[Node], root: GraphModule) -> tuple[GraphModule, list[Node], list[Node]]:
+    """A module for these nodes, with the nodes whose values it takes and returns."""
+    inside = set(body)
+    used = dict.fromkeys(parent for node in body for parent in node.all_input_nodes)
+    inputs = [node for node in used if node not in inside]
+    results = [node for node in body if not inside.issuperset(node.users)]
+
+    graph = Graph()
+    parameters = Namespace(node.name for node in body).claim_all({n: n.name for n in inputs})
+    values = {node: _stand_in(node, graph.placeholder(parameters[node])) for node in inputs}
+    for node in body:
+        values[node] = copy_node(graph, node, values)
+    graph.output(values[results[0]] if len(results) == 1 else tuple(values[n] for n in results))
+
+    named = [node for node in body if node.op in ("get_attr", "call_module")]
+    part = _disowned(_Part({str(node.target): attribute_of(node, root) for node in named}, graph))
+    part.training = root.training
+    if any(node.is_impure() for node in graph.nodes if node.op.startswith("call_")):
+        keep_calls_(part)
+    return part, inputs, results
+
+
+class _Part(GraphModule):
+    """A part whose copies leave their state to the root too. fx would register it again."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> GraphModule:
+        return _disowned(super().__deepcopy__(memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _stored.call, ("_unpickle_part", GraphModule(self, copy_graph(self.graph)))
+
+
+def unpickle_part(module: GraphModule) -> GraphModule:
+    return _disowned(_Part(module, module.graph))
+
+
+def _disowned(part: GraphModule) -> GraphModule:
+    """Keep the modules that have state within reach, but in the root's `state_dict` alone."""
+    for name, child in list(part.named_modules(remove_duplicate=False)):
+        if name and "." not in name and holds_state(child):
+            delattr(part, name)
+            vars(part)[name] = child
+    return part
+
+
+def _call(graph: Graph, name: str, operands: list[Node], results: list[Node]) -> dict[Node, Node]:
+    """Add a call of a part, and return the node that holds each of its results."""
+    call = graph.create_node("call_module", name, tuple(operands), name=name)
+    if len(results) == 1:
+        return {results[0]: _stand_in(results[0], call)}
+    for key in ("val", "example_value"):
+        if all(key in node.meta for node in results) and (results or key == "val"):
+            call.meta[key] = tuple(node.meta[key] for node in results)
+    return {
+        node: _stand_in(
+            node, graph.create_node("call_function", operator.getitem, (call, i), name=node.name)
+        )
+        for i, node in enumerate(results)
+    }
+
+
+def _stand_in(original: Node, node: Node) -> Node:
+    """Describe `node` as holding the value of `original`."""
+    node.meta = {key: original.meta[key] for key in _VALUE_KEYS if key in original.meta}
+    return node

@@ -1,0 +1,1 @@
+"""What nodes do besides computing a result: writing, aliasing, drawing and asserting."""

@@ -1,0 +1,214 @@
+"""What a node mutates and aliases, and which nodes of a graph share memory.
+
+Every answer errs towards yes. "Memory" is a whole storage, so two disjoint slices of one tensor
+share it. Autograd history is not memory: `detach_` only aliases its input.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from functools import cached_property, reduce
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from exportkit._graph.effects.calls import (
+    Effects,
+    call_effects,
+    holds_memory,
+    memory_inputs,
+    unknown_effects,
+)
+from exportkit._graph.walk import Body, attribute_of, bodies_of, outputs, unwrap_call
+from exportkit._torch.operators import higher_order_name, is_guard_call
+
+__all__ = ["Effects", "Memory", "effects_of", "root_of"]
+
+# Higher-order ops that write no operand and return new tensors, whatever their bodies get.
+_FUNCTIONAL = {"auto_functionalized", "auto_functionalized_v2", "flex_attention"}
+
+
+def effects_of(node: Node) -> Effects:
+    """What one node may do, the bodies that it calls included.
+
+    To ask about many nodes of a graph, use `Memory(graph).effects`, which reads each body once.
+    """
+    return _effects(node, bodies_of(node), _Analyses())
+
+
+class Memory:
+    """Which nodes of a graph may share memory, and which memory is written anywhere in it.
+
+    It takes linear time to build and describes the graph as it was then, so it does not know
+    nodes that are added later. Sharing is symmetric and transitive, and ignores order. For a
+    program use `exportkit._program.state.memory_of`, which knows about ties and the signature.
+
+    Args:
+        graph: The graph. Its nodes' bodies are read too, but only its own nodes can be asked about.
+        shared: Groups of placeholders that may share memory. Others are taken to be distinct, so
+            to rewrite a body, whose caller may pass one tensor twice, give all as one group.
+        written: Placeholders that are written from outside the graph.
+
+    Attributes:
+        effects: The `Effects` of each node.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        shared: Iterable[Iterable[Node]] = (),
+        written: Iterable[Node] = (),
+        _analyses: _Analyses | None = None,
+    ) -> None:
+        self._analyses = _Analyses() if _analyses is None else _analyses
+        self._parents: dict[Hashable, Hashable] = {}
+        self._items: dict[Node, int] = {}  # Calls whose results are told apart, and how many.
+        self.effects: dict[Node, Effects] = {}
+        for node in graph.nodes:
+            self._add(node)
+        for group in shared:
+            self._join(*group)
+        self._writers: dict[Hashable, list[Node]] = defaultdict(list)
+        for node, effects in self.effects.items():
+            for block in self._blocks_of(effects.mutates):
+                self._writers[block].append(node)
+        self._written = {*self._writers, *self._blocks_of(written)}
+        self._returned = self._blocks_of(memory_inputs(outputs(graph)))
+
+    def blocks(self, node: Node) -> frozenset[Hashable]:
+        """Opaque keys for the memory that a node may hold: none for a number, one for a tensor."""
+        if node in self._items:
+            return frozenset(self._find((node, index)) for index in range(self._items[node]))
+        return frozenset([self._find(node)] if holds_memory(node) else [])
+
+    def may_share(self, first: Node, second: Node) -> bool:
+        """Whether the two values may share memory."""
+        return not self.blocks(first).isdisjoint(self.blocks(second))
+
+    def is_written(self, node: Node) -> bool:
+        """Whether the node's memory may be written, before or after it, through any alias."""
+        return not self._written.isdisjoint(self.blocks(node))
+
+    def is_returned(self, node: Node) -> bool:
+        """Whether an output of the graph may share the node's memory."""
+        return not self._returned.isdisjoint(self.blocks(node))
+
+    def writers(self, node: Node) -> list[Node]:
+        """The nodes that may write the node's memory, in graph order."""
+        return sorted({w for block in self.blocks(node) for w in self._writers.get(block, ())})
+
+    @cached_property
+    def _summary(self) -> Effects:
+        """The effects that calling this graph has, apart from those on its operands."""
+        flags = (
+            replace(e, mutates=frozenset(), aliases=frozenset()) for e in self.effects.values()
+        )
+        stateful = any(node.op == "get_attr" and self.is_written(node) for node in self.effects)
+        return reduce(operator.or_, set(flags), Effects(effectful=stateful))
+
+    def _add(self, node: Node) -> None:
+        bodies = bodies_of(node)
+        effects = self.effects[node] = _effects(node, bodies, self._analyses)
+        item: Any = node.args if node.target is operator.getitem else (None, None)
+        source, index = item
+        if isinstance(source, Node) and source in self._items:
+            self._join(node, (source, index))
+        elif has_separate_results(node, bodies):
+            self._items[node] = len(outputs(bodies[0].module.graph))
+            for body in bodies:
+                self._join_results(node, body)
+        elif node.op == "get_attr" and node.graph.owning_module is not None:
+            self._join(node, id(attribute_of(node)))
+        else:
+            self._join(node, *effects.aliases)
+        if any(self._analyses[body.module.graph]._returns_attribute for body in bodies):
+            self._join(*self.blocks(node), *(body.module for body in bodies))
+
+    @cached_property
+    def _returns_attribute(self) -> bool:
+        return any(node.op == "get_attr" and self.is_returned(node) for node in self.effects)
+
+    def _join_results(self, node: Node, body: Body) -> None:
+        """Link each result of a call with the operands and other results that it may alias."""
+        inner = self._analyses[body.module.graph]
+        for placeholder, operand in body.feeds.items():
+            for block in inner.blocks(placeholder):
+                self._join((node, block), *memory_inputs(operand))
+        for index, result in enumerate(outputs(body.module.graph)):
+            blocks = inner._blocks_of(memory_inputs(result))
+            self._join((node, index), *((node, block) for block in blocks))
+
+    def _blocks_of(self, nodes: Iterable[Node]) -> set[Hashable]:
+        return {block for node in nodes for block in self.blocks(node)}
+
+    def _find(self, key: Hashable) -> Hashable:
+        return root_of(self._parents, key)
+
+    def _join(self, *keys: Hashable) -> None:
+        roots = list(dict.fromkeys(map(self._find, keys)))
+        for root in roots[:-1]:
+            self._parents[root] = roots[-1]
+
+
+def root_of(parents: dict[Hashable, Hashable], key: Hashable) -> Hashable:
+    """The key that stands for all those joined with this one. It shortens the path on the way."""
+    while key in parents:
+        parents[key] = parents.get(parents[key], parents[key])
+        key = parents[key]
+    return key
+
+
+class _Analyses(dict[Graph, Memory]):
+    """The analysis of each body, made on first use."""
+
+    def __missing__(self, graph: Graph) -> Memory:
+        self[graph] = Memory(graph, _analyses=self)
+        return self[graph]
+
+
+def _effects(node: Node, bodies: tuple[Body, ...], analyses: _Analyses) -> Effects:
+    if node.op in ("placeholder", "get_attr", "output"):
+        return Effects()
+    if is_guard_call(node):
+        return Effects(asserts=True)
+    function, args = unwrap_call(node)
+    if bodies and higher_order_name(function) in _FUNCTIONAL:
+        effects = reduce(operator.or_, (analyses[body.module.graph]._summary for body in bodies))
+    elif bodies and all(body.operands is not None for body in bodies):
+        effects = reduce(operator.or_, (_body_effects(b, analyses[b.module.graph]) for b in bodies))
+    elif node.op == "call_function":
+        effects = call_effects(function, args, node.kwargs)
+    else:
+        effects = unknown_effects((node.args, node.kwargs))
+    return effects if function is node.target else replace(effects, effectful=True)
+
+
+def _body_effects(body: Body, inner: Memory) -> Effects:
+    feeds = body.feeds
+    mutates = memory_inputs([feeds[node] for node in feeds if inner.is_written(node)])
+    aliases = memory_inputs([feeds[node] for node in feeds if inner.is_returned(node)])
+    carried = list(feeds)[: body.carried]
+    if any(map(inner.is_written, carried)):  # What one round returns, the next may write.
+        mutates |= aliases
+    aliases |= memory_inputs([feeds[node] for node in carried])
+    return replace(inner._summary, mutates=mutates, aliases=aliases)
+
+
+def has_separate_results(node: Node, bodies: tuple[Body, ...]) -> bool:
+    """Whether a call returns its bodies' flat tuple, and is only ever indexed."""
+    if not bodies or unwrap_call(node)[0] is not node.target:
+        return False
+    results: list[Any] = [body.module.graph.output_node().args[0] for body in bodies]
+    return (
+        all(body.operands is not None and not body.loop for body in bodies)
+        and all(isinstance(result, tuple | list) for result in results)
+        and not any(isinstance(item, tuple | list | dict) for result in results for item in result)
+        and all(
+            user.target is operator.getitem and user.args[1] in range(len(results[0]))
+            for user in node.users
+        )
+    )

@@ -1,0 +1,254 @@
+"""Bringing the types that nodes record in `meta["val"]` up to date after an edit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from exportkit._errors import GraphError
+from exportkit._graph.effects.memory import effects_of
+from exportkit._graph.types.data_sizes import with_known_sizes
+from exportkit._graph.types.fake import detect_fake_mode
+from exportkit._graph.types.fake_calls import LOW_PRECISION, FakeResult, autocast_to, fake_call
+from exportkit._graph.types.recorded import exact_type, example_strides, rough_type
+from exportkit._graph.walk import Body, all_nodes, arguments_of, bodies_of, flatten, outputs
+from exportkit._torch.operators import higher_order_name, schema_of, switches_mode
+from exportkit._torch.shapes.assumptions import NEEDS_REAL_VALUES
+from exportkit._torch.shapes.fake import FakeTensorMode
+from exportkit._torch.transforms import is_type_assertion, nesting_change, without_autocast
+
+
+@contextmanager
+def retyped(root: GraphModule, *, recheck: bool) -> Iterator[list[Node]]:
+    """Give new calls their types and update the types after them. Undo that if the block fails.
+
+    Args:
+        root: The edited module. Its bodies are updated too.
+        recheck: Whether to check the other calls as well, because their ops or arguments may have
+            been edited.
+
+    Yields:
+        The nodes whose type is new or has changed.
+
+    Raises:
+        GraphError: A call cannot be run on its inputs, or would make a dynamic size static.
+    """
+    with ExitStack() as undo:
+        updated: list[Node] = []
+        if recheck or any(map(_lacks_value, all_nodes(root))):
+            mode = detect_fake_mode(root) or FakeTensorMode()
+            retyper = _Retyper(mode, undo, recheck)
+            with without_autocast(), _autocast_of_trace(root, mode):
+                retyper.visit_(root)
+            updated = list(retyper.updated)
+        yield updated
+        undo.pop_all()
+
+
+class _Retyper:
+    """Walks a graph in order, and each body at its call.
+
+    Attributes:
+        updated: The nodes that got a type: True where it replaced another, and False for a new
+            node. A new node may well have the type of the one that it stands in for, so its users
+            may keep their types if they cannot be run. The users of a changed node may not.
+    """
+
+    def __init__(self, mode: FakeTensorMode, undo: ExitStack, recheck: bool) -> None:
+        self._mode = mode
+        self._undo = undo
+        self._recheck = recheck
+        self._visited: set[GraphModule] = set()
+        self.updated: dict[Node, bool] = {}
+
+    def visit_(self, module: GraphModule) -> None:
+        self._visited.add(module)
+        depth = 0
+        for node in module.graph.nodes:
+            depth += nesting_change(node.target)
+            if is_type_assertion(node):
+                self._update_assertion_(node)
+            elif node.op == "call_function":
+                self._visit_call_(node, transformed=depth > 0 or switches_mode(node.target))
+
+    def _visit_call_(self, node: Node, *, transformed: bool) -> None:
+        sources = node.all_input_nodes
+        bodies = bodies_of(node)
+        for body in bodies:
+            self._visit_body_(node, body)
+            sources += [result for result in outputs(body.module.graph) if isinstance(result, Node)]
+        causes = [self.updated[source] for source in sources if source in self.updated]
+        if _lacks_value(node):
+            self._update_(node, self._run(node))
+        elif node.meta.get("val") is None:
+            return
+        elif transformed:
+            if any(causes):
+                raise GraphError(
+                    f"the edit changes the inputs of '{node.name}', whose type cannot be worked "
+                    "out inside vmap or jvp. Cast them back, or export the model again."
+                )
+        elif any(causes):
+            self._update_(node, self._run(node))
+        elif causes or (self._recheck and not bodies and not effects_of(node).effectful):
+            self._check_(node, suspect=bool(causes))
+
+    def _check_(self, node: Node, *, suspect: bool) -> None:
+        """Update a call that may be unaffected, unless there is no way to tell.
+
+        Args:
+            node: A call that has a type.
+            suspect: Whether it reads a new node. Otherwise a size that is only written in another
+                way is no reason for an update.
+        """
+        try:
+            result = _most_general(node, self._mode) if suspect else fake_call(node, self._mode)
+        except Exception as error:
+            if _is_misfit(node, error):
+                raise _misfit(node, error) from error
+            return
+        if result.required or (not result.read and (suspect or _differs(node, result.value))):
+            self._update_(node, result if suspect and not result.required else self._run(node))
+
+    def _run(self, node: Node) -> FakeResult:
+        try:
+            result = _most_general(node, self._mode)
+        except Exception as error:
+            raise _misfit(node, error) from error
+        for size, value in (fact.args for fact in (*result.required, *result.read)):
+            way_out = "If the op works for other sizes too, set the node's meta['val'] yourself."
+            raise GraphError(
+                f"node '{node.name}' would make a dynamic size static: it needs {size} == {value}. "
+                + ("Read the size with aten.sym_size." if result.required else way_out)
+            )
+        return result
+
+    def _update_(self, node: Node, result: FakeResult) -> None:
+        value, bindings = with_known_sizes(node, result, self._mode)
+        had_value = "val" in node.meta
+        if had_value and exact_type(value) == exact_type(node.meta["val"]):
+            return
+        self._undo.callback(setattr, node, "meta", node.meta)
+        outdated = ("tensor_meta", "unbacked_bindings")
+        node.meta = {key: entry for key, entry in node.meta.items() if key not in outdated}
+        node.meta |= {"val": value, "unbacked_bindings": bindings} if bindings else {"val": value}
+        self.updated[node] = had_value
+
+    def _visit_body_(self, call: Node, body: Body) -> None:
+        shared = body.module in self._visited
+        for position, (placeholder, operand) in enumerate(body.feeds.items()):
+            old, new = placeholder.meta.get("val"), self._fed(operand, position in body.sliced)
+            if new is None or (operand not in self.updated and rough_type(new) == rough_type(old)):
+                continue
+            if not shared:
+                self._update_(placeholder, FakeResult(new))
+            elif rough_type(new) != rough_type(old):
+                raise GraphError(
+                    f"the edit gives '{call.name}' an operand of another type than the other "
+                    "calls of its body have. Call inline_subgraphs before you edit."
+                )
+        if not shared:
+            with _mode_of(call):
+                self.visit_(body.module)
+            if any(node in self.updated for node in body.module.graph.nodes):
+                body.module.recompile()  # The call's own type comes from running this code.
+
+    def _fed(self, operand: Any, sliced: bool) -> torch.Tensor | None:
+        """The tensor that a body gets for an operand, or None if that is no tensor."""
+        value = operand.meta.get("val") if isinstance(operand, Node) else None
+        if not isinstance(value, torch.Tensor):
+            return None
+        with self._mode:
+            return value.new_empty(value.shape[1:]) if sliced else value
+
+    def _update_assertion_(self, node: Node) -> None:
+        """Export puts an assertion of its type before each cast. That is a recorded type too."""
+        value = node.all_input_nodes[0].meta.get("val")
+        if not isinstance(value, torch.Tensor):
+            return
+        old = {key: fact for key, fact in arguments_of(node).items() if fact is not None}
+        new = {key: getattr(value, key) for key in ("dtype", "device") if key in old}
+        if not new.items() <= old.items():
+            self._undo.callback(setattr, node, "args", node.args)
+            self._undo.callback(setattr, node, "kwargs", node.kwargs)
+            subject, *others = (old | new).items()
+            node.args, node.kwargs = (subject[1],), dict(others)
+
+
+def _lacks_value(node: Node) -> bool:
+    if node.op != "call_function" or "val" in node.meta:
+        return False
+    schema = schema_of(node.target)
+    return schema is None or not schema.returns_nothing
+
+
+def _most_general(node: Node, mode: FakeTensorMode) -> FakeResult:
+    try:
+        return fake_call(node, mode, general=True)
+    except RuntimeError:  # Some ops only run if they may look at the example, as to broadcast.
+        return fake_call(node, mode)
+
+
+def _differs(node: Node, value: Any) -> bool:
+    """Whether a value shows that the node's recorded one is out of date."""
+    old = node.meta["val"]
+    if _has_default_dtype(node) and isinstance(value, torch.Tensor) and value.is_floating_point():
+        value = value.to(old.dtype)  # The default may have been another when it was traced.
+    return rough_type(value) != rough_type(old) or example_strides(value) != example_strides(old)
+
+
+def _has_default_dtype(node: Node) -> bool:
+    """Whether the node's floating dtype comes from neither an argument nor an input."""
+    value, *inputs = (each.meta.get("val") for each in (node, *node.all_input_nodes))
+    tensors = [leaf for leaf in flatten(inputs) if isinstance(leaf, torch.Tensor)]
+    return (
+        isinstance(value, torch.Tensor)
+        and value.is_floating_point()
+        and arguments_of(node).get("dtype") is None
+        and not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
+    )
+
+
+def _is_misfit(node: Node, error: Exception) -> bool:
+    """Whether a call failed by its own fault, and not for want of a kernel, a device or data."""
+    schema = schema_of(node.target)
+    has_kernel = bool(bodies_of(node)) or (schema is not None and schema.namespace == "aten")
+    is_refusal = isinstance(error, RuntimeError | ValueError | IndexError | TypeError)
+    return has_kernel and is_refusal and not isinstance(error, NEEDS_REAL_VALUES)
+
+
+def _misfit(node: Node, error: Exception) -> GraphError:
+    return GraphError(f"node '{node.name}' cannot be run on its inputs: {error}")
+
+
+def _autocast_of_trace(root: GraphModule, mode: FakeTensorMode) -> AbstractContextManager[Any]:
+    """The autocast block around the call of `export`, which shows only in the recorded dtypes."""
+
+    def gives_recorded_dtype(node: Node) -> bool:
+        try:
+            return bool(fake_call(node, mode).value.dtype == node.meta["val"].dtype)
+        except Exception:
+            return False
+
+    for node in root.graph.nodes:
+        own, *inputs = (
+            getattr(each.meta.get("val"), "dtype", None) for each in (node, *node.all_input_nodes)
+        )
+        if own in LOW_PRECISION and torch.float32 in inputs and not gives_recorded_dtype(node):
+            with autocast_to(node.meta["val"]):
+                explained = gives_recorded_dtype(node)
+            if explained:
+                return autocast_to(node.meta["val"])
+    return nullcontext()
+
+
+def _mode_of(call: Node) -> AbstractContextManager[Any]:
+    """The autocast mode in which a call runs its body."""
+    if higher_order_name(call.target) != "wrap_with_autocast":
+        return nullcontext()
+    device, dtype, enabled = call.args[:3]
+    return torch.autocast(device, dtype, enabled, cache_enabled=False)  # type: ignore[arg-type]

@@ -1,1 +1,0 @@
-"""The input contract: program or archive -> spec -> plan -> generated check."""

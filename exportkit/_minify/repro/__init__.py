@@ -1,0 +1,1 @@
+"""Writing a failing graph as a script that needs only torch."""

@@ -1,0 +1,1 @@
+"""Cutting one program into several."""

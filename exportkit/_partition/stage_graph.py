@@ -1,0 +1,190 @@
+"""Writing the graph of one stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from exportkit._graph.edit.split import copy_node
+from exportkit._graph.names import Namespace, is_usable
+from exportkit._partition.cuts import is_number
+from exportkit._partition.stage_layout import expanded_axes, is_contiguous, memory_order
+from exportkit._partition.stage_plan import Plan, constant_of, is_arithmetic
+from exportkit._torch.shapes.fake import FakeTensorMode
+
+aten = torch.ops.aten
+_CONTIGUOUS = {"memory_format": torch.contiguous_format}
+
+
+class StageGraph:
+    """The graph of a stage: it unpacks what it receives, runs its calls, and packs what it sends.
+
+    Every tensor is sent contiguous, which process groups insist on. A size that no sent tensor has
+    travels as the second axis of an empty one.
+
+    Attributes:
+        graph: The finished graph.
+        inputs: The placeholders of its user inputs.
+    """
+
+    def __init__(self, plan: Plan, index: int, names: Sequence[str], mode: FakeTensorMode) -> None:
+        self.graph = Graph()
+        self._plan, self._index, self._mode = plan, index, mode
+        self._names = Namespace(names)
+        self._values = _Values(self._recompute)
+        self._received: dict[Node, Node] = {}
+        self._sizes: dict[Any, Node] = {}
+        self._axes: dict[Any, tuple[Node, int]] = {}
+        stage = plan.stages[index]
+        stack = next((n.meta.get("nn_module_stack") for n in stage.calls), None) or {}
+        self._root_stack = dict(list(stack.items())[:1])
+
+        for node in sorted(stage.held):
+            self._copy(node)
+        self.inputs = self._receive() if index else list(map(self._copy, plan.inputs))
+        for node in stage.calls:
+            self._copy(node)
+        updates = [self._values[value] for _, value in stage.updates]
+        last = index == plan.cuts.last
+        results = map_arg(plan.results, self._values.__getitem__) if last else self._send()
+        self.graph.output((*updates, *results))
+        self._drop_unused_numbers()
+
+    def _copy(self, node: Node) -> Node:
+        copy = self._values[node] = copy_node(self.graph, node, self._values)
+        self._note_sizes(copy)
+        return copy
+
+    def _recompute(self, node: Node) -> Any:
+        """What stands for a node that is neither one of this stage's calls nor an input."""
+        if node.op == "get_attr":
+            return self._copy(node)
+        if node in self._plan.tokens:
+            return self._values[self._plan.tokens[node]]
+        if node in self._received:
+            return self._unpacked(node)
+        if (constant := constant_of(node)) is not node:
+            return constant
+        return self._copy(node) if is_arithmetic(node) else self._size(node.meta["val"])
+
+    def _receive(self) -> list[Node]:
+        stage = self._plan.stages[self._index]
+        for node in stage.received:
+            name = node.name if is_usable(node.name) else self._names.claim(node.name)
+            self._received[node] = self._placeholder(name, self._dense(node.meta["val"]))
+        carriers = [
+            self._placeholder(self._names.claim("size"), self._carrier(size))
+            for size in stage.sizes.values()
+        ]
+        return [*self._received.values(), *carriers]
+
+    def _unpacked(self, node: Node) -> Node:
+        """A received tensor, expanded and with its axes ordered in memory as they were.
+
+        Views, writes and the order of random numbers rely on both.
+        """
+        tensor, value = self._received[node], node.meta["val"]
+        expanded = expanded_axes(value)
+        for axis in expanded:
+            tensor = self._view(aten.slice.Tensor, tensor, axis, 0, 1)
+        if (order := memory_order(value)) is not None:
+            tensor = self._contiguous(self._view(aten.permute.default, tensor, order))
+            back = [order.index(axis) for axis in range(len(order))]
+            tensor = self._view(aten.permute.default, tensor, back)
+        elif expanded or self._plan.is_written_in(node, self._index):
+            # A slice has gaps. The input belongs to the caller, and autograd forbids writing to it.
+            tensor = self._contiguous(tensor)
+        if not expanded:
+            return tensor
+        shape = [self._size(n) if axis in expanded else -1 for axis, n in enumerate(value.shape)]
+        return self._view(aten.expand.default, tensor, shape)
+
+    def _send(self) -> list[Node]:
+        following = self._plan.stages[self._index + 1]
+        tensors = list(map(self._packed, following.received))
+        for size in following.sizes.values():
+            value = self._carrier(size)
+            options = {"dtype": value.dtype, "device": value.device}
+            shape = [0, self._size(size)]
+            tensors.append(self._call(aten.empty.memory_format, (shape,), value, **options))
+        return tensors
+
+    def _packed(self, node: Node) -> Node:
+        plan = self._plan
+        if node in self._received and not plan.is_written_in(node, self._index):
+            return self._received[node]
+        # State that the next micro-batch changes must not be in flight.
+        is_state = any(node is value for _, value in plan.stages[self._index].updates) or (
+            plan.memory.is_written(node) and plan.outlives_the_call(node) is not None
+        )
+        tensor: Node = self._values[node]
+        return (
+            self._contiguous(tensor) if is_state or not is_contiguous(node.meta["val"]) else tensor
+        )
+
+    def _size(self, size: int | torch.SymInt) -> Node | int:
+        if isinstance(size, int):
+            return size
+        expression = size.node.expr
+        if expression not in self._sizes:
+            self._call(aten.sym_size.int, self._axes[expression], size)
+        return self._sizes[expression]
+
+    def _note_sizes(self, node: Node) -> None:
+        value = node.meta.get("val")
+        if isinstance(value, torch.SymInt):
+            self._sizes.setdefault(value.node.expr, node)
+        elif isinstance(value, torch.Tensor):
+            for axis, size in enumerate(value.shape):
+                if isinstance(size, torch.SymInt):
+                    self._axes.setdefault(size.node.expr, (node, axis))
+
+    def _drop_unused_numbers(self) -> None:
+        for node in reversed(self.graph.nodes):
+            unused = node.op == "call_function" and not node.users and is_number(node)
+            if unused and (is_arithmetic(node) or node.target is aten.sym_size.int):
+                self.graph.erase_node(node)
+
+    def _placeholder(self, name: str, value: torch.Tensor) -> Node:
+        node = self.graph.placeholder(name)
+        node.meta["val"] = value
+        self._note_sizes(node)
+        return node
+
+    def _call(self, operator: Any, args: tuple[Any, ...], value: Any, **kwargs: Any) -> Node:
+        name = self._names.claim(operator.overloadpacket.__name__)
+        node = self.graph.create_node("call_function", operator, args, kwargs, name)
+        node.meta = {"val": value, "nn_module_stack": dict(self._root_stack)}
+        self._note_sizes(node)
+        return node
+
+    def _contiguous(self, tensor: Node) -> Node:
+        value = self._dense(tensor.meta["val"])
+        return self._call(aten.clone.default, (tensor,), value, **_CONTIGUOUS)
+
+    def _view(self, operator: Any, *args: Any) -> Node:
+        with self._mode:
+            value = operator(*map_arg(args, lambda node: node.meta["val"]))
+        return self._call(operator, args, value)
+
+    def _dense(self, value: torch.Tensor) -> torch.Tensor:
+        with self._mode:
+            return torch.empty(value.shape, dtype=value.dtype, device=value.device)
+
+    def _carrier(self, size: int | torch.SymInt) -> torch.Tensor:
+        with self._mode:
+            return torch.empty((0, size), dtype=torch.uint8, device=self._plan.device)
+
+
+class _Values(dict[Node, Any]):
+    """What stands for each node of the program, made on first use."""
+
+    def __init__(self, make: Callable[[Node], Any]) -> None:
+        self._make = make
+
+    def __missing__(self, node: Node) -> Any:
+        self[node] = self._make(node)
+        return self[node]

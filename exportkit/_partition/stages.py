@@ -1,0 +1,105 @@
+"""Splitting a program into the stages of a pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from exportkit._graph.types.fake import detect_fake_mode
+from exportkit._partition.cuts import find_cuts, opened_at
+from exportkit._partition.stage_graph import StageGraph
+from exportkit._partition.stage_guards import guards_for
+from exportkit._partition.stage_layout import example_size
+from exportkit._partition.stage_plan import Plan, sizes_in
+from exportkit._program.rebuild import Interface, build_program, interface_of
+from exportkit._program.state.edits import copy_mutated_state_
+from exportkit._torch.shapes.fake import FakeTensorMode, fake_mode_of, unset_fake_temporarily
+from exportkit._torch.trees.pytree import pytree
+
+
+def split_program(
+    program: ExportedProgram, at: Iterable[str] | Callable[[Node], object]
+) -> tuple[ExportedProgram, ...]:
+    """Split a program into stages that compute the same when each feeds the next.
+
+    The first stage takes the program's inputs, and the last returns the program's result. In
+    between, each stage takes the tuple of contiguous tensors that the one before it returns, as
+    `torch.distributed.pipelining` expects. A stage holds only the state that it uses.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 1))
+        >>> x = torch.ones(4, 2)
+        >>> first, second = ek.split_program(torch.export.export(model, (x,)), at=["1"])
+        >>> list(second.state_dict)
+        ['1.weight', '1.bias']
+        >>> torch.equal(second.module()(*first.module()(x)), model(x))
+        True
+
+    Args:
+        program: The program, which is neither changed nor run. The stages share its weights, and
+            have their own copies of the state that they mutate.
+        at: The names of submodules, each of which starts a stage at its first node. Or a function
+            that says whether a node starts a stage.
+
+    Returns:
+        The stages, in the order in which they run.
+
+    Raises:
+        GraphError: A name is unknown, or a cut would change what the program does, for instance
+            because a mutated buffer is used on both sides.
+    """
+    if not isinstance(program, ExportedProgram):
+        raise TypeError(
+            f"expected an ExportedProgram, got {type(program).__name__}. Export the model first, "
+            "or use split_sequential for a GraphModule."
+        )
+    if not callable(at):
+        at = [at] if isinstance(at, str) else list(at)
+        if not all(isinstance(name, str) for name in at):
+            raise TypeError(f"`at` takes submodule names or a function of a node, got {at!r}")
+        program = opened_at(program, at)
+    plan = Plan(program, find_cuts(program, at))
+    names = [node.name for node in program.graph.nodes]
+    mode = detect_fake_mode(program) or FakeTensorMode()
+    # The shape environment is the program's own, and must learn nothing from the new nodes.
+    with nullcontext() if mode.shape_env is None else mode.shape_env.suppress_guards():
+        graphs = [StageGraph(plan, index, names, mode) for index in range(len(plan.stages))]
+    return tuple(_stage(program, plan, index, parts) for index, parts in enumerate(graphs))
+
+
+def _stage(program: ExportedProgram, plan: Plan, index: int, parts: StageGraph) -> ExportedProgram:
+    whole = interface = interface_of(program)
+    if index > 0:
+        example = tuple(_example_like(node.meta["val"], program) for node in parts.inputs)
+        interface = Interface((example, {}), guards_for(program, plan.inputs, parts.inputs))
+    interface = replace(interface, out_spec=whole.out_spec if index == plan.cuts.last else None)
+    updates = [spec for spec, _ in plan.stages[index].updates]
+    stage = build_program(program, parts.graph, interface, updates=updates)
+    copy_mutated_state_(stage)
+    # torch traces as if no size were 1, so a bound that it derives, such as `a*b >= 4`, would
+    # refuse calls that the whole program takes.
+    ranges = stage.range_constraints
+    for size in {size for node in parts.inputs for size in sizes_in(node)}:
+        if size not in program.range_constraints:
+            ranges[size] = type(ranges[size])(0, ranges[size].upper)
+    return stage
+
+
+def _example_like(value: torch.Tensor, program: ExportedProgram) -> torch.Tensor:
+    """Zeros, or a fake tensor if the program has no real one to show that the device exists."""
+    held = [*program.state_dict.values(), *program.constants.values()]
+    tensors = (*pytree.tree_leaves(program.example_inputs), *held)
+    modes = [
+        fake_mode_of(tensor)
+        for tensor in tensors
+        if isinstance(tensor, torch.Tensor) and tensor.device == value.device
+    ]
+    exists = value.device.type in ("cpu", "meta") or None in modes
+    with unset_fake_temporarily() if exists else next(iter(modes), None) or FakeTensorMode():
+        shape = list(map(example_size, value.shape))
+        return torch.zeros(shape, dtype=value.dtype, device=value.device)

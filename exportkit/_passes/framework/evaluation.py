@@ -1,0 +1,140 @@
+"""Which nodes depend on constants alone, and working out their values."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from exportkit._graph.types.recorded import symbolic_values
+from exportkit._graph.walk import attribute_of, bodies_of, flatten
+from exportkit._passes.framework.calls import tensor_of
+from exportkit._passes.framework.scope import Scope, Values
+from exportkit._passes.framework.sharing import Sharing
+
+MAX_GROWTH = 256 * 1024
+"""How many bytes a new constant may take beyond those of the weights that it is made from."""
+
+
+class Evaluator:
+    """The constant expressions of one graph.
+
+    Attributes:
+        sources: For each node that can be evaluated, in order, the constants that it reads.
+    """
+
+    def __init__(self, scope: Scope, sharing: Sharing, max_growth: int = MAX_GROWTH) -> None:
+        self._scope = scope
+        self._sharing = sharing
+        self._max_growth = max_growth
+        self._private: set[Node] = set()
+        self.sources = {node: frozenset([node]) for node in scope.constants}
+        for node in scope.graph.nodes if scope.calls else ():
+            self._add(node)
+
+    def values(self, nodes: Collection[Node]) -> Iterator[tuple[Node, Values]]:
+        """Run what these nodes need, and give each node's values, unless running it fails.
+
+        A value is freed as soon as the last node that reads it has run.
+        """
+        needed = self._ancestors(nodes)
+        readers = Counter(source for node in needed for source in node.all_input_nodes)
+        live: dict[Node, Any] = {}
+        for node in needed:
+            live[node] = self._run(node, live)
+            if node in nodes and live[node] is not None:
+                yield node, live[node]
+            readers.subtract(node.all_input_nodes)
+            for spent in (node, *node.all_input_nodes):
+                if not readers[spent]:
+                    del live[spent]
+
+    def erase_unused_(self, nodes: Iterable[Node]) -> None:
+        """Erase those of these nodes and of their inputs that nothing uses any more."""
+        for node in reversed(self._ancestors(nodes)):
+            if node in self._scope.constants:
+                self._scope.release(node)
+            elif not node.users:
+                node.graph.erase_node(node)
+
+    def _ancestors(self, nodes: Iterable[Node]) -> list[Node]:
+        found, pending = set(nodes), list(nodes)
+        while pending:
+            inputs = set(pending.pop().all_input_nodes) - found
+            found |= inputs
+            pending += inputs
+        return sorted(found)
+
+    def _add(self, node: Node) -> None:
+        if node.op == "get_attr" and isinstance(attribute_of(node), GraphModule):
+            self.sources[node] = frozenset()
+        inputs = node.all_input_nodes
+        if node.op != "call_function" or not all(source in self.sources for source in inputs):
+            return
+        effects = self._scope.memory.effects[node]
+        sources = frozenset().union(*(self.sources[source] for source in inputs))
+        if (
+            replace(effects, mutates=frozenset(), asserts=False).pure
+            and effects.mutates <= self._private
+            and all(n in self._private or self._sharing.is_settled(n) for n in inputs)
+            and not any(body.loop for body in bodies_of(node))
+            and not (symbolic_values(node) or _dequantizes(node))
+            and _bytes([node]) <= _bytes(sources) + self._max_growth
+        ):
+            self.sources[node] = sources
+            # One node alone sees this memory, so that node may as well write it.
+            if (
+                len(node.users) == 1
+                and effects.aliases <= self._private
+                and tensor_of(node) is not None
+            ):
+                self._private.add(node)
+
+    def _run(self, node: Node, live: dict[Node, Any]) -> list[Any] | None:
+        if node in self._scope.constants:
+            return [value.detach() for value in self._scope.constants[node]]
+        if node.op == "get_attr":
+            return [attribute_of(node)] * self._scope.calls
+        if any(live[source] is None for source in node.all_input_nodes):
+            return None
+        try:
+            results = [_call(node, lambda n, i=i: live[n][i]) for i in range(self._scope.calls)]
+        except Exception:  # The node stays, and raises if a call ever reaches it.
+            return None
+        # Under autocast, or another default dtype, the graph computes something else.
+        traced = _describe(node.meta.get("val"))
+        return results if all(_describe(result) == traced for result in results) else None
+
+
+def _call(node: Node, value_of: Callable[..., Any]) -> Any:
+    assert callable(node.target)
+    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+    device = next((tensor.device.type for tensor in _tensors([node])), "cpu")
+    with torch.autocast(device, enabled=False):
+        return node.target(*args, **kwargs)
+
+
+def _describe(value: Any) -> list[Any]:
+    tensors = (leaf for leaf in flatten(value) if isinstance(leaf, torch.Tensor))
+    return [(tensor.dtype, tensor.shape, tensor.device, tensor.layout) for tensor in tensors]
+
+
+def _tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:
+    leaves = flatten([node.meta.get("val") for node in nodes])
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def _bytes(nodes: Iterable[Node]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in _tensors(nodes))
+
+
+def _dequantizes(node: Node) -> bool:
+    """Whether the node turns 8-bit numbers, or narrower ones, into wider ones."""
+    inputs = _tensors(node.all_input_nodes)
+    narrow = any(tensor.element_size() == 1 and tensor.dtype is not torch.bool for tensor in inputs)
+    widens = narrow and any(tensor.element_size() > 1 for tensor in _tensors([node]))
+    return widens or "dequantize" in str(node.target)

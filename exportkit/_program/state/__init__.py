@@ -1,0 +1,1 @@
+"""A program's parameters, buffers, constants and custom objects."""

@@ -1,0 +1,226 @@
+"""What a call does besides returning a result: to its arguments, and to the model's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from exportkit._program.state.lookup import named_state
+from exportkit._tensors.compare import EXACT, Difference, Tolerance, compare, leaves_by_path
+from exportkit._tensors.restore import reachable
+from exportkit._torch.storage import storage_key, view_key, write_count
+from exportkit._torch.tracing.real_values import storages_of
+
+_LITERALS = (bool, int, float, complex, str, bytes, type(None))
+
+
+class Arguments:
+    """The arguments of one call, by name. Make it before the call, and read it afterwards.
+
+    A program can write a tensor that it is given. It cannot assign to a field, append to a list or
+    delete a key, as its model may.
+    """
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self._arguments = arguments
+        self._given = self._leaves()
+
+    def left(self) -> Left:
+        now = self._leaves()
+        replaced = {path for path, leaf in now.items() if self._given.get(path, leaf) is not leaf}
+        return Left(_comparable(self._given), _comparable(now), replaced)
+
+    def _leaves(self) -> dict[str, Any]:
+        trees = (leaves_by_path(value, name) for name, value in self._arguments.items())
+        return {path: leaf for tree in trees for path, leaf in tree.items()}
+
+
+@dataclass(frozen=True)
+class Left:
+    """The arguments as a call left them.
+
+    Attributes:
+        given: The leaves that were passed, by path.
+        now: The leaves that the arguments hold now.
+        replaced: The paths at which these are two objects.
+    """
+
+    given: dict[str, Any]
+    now: dict[str, Any]
+    replaced: set[str]
+
+    def differences(self, expected: Left, tolerance: Tolerance) -> Iterator[Difference]:
+        """Where this call, the program's, left something else than the model's did."""
+        for path in {**expected.now, **self.now}:
+            if path not in self.now or path not in expected.now:
+                verb = "added" if path in expected.now else "removed"
+                yield Difference(path, None, f"is {verb} by the model, but not by the program")
+                continue
+            found = compare(self.now[path], expected.now[path], tolerance, path=path)
+            if path in expected.replaced:
+                found = found or compare(self.given[path], expected.given[path], tolerance)
+                message = "is replaced by the model, but not by the program"
+                found = [Difference(path, each.error, message) for each in found]
+            yield from found
+
+
+def _comparable(leaves: dict[str, Any]) -> dict[str, Any]:
+    """Each run has its own copy of an object, so only its class can be compared."""
+    return {
+        path: leaf if isinstance(leaf, (torch.Tensor, *_LITERALS)) else type(leaf)
+        for path, leaf in leaves.items()
+    }
+
+
+class ModelState:
+    """The tensors of a model with their present values, to find what a call writes.
+
+    Reading all the weights takes longer than many a call. So a parameter is looked at only if
+    autograd has counted a write to it, or `scan` has found one. Their copies are kept on the CPU.
+
+    Attributes:
+        mutated: The tensors that the program may write, by name.
+        shared: Those of the names under which the model has a tensor of the same type.
+    """
+
+    def __init__(self, model: nn.Module, program: ExportedProgram) -> None:
+        self.mutated = {
+            name: each.value
+            for name, each in named_state(program).items()
+            if each.mutated and isinstance(each.value, torch.Tensor)
+        }
+        self.shared = [name for name, x in self.mutated.items() if _is_like(find(model, name), x)]
+        self._model = model
+        self._registered = {name for name, _ in _registered(model)}
+        watched = {name: x for name, x in _named_tensors(model).items() if _is_plain(x)}
+        once = {id(x): x for x in watched.values()}
+        saved = {key: _Saved(x) for key, x in once.items()}
+        self._saved = {name: saved[id(x)] for name, x in watched.items()}
+
+    def scan(self) -> bool:
+        """Read every parameter, and say whether one has been written unnoticed."""
+        found = [s for s in self._saved.values() if not s.is_suspect() and not s.holds(s.tensor)]
+        for saved in found:
+            saved.suspect = True
+        return bool(found)
+
+    def written(self) -> dict[str, Any]:
+        """A copy of each tensor that the model has changed or that the program may write."""
+        values = {name: find(self._model, name) for name in self.shared}
+        for name, saved in self._saved.items():
+            now = find(self._model, name) if name in self._registered else saved.tensor
+            if (now is not saved.tensor or saved.is_suspect()) and not saved.holds(now):
+                values.setdefault(name, now)
+        return _copies(values)
+
+    def written_by(self, module: nn.Module) -> dict[str, Any]:
+        """A copy of each tensor that the program may write, from a module that runs it."""
+        return _copies({name: find(module, name) for name in self.mutated})
+
+    def put_back_parameters(self) -> None:
+        for saved in self._saved.values():
+            if isinstance(saved.tensor, nn.Parameter) and saved.is_suspect():
+                saved.put_back()
+
+    def differences(
+        self, actual: Mapping[str, Any], expected: Mapping[str, Any], tolerance: Tolerance
+    ) -> Iterator[Difference]:
+        """Where the program's writes, from `written_by`, are not the model's, from `written`."""
+        tied = {self._saved[name].memory for name in self.shared if name in self._saved}
+        renamed = [value for name, value in actual.items() if name not in expected]
+        for name, value in expected.items():
+            if name in actual:
+                yield from compare(actual[name], value, tolerance, path=f"self.{name}")
+                continue
+            saved = self._saved[name]
+            if saved.memory not in tied and all(compare(x, value, tolerance) for x in renamed):
+                found = compare(saved.value.to(saved.data.device), value, EXACT)
+                message = "is written by the model, but not by the program"
+                yield Difference(f"self.{name}", found[0].error if found else 0, message)
+
+
+class _Saved:
+    """A tensor of the model, and the value that it had."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        is_parameter = isinstance(tensor, nn.Parameter)
+        self.tensor = tensor
+        self.data = tensor.data
+        self.memory = storage_key(tensor)
+        self.value = self.data.to("cpu" if is_parameter else tensor.device, copy=True)
+        self.suspect = not is_parameter
+        self._marks = write_count(tensor), view_key(tensor)
+
+    def is_suspect(self) -> bool:
+        return self.suspect or self._marks != (write_count(self.tensor), view_key(self.tensor))
+
+    def holds(self, other: Any) -> bool:
+        """Whether `other` has this value, bit for bit."""
+        if not (_is_plain(other) and _is_like(other, self.value)):
+            return False
+        return torch.equal(_bits(other).to(self.value.device), _bits(self.value))
+
+    def put_back(self) -> None:
+        self.suspect = True
+        self.tensor.data = self.data
+        if not self.holds(self.data):
+            self.data.copy_(self.value)
+
+
+def find(module: nn.Module, name: str) -> Any:
+    """The attribute with this qualified name, or None."""
+    try:
+        return attrgetter(name)(module)
+    except AttributeError:
+        return None
+
+
+def _registered(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    yield from model.named_parameters(remove_duplicate=False)
+    yield from model.named_buffers(remove_duplicate=False)
+
+
+def _named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters, buffers, other attributes, and the tensors inside any of these."""
+    attributes: dict[str, Any] = dict(_registered(model))
+    children = {id(module) for module in model.modules()}
+    for prefix, module in model.named_modules():
+        attributes |= {f"{prefix}.{key}".lstrip("."): x for key, x in vars(module).items()}
+    named = {name: x for name, x in attributes.items() if isinstance(x, torch.Tensor)}
+    seen = children | set(map(id, named.values()))
+    for name, value in attributes.items():
+        holder = vars(value) if isinstance(value, torch.Tensor) else value
+        inside = [x for x in reachable(holder, seen) if isinstance(x, torch.Tensor)]
+        named |= {f"{name} (tensor {index})": x for index, x in enumerate(reversed(inside))}
+    return named
+
+
+def _is_plain(value: object) -> bool:
+    """Whether it is a dense tensor with values. A subclass holds such tensors as attributes."""
+    if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, nn.Parameter):
+        return False
+    return not (value.is_quantized or value.is_nested) and bool(storages_of(value))
+
+
+def _is_like(value: object, other: torch.Tensor) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return False
+    return (value.shape, value.dtype) == (other.shape, other.dtype)
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+
+
+def _copies(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value.detach().clone() if isinstance(value, torch.Tensor) else value
+        for name, value in values.items()
+    }

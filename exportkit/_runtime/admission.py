@@ -1,0 +1,105 @@
+"""Holding a call to a contract that was passed in, and to the program's own as well."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from exportkit._contract.check.generate import Accept
+from exportkit._contract.contract import InputContract, checker_of, plan_of
+from exportkit._contract.plan import ranges_of
+from exportkit._contract.read.program import read_program
+from exportkit._contract.spec import ConstantLeaf, Spec, leaves, positional_order
+from exportkit._contract.text import describe
+from exportkit._errors import GraphError, InputError
+from exportkit._runtime.conversion import Devices, Dtypes, converted_spec
+
+
+class Admission:
+    """Gives the graph's inputs for a call that meets both contracts.
+
+    Attributes:
+        own: The program's contract, or None if `contract` already holds a call to all of it.
+        accept: The generated checks, which give None for any call that needs a closer look.
+    """
+
+    def __init__(self, contract: InputContract, own: InputContract | None) -> None:
+        self.contract, self.own = contract, own
+        self.accept: Accept = checker_of(contract).accept if own is None else _both(contract, own)
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """The inputs for a call in any spelling. Raises `InputError`."""
+        inputs = checker_of(self.contract).flatten(args, kwargs)
+        if self.own is None:
+            return inputs
+        try:
+            return checker_of(self.own).flatten(args, kwargs)
+        except InputError as error:
+            codes = sorted(
+                {*plan_of(self.contract).spec.ignore, *(v.code for v in error.violations)}
+            )
+            raise InputError(
+                f"{error}\n\nThe contract that was passed in allows this, but the program does "
+                "not, so the contract may be that of an older program. To run such calls anyway, "
+                f"make the contract with ignore={codes}.",
+                error.violations,
+            ) from None
+
+    def converted(self, devices: Devices, dtypes: Dtypes) -> Admission:
+        def convert(contract: InputContract) -> InputContract:
+            return InputContract(converted_spec(plan_of(contract).spec, devices, dtypes))
+
+        return Admission(convert(self.contract), self.own and convert(self.own))
+
+
+def admission_for(program: ExportedProgram, contract: InputContract | None) -> Admission:
+    """Raises `GraphError` if the contract is that of a program with other inputs."""
+    if contract is None:
+        return Admission(InputContract.from_program(program), None)
+    given, own = plan_of(contract).spec, read_program(program)
+    _require_same_inputs(given, own)
+    # A program that was loaded may not know the order of the model's parameters.
+    names = own.positional_names or positional_order(given)
+    own = replace(own, positional_names=names, ignore=given.ignore)
+    return Admission(contract, None if _is_as_narrow(given, own) else InputContract(own))
+
+
+def _both(first: InputContract, second: InputContract) -> Accept:
+    accept_first, accept_second = checker_of(first).accept, checker_of(second).accept
+
+    def accept(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+        return None if accept_first(args, kwargs) is None else accept_second(args, kwargs)
+
+    return accept
+
+
+def _is_as_narrow(given: Spec, own: Spec) -> bool:
+    """Whether `given` is sure to refuse all that `own` does, so that one check will do."""
+    if given.arguments != own.arguments or positional_order(given) != positional_order(own):
+        return False
+    ranges = ranges_of(given)
+    return (
+        all(a <= ranges[dim][0] and ranges[dim][1] <= b for dim, (a, b) in ranges_of(own).items())
+        and set(given.conditions).issuperset(own.conditions)
+        and set(given.aliases).issuperset(own.aliases)
+    )
+
+
+def _require_same_inputs(given: Spec, own: Spec) -> None:
+    given_inputs, own_inputs = _outline(given), _outline(own)
+    if given_inputs != own_inputs:
+        padded = zip([*given_inputs, "nothing"], [*own_inputs, "nothing"], strict=False)
+        theirs, ours = next(pair for pair in padded if pair[0] != pair[1])
+        raise GraphError(
+            f"the contract is not for this program: it has {theirs} where the program has {ours}; "
+            "make one with InputContract.from_program(program)"
+        )
+
+
+def _outline(spec: Spec) -> list[str]:
+    return [
+        f"{path}={describe(leaf)}" if isinstance(leaf, ConstantLeaf) else path
+        for path, leaf in leaves(spec.arguments)
+    ]

@@ -1,0 +1,320 @@
+"""Running a program's graph on checked inputs, with eager's treatment of strides and mutation."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from typing_extensions import Self
+
+from exportkit._contract.read.aliases import is_read
+from exportkit._contract.text import report
+from exportkit._errors import InputError, UnsupportedError, Violation
+from exportkit._graph.direct import as_data, direct_module, from_data
+from exportkit._graph.walk import attribute_of, outputs, placeholders
+from exportkit._program.state.lookup import memory_of
+from exportkit._runtime.conversion import Devices, moved_graph
+from exportkit._runtime.hazards import HAZARD, READS, addressed_memory, behaviour, find_hazards
+from exportkit._runtime.ties import are_equal, untie
+from exportkit._stored import stored
+from exportkit._tensors.strides import (
+    addressing,
+    axis_order,
+    fixed_addressing,
+    in_order,
+    is_plain,
+    overlapping,
+    overlaps_itself,
+)
+from exportkit._torch.modes import current_modes, restore_modes
+from exportkit._torch.storage import shares_storage
+from exportkit._torch.trees.pytree import pytree
+
+_MUTATIONS = (
+    OutputKind.BUFFER_MUTATION,
+    OutputKind.PARAMETER_MUTATION,
+    OutputKind.USER_INPUT_MUTATION,
+)
+_REMEMBERED_LAYOUTS = 64
+
+
+@stored
+class Runner:
+    """Calls a private copy of the graph with `[*state, *inputs]`. It holds no weights.
+
+    Args:
+        paths: The path of each of the user's inputs.
+
+    Attributes:
+        state_names: The qualified name of each weight that a call must be given.
+        module: The graph.
+    """
+
+    def __init__(self, program: ExportedProgram, paths: Sequence[str]) -> None:
+        signature = program.graph_signature
+        specs = dict(zip(placeholders(program.graph), signature.input_specs, strict=True))
+        inputs = [node for node in specs if specs[node].kind is InputKind.USER_INPUT]
+        tokens = [node for node in specs if specs[node].kind is InputKind.TOKEN]
+        state = [node for node in specs if specs[node].target is not None]
+        slots = {node: slot for slot, node in enumerate([*state, *inputs])}
+        self.state_names = [str(specs[node].target) for node in state]
+        self._tokens = [torch.empty(0) for _ in tokens]
+
+        tensors = [node for node in inputs if _is_strided(node) and is_read(node)]
+        self._paths = {slots[node]: path for node, path in zip(inputs, paths, strict=True)}
+        self._orders = [(slots[node], axis_order(node.meta["val"])) for node in tensors]
+        memory = memory_of(program)
+        self._written = {slots[node] for node in tensors if memory.is_written(node)}
+        self._written_state = [slots[node] for node in state if memory.is_written(node)]
+        results = outputs(program.graph)
+        kinds = zip(results, (spec.kind for spec in signature.output_specs), strict=True)
+        updates = [node for node, kind in kinds if kind is OutputKind.USER_INPUT_MUTATION]
+        hazards = find_hazards(program.graph, memory, tensors, updates)
+        self._has_hazards = bool(hazards)
+        self._safe_layouts: set[Hashable] = set()
+
+        blocks = addressed_memory(program.graph, memory)
+        addressed = {slots[node] for node in tensors if not blocks.isdisjoint(memory.blocks(node))}
+        views = {slots[n]: n.meta["val"] for n in tensors if not is_plain(n.meta["val"])}
+        self._pinned = {slot: fixed_addressing(views[slot]) for slot in addressed & views.keys()}
+        # A model that calls `as_strided` itself means the caller's own offset.
+        self._from_start = [] if READS in hazards.values() else sorted(addressed - views.keys())
+        self._view_strides = {slot: fixed_addressing(view)[1:] for slot, view in views.items()}
+
+        readers, ties = untie(program, memory)
+        self._ties = [(slots[first], slots[second]) for first, second in ties]
+
+        def adjust(node: fx.Node, copies: Mapping[fx.Node, fx.Node]) -> None:
+            if node in hazards:
+                copies[node].meta[HAZARD] = hazards[node]
+            for old, new in readers.get(node, ()):
+                copies[node].replace_input_with(copies[old], copies[new])
+
+        self.module = direct_module(program.graph_module, [*slots, *tokens], adjust)
+
+        # A functionalized graph returns the new value of what it mutates.
+        by_name = {specs[node].target: node for node in state}
+        inputs_by_name = {node.name: node for node in inputs}
+        self._updates: list[tuple[int, int, bool]] = []
+        self._returned: list[int] = []
+        for index, spec in enumerate(signature.output_specs):
+            if spec.kind in _MUTATIONS:
+                is_input = spec.kind is OutputKind.USER_INPUT_MUTATION
+                target = (inputs_by_name if is_input else by_name)[str(spec.target)]
+                # One update may be a view of what another overwrites.
+                self._updates.append((index, slots[target], memory.is_written(results[index])))
+            elif spec.kind is not OutputKind.TOKEN:
+                self._returned.append(index)
+        self._structure = program.call_spec.out_spec
+        self._one_output = self._structure.is_leaf()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "module": as_data(self.module), "_safe_layouts": set()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "module" in state:
+            vars(self).update(state, module=from_data(state["module"]))
+            return
+        # The first release pickled fx's own form, and had no need of these.
+        self.module = _mended(state.pop("_module"))
+        self._written_state, self._from_start, self._ties, self._view_strides = [], [], [], {}
+        self._has_hazards, self._safe_layouts = False, set()
+        vars(self).update(state)
+
+    @property
+    def writes(self) -> bool:
+        """Whether a call may change a weight or an input."""
+        return bool(self._written or self._written_state)
+
+    def moved(self, devices: Devices) -> Runner:
+        """A runner that makes its tensors on the new devices."""
+        result = object.__new__(Runner)
+        vars(result).update(
+            vars(self), module=moved_graph(self.module, devices), _safe_layouts=set()
+        )
+        return result
+
+    def run(self, given: list[Any]) -> Any:
+        operands = given + self._tokens
+        copied = False
+        for slot, order in self._orders:
+            # The graph's views are only valid for the order of axes that the example had.
+            operand = operands[slot] = in_order(given[slot], order)
+            if operand is not given[slot]:
+                copied = True
+        if self._pinned or self._from_start:
+            copied = self._keep_addresses(given, operands)
+        if copied:
+            self._check_copies(given, operands)
+        if self._ties:
+            self._check_ties(given)
+        if self._updates:
+            self._refuse_overlap(given, operands)
+            # Autograd may save an operand, which the write-back must then leave alone.
+            for _, slot, _ in self._updates if torch.is_grad_enabled() else ():
+                operands[slot] = operands[slot].clone()
+        modes = current_modes()
+        try:
+            results = self.module.forward(*operands)
+        except BaseException:
+            restore_modes(modes)
+            raise
+        if self._written or self._updates:
+            self._write_back(given, operands, results)
+        if self._one_output:
+            return results[self._returned[0]]
+        return pytree.tree_unflatten([results[index] for index in self._returned], self._structure)
+
+    def _keep_addresses(self, given: list[Any], operands: list[Any]) -> bool:
+        """`as_strided` has the example's addresses built in. Says whether any input is a copy."""
+        for slot, wanted in self._pinned.items():
+            actual = addressing(given[slot])
+            if any(w not in (None, a) for w, a in zip(wanted, actual, strict=False)):
+                message = (
+                    f"has the offset {actual[0]} and strides {actual[1:]}, but the program calls "
+                    "as_strided and was exported with a view that had others; export again with "
+                    "a contiguous clone"
+                )
+                _refuse([Violation("layout", self._paths[slot], None, wanted, actual, message)])
+            operands[slot] = given[slot]
+        for slot in self._from_start:
+            if operands[slot].storage_offset():
+                operands[slot] = operands[slot].clone()
+        return bool(self._copies(given, operands))
+
+    def _copies(self, given: list[Any], operands: list[Any]) -> list[int]:
+        return [slot for slot, _ in self._orders if operands[slot] is not given[slot]]
+
+    def _check_copies(self, given: list[Any], operands: list[Any]) -> None:
+        """Refuse a call that would do something else on the copies than eager does."""
+        for slot, strides in self._view_strides.items():
+            if self._has_hazards and given[slot].stride() == strides:
+                operands[slot] = given[slot]  # It lies as the example did.
+        copies = self._copies(given, operands)
+        _refuse(
+            [
+                self._layout_violation(
+                    slot, given, operands, "so elements that the program writes share memory"
+                )
+                for slot in copies
+                if slot in self._written and overlaps_itself(given[slot])
+            ]
+        )
+        if copies and self._has_hazards and not self._is_safe(given, operands):
+            reason = (
+                "but the program was exported with others, and it calls as_strided or writes "
+                "through a reshape, so a copy would not give the model's result"
+            )
+            _refuse([self._layout_violation(slot, given, operands, reason) for slot in copies])
+        if self.writes and not self._updates:
+            self._refuse_overlap(given, operands)
+
+    def _layout_violation(
+        self, slot: int, given: list[Any], operands: list[Any], reason: str
+    ) -> Violation:
+        wanted, actual = operands[slot].stride(), given[slot].stride()
+        message = f"has the strides {actual}, {reason}; pass a clone with the strides {wanted}"
+        return Violation("layout", self._paths[slot], None, wanted, actual, message)
+
+    def _is_safe(self, given: list[Any], operands: list[Any]) -> bool:
+        layouts = tuple(
+            (value.shape, addressing(value)) if _has_strides(value) else value
+            for value in given[len(self.state_names) :]
+            if _has_strides(value) or isinstance(value, int)
+        )
+        if layouts in self._safe_layouts:
+            return True
+        as_given = behaviour(self.module.graph, given + self._tokens)
+        if as_given is None or as_given != behaviour(self.module.graph, operands):
+            return False
+        if len(self._safe_layouts) >= _REMEMBERED_LAYOUTS:
+            self._safe_layouts.clear()
+        self._safe_layouts.add(layouts)
+        return True
+
+    def _check_ties(self, given: list[Any]) -> None:
+        for first, second in self._ties:
+            if given[first] is not given[second] and not are_equal(given[first], given[second]):
+                raise UnsupportedError(
+                    f"{self.state_names[first]} and {self.state_names[second]} now differ, but "
+                    "they were one tensor at export and the graph reads one of them for both; "
+                    "tie them again, or untie them in the model and export it again"
+                )
+
+    def _refuse_overlap(self, given: list[Any], operands: list[Any]) -> None:
+        """A write is seen through another input or a weight only if it is made in place."""
+        tensors = {slot: given[slot] for slot, _ in self._orders}
+        inputs = [*tensors.values()]
+        # Dynamo cannot trace a look at the storage.
+        for slot in () if torch.compiler.is_dynamo_compiling() else self._written_state:
+            if shares_storage(given[slot], inputs):
+                tensors[slot] = given[slot]
+        if len(tensors) < 2 or not (self._written or len(tensors) > len(inputs)):
+            return
+        detached = {*self._copies(given, operands), *(slot for _, slot, _ in self._updates)}
+        writes = tensors.keys() & {*self._written, *self._written_state}
+        violations = []
+        for written, other in overlapping(tensors, writes):
+            if other not in self._paths:
+                written, other = other, written
+            if other in self._paths and not detached.isdisjoint((written, other)):
+                name = self._paths.get(written) or f"the module's {self.state_names[written]}"
+                message = f"shares memory with {name}, which the program mutates; pass a clone"
+                path = self._paths[other]
+                violations.append(
+                    Violation("aliased", path, None, "memory of its own", name, message)
+                )
+        _refuse(violations)
+
+    def _write_back(self, given: list[Any], operands: list[Any], results: Sequence[Any]) -> None:
+        new = {slot: operands[slot] for slot in self._written if operands[slot] is not given[slot]}
+        for index, slot, is_view in self._updates:
+            new[slot] = results[index].clone() if is_view else results[index]
+        for slot, value in new.items():
+            target = given[slot]
+            # State, and a leaf that requires grad, can only have been mutated without autograd.
+            tracked = slot in self._paths and not (target.is_leaf and target.requires_grad)
+            with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+                target.copy_(value)
+
+
+def _refuse(violations: Sequence[Violation]) -> None:
+    if violations:
+        raise InputError(report(violations, {}), violations)
+
+
+def _is_strided(node: fx.Node) -> bool:
+    return _has_strides(node.meta.get("val"))
+
+
+def _has_strides(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided
+
+
+def _mended(module: fx.GraphModule) -> fx.GraphModule:
+    """A graph that fx has traced again while unpickling it, put right as far as it can be."""
+    graph = module.graph
+    folded = [n for n in graph.find_nodes(op="get_attr") if torch.is_tensor(attribute_of(n))]
+    if folded or any(node.op == "call_module" for node in graph.nodes):
+        warnings.warn(
+            "this checked module was pickled by exportkit's first release, whose pickles lose "
+            "autocast and no_grad blocks and fix the result of torch.rand and the like; make it "
+            "again from its program",
+            stacklevel=2,
+        )
+    for node in graph.nodes:
+        node.meta.clear()  # It may name classes that cannot be pickled.
+    for node in folded:  # The graph made this tensor on each call, and so may write it.
+        with graph.inserting_after(node):
+            fresh = graph.call_function(torch.ops.aten.clone.default, (node,))
+        node.replace_all_uses_with(fresh, delete_user_cb=lambda user, new=fresh: user is not new)
+    module.recompile()
+    return module

@@ -1,0 +1,52 @@
+"""Weights that had several names at export, and that may be given different values later."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from exportkit._graph.effects.memory import Memory
+from exportkit._graph.stacks import stack_of
+from exportkit._graph.walk import bodies_of
+from exportkit._program.state.lookup import state_specs, value_of
+from exportkit._torch.storage import view_key
+
+_Pairs = list[tuple[fx.Node, fx.Node]]
+
+
+def untie(program: ExportedProgram, memory: Memory) -> tuple[dict[fx.Node, _Pairs], _Pairs]:
+    """Where a weight has several names, the graph reads one placeholder for them all.
+
+    Returns:
+        For each op that belongs to a layer with one of the names, the placeholder that it reads
+        and that of its own name. Then the pairs of placeholders that must go on being equal,
+        because some op cannot be told apart in this way.
+    """
+    groups: dict[int, dict[fx.Node, str]] = defaultdict(dict)
+    for node, spec in state_specs(program).items():
+        if isinstance(value := value_of(program, spec), torch.Tensor):
+            groups[id(value)][node] = str(spec.target).rpartition(".")[0]
+    readers: dict[fx.Node, _Pairs] = defaultdict(list)
+    ties: _Pairs = []
+    for owners in (group for group in groups.values() if len(group) > 1):
+        for node in owners:
+            unknown = False
+            for user in node.users:
+                layer = next(reversed(stack_of(user).values()), (None,))[0]
+                own = [other for other, owner in owners.items() if owner == layer]
+                if len(own) == 1 and not bodies_of(user) and not memory.is_written(node):
+                    readers[user].append((node, own[0]))
+                else:
+                    unknown = True
+            ties += [(node, other) for other in owners if other is not node and unknown]
+    return readers, ties
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    if first is None or second is None or first.device != second.device:
+        return False
+    return first.is_meta or view_key(first) == view_key(second) or torch.equal(first, second)

@@ -1,0 +1,236 @@
+"""Comparing two nested results, such as those of a program and of the model it came from."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import reprlib
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from exportkit._errors import UnsupportedError
+from exportkit._formats.type_names import plain_name
+from exportkit._text import listed, short_type, tensor_type
+from exportkit._torch.trees import nodes
+
+# Room for the rounding that a deep network gathers when its operations are fused or reordered.
+_DEFAULT_RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2}
+SMALLEST_SCALE = 0.1
+_SCALE_SAMPLES = 10_000
+_CHUNK = 2**20
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Two floats agree if they are at most `atol + rtol * abs(expected)` apart.
+
+    By default `rtol` follows the dtype, and `atol` is `rtol` times the typical size of the
+    tensor's values: a sum that nearly cancels is only as exact as its terms. Integers and booleans
+    must always be equal.
+    """
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+                raise UnsupportedError(f"{name} must be a number of 0 or more, got {value!r}")
+
+
+DEFAULT_TOLERANCE = Tolerance()
+EXACT = Tolerance(rtol=0, atol=0)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One output that differs.
+
+    Attributes:
+        path: As you would type it, such as `output[0]` or `output['logits']`.
+        error: The largest absolute error among the values that are out of tolerance. It is
+            infinite where a NaN or an infinity is on one side only, and None where the outputs
+            differ in structure, type, shape, dtype or device.
+        message: The difference in words.
+    """
+
+    path: str
+    error: float | None
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.message}"
+
+
+def compare(
+    actual: object,
+    expected: object,
+    tolerance: Tolerance = DEFAULT_TOLERANCE,
+    *,
+    path: str = "output",
+) -> list[Difference]:
+    """Each output that differs, in order; `path` names the root. NaN agrees with NaN."""
+    return list(_differences(actual, expected, tolerance, path))
+
+
+def leaves_by_path(value: object, path: str) -> dict[str, Any]:
+    """Each leaf of a nested value, under the path that `compare` would give it."""
+    children = None if isinstance(value, torch.Tensor) else _children(value)
+    if children is None:
+        return {path: value}
+    trees = (leaves_by_path(child, path + step) for step, child in children.items())
+    return {inner: leaf for tree in trees for inner, leaf in tree.items()}
+
+
+def _differences(
+    actual: Any, expected: Any, tolerance: Tolerance, path: str
+) -> Iterator[Difference]:
+    if _kind(actual) != _kind(expected):
+        yield Difference(path, None, f"is {_kind(actual)}, not {_kind(expected)}")
+        return
+    got, wanted = _children(actual), _children(expected)
+    if got is None or wanted is None:
+        if found := _compare_leaves(actual, expected, tolerance):
+            yield Difference(path, *found)
+    elif got.keys() != wanted.keys():
+        yield Difference(path, None, f"has {_items(got)}, not {_items(wanted)}")
+    else:
+        for key in wanted:
+            yield from _differences(got[key], wanted[key], tolerance, path + key)
+
+
+def _kind(value: object) -> str:
+    """All that must be the same before two values are looked into."""
+    if not isinstance(value, torch.Tensor):
+        return "None" if value is None else short_type(plain_name(nodes.type_name(type(value))))
+    sizes = ["nested"] if value.is_nested else value.shape
+    kind = tensor_type(str(value.dtype).removeprefix("torch."), sizes)
+    if value.layout is not torch.strided:
+        kind = f"{str(value.layout).removeprefix('torch.')} {kind}"
+    return kind if value.device.type == "cpu" else f"{kind} on {value.device}"
+
+
+def _children(value: Any) -> dict[str, Any] | None:
+    """Each child by the step of a path that leads to it, or None for a leaf."""
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        value = value.unbind()
+    if isinstance(value, Mapping):
+        return {f"[{key!r}]": child for key, child in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return {f".{name}": child for name, child in zip(value._fields, value, strict=True)}
+    if isinstance(value, tuple | list):
+        return {f"[{index}]": child for index, child in enumerate(value)}
+    if not nodes.is_node(value):
+        return None
+    if dataclasses.is_dataclass(value):
+        # Its flatten function leaves out the static fields.
+        names = [field.name for field in dataclasses.fields(value)]
+        return {f".{name}": getattr(value, name, None) for name in names}
+    children, _ = nodes.open_node(value)
+    keys: tuple[Hashable, ...]
+    keys, attributes = nodes.child_keys(value) or (tuple(range(len(children))), False)
+    steps = [f".{key}" if attributes else f"[{key!r}]" for key in keys]
+    return dict(zip(steps, children, strict=True))
+
+
+def _items(children: dict[str, Any]) -> str:
+    return listed(list(children)) or "no items"
+
+
+def _compare_leaves(
+    actual: Any, expected: Any, tolerance: Tolerance
+) -> tuple[float | None, str] | None:
+    if isinstance(expected, torch.Tensor):
+        return _compare_tensors(actual, expected, tolerance)
+    if isinstance(expected, float):
+        pair = torch.tensor([actual, expected], dtype=torch.float64, device="cpu")
+        return _compare_tensors(pair[0], pair[1], tolerance)
+    if actual == expected:
+        return None
+    error = float(abs(actual - expected)) if isinstance(expected, int) else None
+    return error, f"is {reprlib.repr(actual)}, not {reprlib.repr(expected)}"
+
+
+def _compare_tensors(
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance
+) -> tuple[float, str] | None:
+    if expected.is_meta:
+        return None
+    got, wanted = _flat(actual), _flat(expected)
+    if torch.equal(got, wanted):
+        return None
+    rtol, atol = limits(got, wanted, tolerance)
+    worst, worst_at = 0.0, 0
+    # In pieces, so that comparing large outputs takes little memory beside them.
+    for start in range(0, len(wanted), _CHUNK):
+        piece = slice(start, start + _CHUNK)
+        error, index = _errors(got[piece], wanted[piece], rtol, atol).max(dim=0)
+        if error > worst:
+            worst, worst_at = error.item(), start + int(index)
+    if worst == 0:
+        return None
+    values = f"{_shown(got[worst_at])}, not {_shown(wanted[worst_at])}"
+    if expected.dim() == 0:
+        return worst, f"is {values}"
+    position = [int(index) for index in torch.unravel_index(torch.tensor(worst_at), expected.shape)]
+    return worst, f"is off by up to {worst:.3g}: at {position} it is {values}"
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach().to_dense()
+    return (tensor.dequantize() if tensor.is_quantized else tensor).reshape(-1)
+
+
+def _is_exact(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def limits(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) -> tuple[float, float]:
+    if _is_exact(wanted):
+        return 0, 0
+    rtol = tolerance.rtol
+    if rtol is None:
+        real = wanted.dtype.to_real()
+        rtol = _DEFAULT_RTOL.get(real, min(8 * torch.finfo(real).eps, 0.25))
+    return rtol, rtol * _scale(got, wanted) if tolerance.atol is None else tolerance.atol
+
+
+def _scale(got: torch.Tensor, wanted: torch.Tensor) -> float:
+    """The median size of the values that were rounded differently. Fills like -1e9 were not."""
+    step = len(wanted) // _SCALE_SAMPLES + 1
+    got, wanted = _wide(got[::step]), _wide(wanted[::step])
+    sizes = wanted[(got != wanted) & wanted.isfinite()].abs()
+    return max(sizes.median().item(), SMALLEST_SCALE) if len(sizes) else SMALLEST_SCALE
+
+
+def relative_error(actual: Any, expected: Any, error: float) -> float:
+    """An error as a share of the largest of the expected values that differ, and at most 1."""
+    if not isinstance(expected, torch.Tensor):
+        scale = abs(expected) if isinstance(expected, int | float) else 0
+    elif expected.is_nested:
+        scale = 0
+    else:
+        got, wanted = _wide(_flat(actual)), _wide(_flat(expected))
+        scale = wanted.abs().masked_fill((got == wanted) | ~wanted.isfinite(), 0).max().item()
+    return min(error / max(scale, SMALLEST_SCALE), 1)
+
+
+def _errors(got: torch.Tensor, wanted: torch.Tensor, rtol: float, atol: float) -> torch.Tensor:
+    """The absolute error of each value that is out of tolerance, and 0 for the others."""
+    error = (_wide(got) - _wide(wanted)).abs().nan_to_num(nan=math.inf, posinf=math.inf)
+    if _is_exact(wanted):
+        # Large integers that differ may be the same float.
+        return error.clamp(min=1) * (got != wanted).cpu()
+    close = torch.isclose(_wide(got), _wide(wanted), rtol=rtol, atol=atol, equal_nan=True)
+    return error.masked_fill(close, 0)
+
+
+def _shown(value: torch.Tensor) -> str:
+    return str(value.item()) if _is_exact(value) else f"{value.item():.7g}"

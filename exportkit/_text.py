@@ -1,0 +1,72 @@
+"""How tensors, lists and errors read in messages. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import Any
+
+MAX_SHOWN = 12
+"""The most problems that the text of an error shows, and the most items that a message lists."""
+
+_SHORT_KINDS = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
+
+
+def torch_name(value: object) -> str:
+    """The name of a dtype, layout or device: `float32` for `torch.float32`."""
+    return str(value).removeprefix("torch.")
+
+
+def short_dtype(dtype: object) -> str:
+    """`f32` for `float32`, `bf16` for `bfloat16`, `bool` for `bool`."""
+    return re.sub(r"^\D*", lambda kind: _SHORT_KINDS.get(kind[0], kind[0]), torch_name(dtype))
+
+
+def tensor_type(dtype: object, sizes: Iterable[object]) -> str:
+    """A dtype and a shape, such as `f32[batch, 8]`."""
+    return f"{short_dtype(dtype)}[{', '.join(map(str, sizes))}]"
+
+
+def type_of(value: Any) -> str:
+    """`f32[2, 8]` for a tensor, and the name of its class for anything else."""
+    if not hasattr(type(value), "is_nested"):
+        return type(value).__name__
+    return tensor_type(value.dtype, ["nested"] if value.is_nested else value.shape)
+
+
+def full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def short_type(name: str) -> str:
+    """The name of a class without its module."""
+    return name.rpartition(".")[2]
+
+
+def clipped(text: str, length: int = 80) -> str:
+    return text if len(text) <= length else f"{text[: length - 3]}..."
+
+
+def listed(items: Iterable[str]) -> str:
+    """`a, b and c`, cut short if there are many."""
+    items = list(items)
+    if len(items) > MAX_SHOWN:
+        items[MAX_SHOWN:] = [f"{len(items) - MAX_SHOWN:,} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {plural or f'{noun}s'}"
+
+
+def did_you_mean(name: str, choices: Iterable[str], otherwise: str) -> str:
+    """A question that offers the choice most like `name`, or `otherwise` if none is close."""
+    close = difflib.get_close_matches(name[:100], list(choices), n=1)
+    return f"did you mean {close[0]}?" if close else otherwise
+
+
+def error_summary(error: BaseException, length: int = 200) -> str:
+    """An error's type and first paragraph. torch goes on with pages of hints for its developers."""
+    paragraph = re.split(r"(?<!:)\n\n|\nFor more help|\n +Hint:", str(error).strip())[0]
+    return f"{type(error).__name__}: {clipped(paragraph, length)}".removesuffix(": ")

@@ -1,0 +1,47 @@
+"""How each higher-order op hands operands to its bodies. This module does not import torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Convention:
+    """The arguments of one higher-order op.
+
+    Attributes:
+        operands: The positions of the arguments that make up its bodies' operands. Each is a tuple
+            of operands, unless the slice has no end: then each is one operand.
+        loop: Whether it runs a body many times.
+        carries: Whether the first tuple of operands is carried from one round to the next.
+        extensible: Whether it passes its last operands on unchanged, so that more can be added.
+        always_runs: Whether every call runs the body, so that the assertions there always apply.
+    """
+
+    operands: slice
+    loop: bool = False
+    carries: bool = False
+    extensible: bool = False
+    always_runs: bool = False
+
+
+CONVENTIONS = {
+    "associative_scan": Convention(slice(1, 3), loop=True, carries=True),
+    "cond": Convention(slice(3, 4), extensible=True),
+    "hints_wrapper": Convention(slice(1, 2), always_runs=True),
+    "invoke_quant": Convention(slice(1, None)),
+    "invoke_quant_packed": Convention(slice(1, None)),
+    "invoke_subgraph": Convention(slice(2, None), extensible=True, always_runs=True),
+    "map_impl": Convention(slice(1, 3), loop=True, extensible=True),
+    "run_const_graph": Convention(slice(1, 2)),
+    "scan": Convention(slice(1, 4), loop=True, carries=True, extensible=True),
+    "strict_mode": Convention(slice(1, 2)),
+    "switch": Convention(slice(2, 3)),
+    "tag_activation_checkpoint": Convention(slice(1, None)),
+    "while_loop": Convention(slice(2, 4), loop=True, carries=True, extensible=True),
+    "while_loop_stack_output": Convention(slice(2, 4), loop=True, carries=True),
+    "wrap": Convention(slice(1, None)),
+    "wrap_with_autocast": Convention(slice(5, None), extensible=True, always_runs=True),
+    "wrap_with_set_grad_enabled": Convention(slice(2, None), extensible=True, always_runs=True),
+}
+ALWAYS_RUN = {name for name, convention in CONVENTIONS.items() if convention.always_runs}

@@ -1,0 +1,100 @@
+"""Every change that exportkit makes to the process, with its reason. Keep this list complete.
+
+The path after each entry is the function that makes the change. The manual's page on compatibility
+names the changes that users can notice.
+
+Never undone:
+
+- `import exportkit` adds empty modules to `sys.modules` under the paths that older pickles name.
+  (`_stored.add_former_modules_`)
+- Registering a class adds it to torch's pytree and to optree, which is the purpose of the call. It
+  clears torch's cache of loaded structures. (`_torch.trees.registry.add_node`)
+- Registering lets `torch.load(weights_only=True)` accept the class, its aliases, the enums of its
+  fields and our decoder of constants, because `torch.export.load` unpickles the example inputs.
+  With an enum or a nested class, it also accepts a `getattr` that reaches only those.
+  (`_pytree.unpickling.allow_unpickling`)
+- Registering wraps `__reduce_ex__` of the class, because torch cannot save a memory format.
+  (`_pytree.unpickling.allow_unpickling`)
+- Registering a class with a field whose name begins a later one's wraps torch's builder of guards.
+  (`_torch.patches.mend_guards_for`)
+
+Undone when the generated function is freed:
+
+- Its source goes into `linecache`, so that tracebacks show it.
+  (`_torch.patches.compile_functions`)
+
+Undone before the call returns. Another thread that uses the same thing meanwhile sees the change:
+
+- `export` and `draft_export` give the model another `forward` if torch would mishandle the names of
+  its arguments. (`_export.flat_call.FlatCall.presented_by`)
+- `draft_export` replaces the class from which torch makes its fake mode, and the classes of that
+  one mode and its shape environment, to carry real values through the trace.
+  (`_torch.tracing.real_tracing.tracing_with_real_values`)
+- `draft_export` sets torch's flags for "is exporting" while it runs the model for comparison.
+  (`_torch.tracing.real_tracing.as_if_exporting`)
+- Working out the type of a node overrides two methods of the program's shape environment and
+  turns off its mode's cache, so that no guard is recorded. (`_torch.shapes.assumptions.assuming`)
+- `verify`, `minify` and `draft_export` draw from the default random generators, and `verify` seeds
+  them. (`_torch.generators.restoring_generators`)
+- `verify` turns off warnings and the fast path of attention, which fills padding differently.
+  (`_verify.runs._comparable`)
+- `verify` and `minify` turn off `torch.compile` while they watch the ops of a run.
+  (`_torch.interception.intercepting`)
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import linecache
+import re
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from exportkit._torch import private_names
+from exportkit._torch.trees.pytree import pytree
+
+_numbers = itertools.count(1)
+
+
+def compile_functions(title: str, source: str, namespace: dict[str, Any], *names: str) -> list[Any]:
+    """The functions with these names in generated source. `namespace` holds their globals."""
+    filename = f"<exportkit {title} {next(_numbers)}>"
+    exec(compile(source, filename, "exec"), namespace)
+    functions = [namespace.pop(name) for name in names]
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    weakref.finalize(functions[0], linecache.cache.pop, filename, None)
+    return functions
+
+
+def mend_guards_for(field_names: Iterable[str]) -> None:
+    """Let `ExportedProgram.module()` take a class in which one field's name begins another's.
+
+    torch (2.13 to 2.16) builds the module's guards by replacing the path of each input in source
+    text. With fields `image` and `image_mask`, it also replaces the front of the second path, and
+    the result is a SyntaxError. Nothing in a registration or a program can prevent that.
+    """
+    if any(later.startswith(name) for name, later in itertools.combinations(field_names, 2)):
+        _wrap_guard_builder()
+
+
+@functools.cache
+def _wrap_guard_builder() -> None:
+    with private_names():
+        from torch.export import _unlift
+
+        build = _unlift._convert_guards_code_to_fn
+
+    @functools.wraps(build)
+    def build_from_whole_paths(guards_code: list[str], paths_of_placeholders: list[Any]) -> Any:
+        # A space marks where a path ends. torch reformats its messages, so it never shows.
+        paths = list(paths_of_placeholders)
+        for index, path in enumerate(paths):
+            if isinstance(path[-1], pytree.GetAttrKey):
+                whole = re.compile(re.escape(f"L{pytree.keystr(path)}") + r"(?!\w)")
+                guards_code = [whole.sub(r"\g<0> ", guard) for guard in guards_code]
+                paths[index] = (*path, " ")
+        return build(guards_code, paths)
+
+    _unlift._convert_guards_code_to_fn = build_from_whole_paths

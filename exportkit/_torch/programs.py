@@ -1,0 +1,57 @@
+"""The private parts of an `ExportedProgram`: its guards, and what it is put together from."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from torch.export import ExportedProgram
+
+from exportkit._errors import GraphError
+from exportkit._torch import private_names
+
+with private_names():
+    from torch._export.verifier import SpecViolationError as SpecViolationError
+
+
+def with_parts(program: ExportedProgram, **parts: Any) -> ExportedProgram:
+    """A program that shares all but these parts, which are named like its properties.
+
+    torch's constructor would rewrite the graph, and work the guards out again from a shape
+    environment that a loaded program does not have.
+    """
+    result = copy.copy(program)
+    vars(result).update({f"_{name}": part for name, part in parts.items()})
+    return result
+
+
+def guards_of(program: ExportedProgram) -> list[str]:
+    return list(program._guards_code)
+
+
+def set_guards_(program: ExportedProgram, guards: Iterable[str]) -> None:
+    program._guards_code = list(guards)
+
+
+def flat_input_path(index: int) -> str:
+    """How the guards of a strict export name the user input at this place in the graph."""
+    return f"L['flat_args'][{index}]"
+
+
+class _Released(dict[str, Any]):
+    """Stands for `state_dict` or `constants`, and raises when anything is looked up in it."""
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise GraphError(
+            "this program let go of its weights in freeze(..., release_weights=True). Use the "
+            "frozen program, or export the model again."
+        )
+
+    __getitem__ = __contains__ = __iter__ = get = keys = values = items = _refuse
+
+
+def release_weights_(program: ExportedProgram) -> None:
+    """Drop the program's references to its state. Other holders of the dictionaries keep theirs."""
+    program._state_dict = _Released()
+    program._constants = _Released()

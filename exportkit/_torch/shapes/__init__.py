@@ -1,0 +1,1 @@
+"""torch's private names for fake tensors, symbolic sizes and declared dims."""

@@ -1,0 +1,101 @@
+"""Running ops on fake values without teaching their shape environment anything.
+
+An op that compares or reads a symbolic size makes torch record a guard, and may turn the size into
+a constant. A program shares its environment with its copies, so that would change all of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+
+from exportkit._torch import private_names
+from exportkit._torch.shapes.fake import FakeTensorMode
+
+with private_names():
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._subclasses import fake_tensor
+    from torch.fx.experimental import _config
+
+NEEDS_REAL_VALUES = (
+    GuardOnDataDependentSymNode,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+)
+"""The errors of an op that may well work on real tensors."""
+
+
+@dataclass
+class Assumptions:
+    """What ops took from the example.
+
+    Attributes:
+        conditions: The conditions that they tested or required, as they hold in the example.
+        reads: The sizes that they turned into numbers, as equations.
+    """
+
+    conditions: list[sympy.Basic] = field(default_factory=list)
+    reads: list[sympy.Basic] = field(default_factory=list)
+
+
+@contextmanager
+def assuming(mode: FakeTensorMode, *, general: bool) -> Iterator[Assumptions]:
+    """Enter `mode`, and collect what ops assume instead of recording it.
+
+    Args:
+        mode: The mode of the values.
+        general: Whether ops should avoid assumptions where they can. The length of `x[:8]` is
+            then `min(n, 8)`, and otherwise whichever of `n` and 8 it is in the example.
+    """
+    assumed = Assumptions()
+    with ExitStack() as stack:
+        # The C++ versions of ops such as `pad` turn symbolic sizes into numbers.
+        stack.enter_context(enable_python_dispatcher())
+        stack.enter_context(_config.patch(backed_size_oblivious=general))  # type: ignore[attr-defined]
+        if mode.shape_env is not None:
+            stack.enter_context(_intercepting(mode.shape_env, assumed))
+            # A cached result would hide the assumptions, from us or from a later trace.
+            stack.callback(setattr, mode, "cache_enabled", mode.cache_enabled)
+            mode.cache_enabled = False
+        stack.enter_context(mode)
+        yield assumed
+
+
+@contextmanager
+def _intercepting(env: ShapeEnv, assumed: Assumptions) -> Iterator[None]:
+    """Stand in for the two methods through which every guard enters this one environment."""
+    evaluate, require = env.evaluate_expr, env.guard_or_defer_runtime_assert
+    old_symbols = set(env.var_to_range)
+
+    def evaluate_expr(expr: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
+        with env.suppress_guards():
+            value = evaluate(expr, *args, **kwargs)
+        if isinstance(expr, sympy.Expr):
+            assumed.reads.append(sympy.Eq(expr, value))
+        else:
+            assumed.conditions.append(expr if value else sympy.Not(expr))
+        return value
+
+    def guard_or_defer_runtime_assert(expr: sympy.Basic, *args: Any, **kwargs: Any) -> bool:
+        if not expr.free_symbols <= old_symbols:  # It describes a size that the op has brought in.
+            return bool(require(expr, *args, **kwargs))
+        if expr.free_symbols <= env.backed_var_to_val.keys():
+            return bool(evaluate_expr(expr))
+        assumed.conditions.append(expr)
+        return True
+
+    overrides = {f.__name__: f for f in (evaluate_expr, guard_or_defer_runtime_assert)}
+    pending, env.pending_fresh_unbacked_symbols = env.pending_fresh_unbacked_symbols, []
+    vars(env).update(overrides)
+    try:
+        yield
+    finally:
+        env.pending_fresh_unbacked_symbols = pending
+        for name in overrides:
+            del vars(env)[name]

@@ -1,0 +1,50 @@
+"""What torch knows about the symbols behind dynamic sizes."""
+
+from typing import Any
+
+import sympy
+import torch
+
+from exportkit._torch import private_names
+
+with private_names():
+    from torch._dynamo.source import ConstantSource
+
+
+def traced_dim_names(size: torch.SymInt) -> dict[str, str]:
+    """Symbol name -> `Dim` name, for the whole trace that `size` comes from.
+
+    A loaded program has lost these names. torch may keep a symbol for a derived size, whose name
+    is then a formula such as `n - 1`.
+    """
+    environment = size.node.shape_env
+    names: dict[str, str] = {}
+    formulas: dict[str, str] = {}
+    for symbol, sources in environment.var_to_sources.items():
+        current = environment.replace(symbol)
+        for source in sources:
+            name = environment.source_name_to_debug_name.get(source.name, "")
+            # A root that no input has as its size, such as `d` in `2*d`, is its own source.
+            if isinstance(source, ConstantSource) and _is_root_of_derived(source.name, environment):
+                name = source.name
+            if current.is_Symbol and name:
+                (names if name.isidentifier() else formulas).setdefault(current.name, name)
+    return formulas | names
+
+
+def _is_root_of_derived(name: str, environment: Any) -> bool:
+    return any(
+        name in derived.replace("*", " ").split()
+        for derived in environment.source_name_to_debug_name.values()
+    )
+
+
+def first_expression(size: torch.SymInt) -> sympy.Expr:
+    """The expression of `size` before any symbol in it was found to equal another."""
+    return size.node._expr
+
+
+def is_shapes_spec(dynamic_shapes: object) -> bool:
+    """Whether this is a `ShapesSpec` or a `ParamsSpec`, which torch reads and checks itself."""
+    modules = (cls.__module__ for cls in type(dynamic_shapes).__mro__)
+    return "torch.fx.experimental.dynamic_spec" in modules

@@ -1,0 +1,66 @@
+"""The names that torch writes into guards, archives and generated code.
+
+This module does not import torch, so the reader of archives can use it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+
+ASSERT_SCALAR_NAME = "aten._assert_scalar.default"
+READS_NO_DATA = ("aten.sym_size.int", "aten.sym_stride.int", "aten._assert_tensor_metadata.default")
+"""The ops that take a tensor and see none of its values."""
+
+GUARD_MODULE = "_guards_fn"
+"""The submodule with which `program.module()` checks its inputs."""
+
+IN_SPEC, OUT_SPEC = "_in_spec", "_out_spec"
+"""The attributes in which a graph module keeps the structures of its arguments and its result."""
+
+MODULE_ATTRIBUTES = {"range_constraints", "validate_inputs", GUARD_MODULE, IN_SPEC, OUT_SPEC}
+"""What `program.module()` sets on its result, beside the attributes of any graph module."""
+
+UNRESERVED_NAMES = {"self", "math", "operator"}
+"""The locals and globals of a graph's generated code that fx does not keep nodes from taking."""
+
+MODULE_GLOBALS = {"self", "torch", "pytree", "fx_pytree", "getattr"}
+"""What the code of `program.module()` reads, beside what the code of the graph itself does."""
+
+OPERAND_GLOBALS = {"device", "inf", "nan", "math", "operator"}
+"""What a graph's code may read, depending on its ops and their arguments."""
+
+FLAT_INPUTS = "flat_args"
+"""The guards of a strict export name the graph's third user input `L['flat_args'][2]`."""
+
+MEMORY_STEPS = ("_base", "stride", "storage_offset")
+"""The attributes and methods by which a guard asks how an example lay in memory."""
+
+DENSITY_TESTS = ("eval_is_non_overlapping_and_dense", "IsNonOverlappingAndDenseIndicator")
+"""The functions by which a guard asks whether an example had gaps."""
+
+
+def argument_readings(
+    steps: Sequence[Hashable], positional: Sequence[str]
+) -> Iterator[tuple[str, int]]:
+    """Each argument that a path in a guard may start at, with the number of steps that name it.
+
+    torch has several ways to name an argument, and a path does not say which it uses. The likeliest
+    comes first. The caller passes over the names that the program does not have.
+
+    Args:
+        steps: The keys after `L`, such as `["args", 0, 1]` for `L['args'][0][1]`.
+        positional: The names of the positional arguments.
+    """
+    match steps:
+        case [str(name), *_]:
+            yield name, 1
+    match steps:
+        case [str(name), int(index), *_]:  # A member of `*args`.
+            yield f"{name}_{index}", 2
+    match steps:
+        case ["args", 0, int(index), *_] if 0 <= index < len(positional):  # In `(args, kwargs)`.
+            yield positional[index], 3
+        case ["args", 1, str(name), *_]:
+            yield name, 3
+        case [str(), str(name), *_]:  # A member of `**kwargs`.
+            yield name, 2

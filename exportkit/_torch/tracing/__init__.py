@@ -1,0 +1,1 @@
+"""torch's private names for taking part in a trace."""

@@ -1,0 +1,180 @@
+"""The real values behind the fake tensors and symbols of a trace.
+
+torch has a switch for this, `fake_tensor_propagate_real_tensors`. It is not used because it
+turns off the fake tensor cache, runs an op again for each level of its decomposition, loses the
+values at `torch.cond`, and leaves every activation in the program's metadata.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils.weak import WeakIdKeyDictionary
+
+from exportkit._torch import private_names
+from exportkit._torch.trees.pytree import pytree
+
+with private_names():
+    from torch._dispatch.python import no_python_dispatcher
+    from torch._library.fake_class_registry import FakeScriptObject
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+    from torch.utils._sympy.printers import PythonPrinter
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class NoValueError(Exception):
+    """A traced value has no real counterpart, as when the weights are on the meta device."""
+
+
+@contextmanager
+def eager() -> Iterator[None]:
+    """Run ops for real, unseen by the trace that is under way."""
+    with (
+        torch._C.DisableTorchFunction(),
+        _disable_current_modes(),
+        no_python_dispatcher(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    """The memory of a dense tensor. A subclass that wraps tensors has them as attributes."""
+    is_wrapper = is_traceable_wrapper_subclass(tensor) or isinstance(tensor, FakeTensor)
+    if is_wrapper or tensor.is_meta or tensor.layout != torch.strided:
+        return []
+    return [tensor.untyped_storage()]
+
+
+def expression(value: Any) -> sympy.Basic:
+    """The sympy form of a number that may be symbolic."""
+    return value.node.expr if isinstance(value, SYMBOLIC) else sympy.sympify(value)
+
+
+def example_value(env: ShapeEnv, expr: sympy.Basic) -> sympy.Basic:
+    """The value of `expr` on the example. Symbols whose value is unknown stay in it."""
+    return expr.xreplace({**env.backed_var_to_val, **env.real_tensor_prop_unbacked_vals})
+
+
+def python_source(expr: sympy.Basic, names: Mapping[sympy.Basic, str]) -> str:
+    """Python for `expr` that adds no guard when traced, with `names` for its parts."""
+    return str(_Printer(names).doprint(expr))
+
+
+class _Printer(PythonPrinter):
+    def __init__(self, names: Mapping[sympy.Basic, str]) -> None:
+        super().__init__()
+        self.names = names
+
+    def _print(self, expr: Any, **options: Any) -> str:
+        if expr in self.names:
+            return self.names[expr]
+        if isinstance(expr, sympy.Ne) and expr.negated in self.names:
+            return f"torch.sym_not({self.names[expr.negated]})"
+        if isinstance(expr, sympy.Not):
+            return f"torch.sym_not({self._print(expr.args[0])})"
+        if isinstance(expr, sympy.And | sympy.Or):
+            operator = " & " if isinstance(expr, sympy.And) else " | "
+            return operator.join(f"({self._print(part)})" for part in expr.args)
+        if isinstance(expr, sympy.Float):
+            return repr(float(expr))
+        return str(super()._print(expr, **options))
+
+
+class RealValues:
+    """Maps what a trace sees to what an eager run would see.
+
+    The user's tensors are copied on first use, so running ops for real cannot change them.
+    """
+
+    def __init__(self, env: ShapeEnv) -> None:
+        self._env = env
+        self._originals = WeakIdKeyDictionary()
+        self._tensors = WeakIdKeyDictionary()
+        self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+
+    def stands_for(self, fake: torch.Tensor, original: torch.Tensor) -> None:
+        """Note that `fake` was made from one of the user's tensors."""
+        if is_traceable_wrapper_subclass(fake) and is_traceable_wrapper_subclass(original):
+            for name in fake.__tensor_flatten__()[0]:
+                self.stands_for(getattr(fake, name), getattr(original, name))
+        elif isinstance(fake, FakeTensor):
+            self._originals[fake] = original
+
+    def real(self, value: Any) -> Any:
+        """The real counterpart of one argument of an op. Call it under `eager`."""
+        if isinstance(value, torch.Tensor):
+            if value not in self._tensors:
+                self._tensors[value] = self._copy(self._originals.get(value, value))
+            return self._tensors[value]
+        if isinstance(value, SYMBOLIC):
+            number = example_value(self._env, value.node.expr)
+            if number.free_symbols:
+                raise NoValueError
+            return value.node.pytype(number)
+        if isinstance(value, torch.Generator):
+            return value.clone_state()
+        if isinstance(value, FakeScriptObject | torch.ScriptObject):
+            raise NoValueError  # It cannot be copied, and the op may change it.
+        return value
+
+    def bind(self, fake: Any, real: Any) -> list[tuple[sympy.Basic, int | None]]:
+        """Pair the results of an op.
+
+        Returns:
+            The data-dependent numbers that got a value, each with the axis that it is the size
+            of, or None when it is not a size of a lone result.
+        """
+        bound: list[tuple[sympy.Basic, int | None]] = []
+        for ours, theirs in zip(pytree.tree_leaves(fake), pytree.tree_leaves(real), strict=False):
+            if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
+                self._tensors[ours] = theirs
+                if getattr(ours, "_has_symbolic_sizes_strides", False):
+                    for axis, pair in enumerate(zip(_sizes(ours), _sizes(theirs), strict=False)):
+                        is_axis = ours is fake and axis < ours.dim()
+                        bound += [(s, axis if is_axis else None) for s in self._solve(*pair)]
+            elif isinstance(ours, SYMBOLIC):
+                bound += [(symbol, None) for symbol in self._solve(ours, theirs)]
+        return bound
+
+    def _solve(self, symbolic: Any, number: float) -> list[sympy.Basic]:
+        if not isinstance(symbolic, SYMBOLIC) or symbolic.node.has_hint():
+            return []
+        expr = example_value(self._env, symbolic.node._expr)
+        if len(expr.free_symbols) != 1:
+            return []
+        (symbol,) = expr.free_symbols
+        if expr in (symbol, sympy.Eq(symbol, 1, evaluate=False)):  # torch's form of a bool
+            value = int(number) if symbol.is_integer else number
+        elif (expr / symbol).is_Integer:
+            value = number // (expr / symbol)
+        else:
+            return []
+        self._env.set_real_tensor_prop_unbacked_vals(symbol, value)
+        return [expr]
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy that overlaps the copies of other tensors as the originals overlap."""
+        if isinstance(tensor, FakeTensor) or tensor.is_meta:
+            raise NoValueError
+        if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_quantized:
+            return tensor.detach().clone()
+        storage = tensor.untyped_storage()
+        if storage not in self._storages:
+            self._storages[storage] = storage.clone()
+        copy = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        offset = tensor.storage_offset()
+        return copy.set_(self._storages[storage], offset, tensor.shape, tensor.stride())
+
+
+def _sizes(tensor: torch.Tensor) -> list[Any]:
+    if tensor.layout != torch.strided:
+        return list(tensor.shape)
+    return [*tensor.shape, *tensor.stride(), tensor.storage_offset()]

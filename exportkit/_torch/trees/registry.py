@@ -1,0 +1,91 @@
+"""Adding a class to torch's Python pytree and to optree, which torch's C++ pytree is built on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import optree
+
+from exportkit._torch.trees.pytree import pytree
+
+LOCK = pytree._NODE_REGISTRY_LOCK
+_NAMESPACE = "torch"
+
+
+@dataclass(frozen=True)
+class NodeFunctions:
+    """How to take apart, rebuild and save a node whose children are attributes.
+
+    Attributes:
+        flatten: instance -> (children, context).
+        unflatten: (children, context) -> instance.
+        child_names: context -> the attribute that holds each child. Children without names are
+            numbered.
+        save: context -> JSON data, or None if the context is JSON data already.
+        load: The inverse of `save`.
+        key: A child's name -> its entry in a key path.
+    """
+
+    flatten: Callable[[Any], tuple[list[Any], Any]]
+    unflatten: Callable[[Iterable[Any], Any], Any]
+    child_names: Callable[[Any], Sequence[str]]
+    save: Callable[[Any], Any] | None
+    load: Callable[[Any], Any] | None
+    key: Callable[[str], Any] = pytree.GetAttrKey
+
+
+def is_node(cls: type) -> bool:
+    """Whether torch's Python pytree or its C++ pytree has a registration for this class."""
+    return cls in pytree.SUPPORTED_NODES or _is_optree_node(cls)
+
+
+def _is_optree_node(cls: type) -> bool:
+    entry = optree.register_pytree_node.get(cls, namespace=_NAMESPACE)
+    return entry is not None and entry.namespace == _NAMESPACE
+
+
+def class_saved_as(name: str) -> type | None:
+    """The class that a node saved under this name loads as."""
+    return pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name)
+
+
+def add_node(cls: type, functions: NodeFunctions, name: str, aliases: Iterable[str]) -> None:
+    """Register a class, and give it these names, whoever held them.
+
+    torch warns if the class is a node already, and drops the earlier registration.
+    """
+
+    def flatten_with_entries(instance: Any) -> tuple[list[Any], Any, Sequence[str]]:
+        children, context = functions.flatten(instance)
+        names = functions.child_names(context)
+        if len(names) != len(children):
+            names = [str(index) for index in range(len(children))]
+        return children, context, names
+
+    def flatten_with_keys(instance: Any) -> tuple[list[tuple[Any, Any]], Any]:
+        children, context, names = flatten_with_entries(instance)
+        return list(zip(map(functions.key, names), children, strict=True)), context
+
+    pytree._private_register_pytree_node(
+        cls,
+        functions.flatten,
+        functions.unflatten,
+        serialized_type_name=name,
+        to_dumpable_context=functions.save,
+        from_dumpable_context=functions.load,
+        flatten_with_keys_fn=flatten_with_keys,
+    )
+    if _is_optree_node(cls):
+        optree.unregister_pytree_node(cls, namespace=_NAMESPACE)
+    optree.register_pytree_node(
+        cls,
+        flatten_with_entries,
+        lambda context, children: functions.unflatten(children, context),
+        path_entry_type=optree.GetAttrEntry,
+        namespace=_NAMESPACE,
+    )
+    pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.update(dict.fromkeys(aliases, cls))
+    # The cached structures hold the classes that had these names before.
+    pytree.treespec_loads.cache_clear()

@@ -1,0 +1,130 @@
+"""`verify`."""
+
+from __future__ import annotations
+
+from torch import nn
+from torch.export import ExportedProgram
+from tqdm import tqdm
+
+from exportkit._contract.contract import InputContract, plan_of
+from exportkit._contract.spec import TensorLeaf
+from exportkit._errors import UnsupportedError
+from exportkit._symbolic.expressions import render
+from exportkit._symbolic.search import Sizes
+from exportkit._tensors.compare import Tolerance
+from exportkit._verify.explore import Budget, Exploration, Trial
+from exportkit._verify.footprint import Footprint
+from exportkit._verify.narrow import narrowed, separating
+from exportkit._verify.result import Mismatch, VerifyResult
+from exportkit._verify.runs import Failure, Runs
+
+_QUIET_SECONDS = 1
+
+
+def verify(
+    model: nn.Module,
+    program: ExportedProgram,
+    *,
+    contract: InputContract | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_seconds: float = 30,
+    max_bytes: int = 2**30,
+    max_size: int = 100_000,
+) -> VerifyResult:
+    """Compare a program with its model at the sizes most likely to differ.
+
+    Examples:
+        >>> class FirstTwo(torch.nn.Module):
+        ...     def forward(self, x):
+        ...         return x[:2].sum(0) / x[:2].shape[0]
+        >>> model, shapes = FirstTwo(), [{0: torch.export.Dim("n", min=1)}]
+        >>> program = torch.export.export(model, (torch.randn(4, 3),), dynamic_shapes=shapes)
+        >>> result = ek.verify(model, program)
+        >>> [(mismatch.sizes, mismatch.path) for mismatch in result.mismatches]
+        [({'n': 1}, 'output')]
+        >>> print(result.contract.dims["n"])
+        n: at least 2
+
+    It tries the example's sizes, then 0, 1, 2, each bound and a ladder of larger sizes, and
+    bisects between a size that agreed and one that failed. The model, the program and the random
+    generators end as they began.
+
+    Args:
+        model: The eager model, in the mode in which it was exported.
+        program: The program. Integer inputs and masks repeat the values of its example.
+        contract: The sizes to draw from. By default, `InputContract.from_program(program)`.
+        rtol: The relative tolerance for floats. By default it follows each output's dtype.
+        atol: The absolute tolerance. By default, `rtol` times the typical size of the values.
+        max_seconds: No run starts that is expected to end later than this.
+        max_bytes: No run starts whose tensors are estimated to need more, beside the weights.
+        max_size: The largest size to try for a dim that has no upper bound.
+
+    Returns:
+        The mismatches, a contract that refuses them, and how far the search went.
+
+    Raises:
+        UnsupportedError: An option is out of range, or no inputs can be made for the program.
+        GraphError: The contract is that of a program with other inputs.
+        InputError: The contract accepts no sizes.
+    """
+    if not isinstance(model, nn.Module):
+        raise UnsupportedError(
+            f"expected an nn.Module, got {type(model).__name__}; call verify(model, program)"
+        )
+    tolerance, budget = Tolerance(rtol, atol), Budget(max_seconds, max_bytes, max_size)
+    contract = InputContract.from_program(program) if contract is None else contract
+    plan = plan_of(contract)
+    if any(isinstance(leaf, TensorLeaf) and leaf.device == "meta" for leaf in plan.leaves.values()):
+        raise UnsupportedError(
+            "the program takes meta tensors, which have no values to compare; export it with real "
+            "weights and inputs"
+        )
+    runs = Runs(model, program, contract, tolerance)
+    search = plan.search
+    example = search.nearest(runs.calls.example_sizes()) or search.pick({}, lambda: 0, start=1)
+
+    # With `disable=None`, there is a bar on a terminal only.
+    with tqdm(desc="verify", unit=" sizes", disable=None, leave=False, delay=_QUIET_SECONDS) as bar:
+
+        def failure_at(sizes: Sizes) -> Failure | None:
+            bar.set_postfix({dim: str(size) for dim, size in sizes.items()}, refresh=False)
+            bar.update()
+            return runs.failure_at(sizes) or (on_example if sizes == example else None)
+
+        exploration = Exploration(plan, budget, failure_at, Footprint(program, plan).bytes_at)
+        try:
+            on_example = runs.failure_on_example(example)
+            exploration.run(example)
+            if runs.undo_unnoticed_writes():
+                exploration.repeat()  # Any of the runs may have made that write.
+        except BaseException:
+            runs.undo_unnoticed_writes()
+            raise
+
+    trials = list(exploration.trials.values())
+    mismatches, contract = _conclude(trials, contract)
+    return VerifyResult(
+        mismatches,
+        contract,
+        tuple(trial.sizes for trial in trials),
+        exploration.cut_short,
+        tuple(runs.random_outputs),
+        exploration.at_max_size,
+    )
+
+
+def _conclude(
+    trials: list[Trial], contract: InputContract
+) -> tuple[tuple[Mismatch, ...], InputContract]:
+    agreed = [trial.sizes for trial in trials if trial.failure is None]
+    failed = [(trial.sizes, trial.failure) for trial in trials if trial.failure is not None]
+    if not failed:
+        return (), contract
+    failed.sort(key=lambda pair: sum(map(abs, pair[0].values())))
+    tests = separating(agreed, [sizes for sizes, _ in failed], example=trials[0].sizes)
+    mismatches = tuple(
+        Mismatch(sizes, failure.path, failure.error, failure.message, render(test))
+        for (sizes, failure), test in zip(failed, tests, strict=True)
+    )
+    return mismatches, InputContract(narrowed(plan_of(contract).spec, tests))

@@ -1,0 +1,105 @@
+"""Estimating the memory of a run before making it, from the shapes that the graph records."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Graph, Node
+
+from exportkit._contract.plan import Plan
+from exportkit._contract.spec import is_graph_input, sizes_of
+from exportkit._graph.walk import bodies_of, flatten, placeholders
+from exportkit._symbolic.expressions import UNDEFINED, evaluate
+from exportkit._symbolic.parse import parse
+from exportkit._symbolic.search import Sizes
+from exportkit._symbolic.solve import candidate, solve
+
+# The model's results are held while the program runs, and Python keeps locals past their last use.
+_OVERHEAD = 2
+
+_Measure = Callable[[Any], int]
+
+
+class Footprint:
+    """Counts the tensors that grow with the dims and are alive at once. Weights are left out."""
+
+    def __init__(self, program: ExportedProgram, plan: Plan) -> None:
+        self._graph = program.graph
+        specs = zip(placeholders(program.graph), program.graph_signature.input_specs, strict=True)
+        values = [
+            node.meta.get("val", 0) for node, spec in specs if spec.kind is InputKind.USER_INPUT
+        ]
+        leaves = filter(is_graph_input, plan.leaves.values())
+        # For each input, its dynamic sizes in torch's symbols and in the contract's dims.
+        self._inputs = [
+            [
+                (size.node.expr, own)
+                for axis, own in sizes_of(leaf)
+                if isinstance(size := value if axis is None else value.shape[axis], torch.SymInt)
+            ]
+            for value, leaf in zip(values, leaves, strict=True)
+        ]
+
+    def bytes_at(self, sizes: Sizes) -> int:
+        inputs = [[(expr, evaluate(own, sizes)) for expr, own in each] for each in self._inputs]
+        known = _symbol_values([pair for each in inputs for pair in each])
+        # A size that depends on values, as after `nonzero`, is taken to be that of an input.
+        guess = max((math.prod(size for _, size in each) for each in inputs), default=1)
+
+        @cache
+        def measure(expr: Any) -> int:
+            values = {symbol: known.get(symbol.name, guess) for symbol in expr.free_symbols}
+            try:
+                return max(int(expr.subs(values)), 0)
+            except UNDEFINED:
+                return 0
+
+        return _OVERHEAD * _peak(self._graph, measure)
+
+
+def _symbol_values(sizes: list[tuple[Any, int]]) -> dict[str, int]:
+    known = {expr.name: size for expr, size in sizes if expr.is_Symbol}
+    for expr, size in sizes:
+        match [symbol.name for symbol in expr.free_symbols if symbol.name not in known]:
+            case [name] if (solution := solve(parse(sympy.srepr(expr)), name)) is not None:
+                known[name] = candidate(solution, size, known)
+    return known
+
+
+def _peak(graph: Graph, measure: _Measure) -> int:
+    last_user = {used: node for node in graph.nodes for used in node.all_input_nodes}
+    alive: dict[Node, int] = {}
+    total = peak = 0
+    for node in graph.nodes:
+        values = flatten(node.meta.get("val")) if node.op != "output" else []
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        alive[node] = sum(_bytes(t.shape, t.dtype, measure) for t in tensors if not t.is_nested)
+        total += alive[node]
+        peak = max(peak, total + max(_scratch(node, measure), default=0))
+        done = [used for used in node.all_input_nodes if last_user[used] is node]
+        total -= sum(alive[used] for used in done if used.op != "placeholder")
+    return peak
+
+
+def _scratch(node: Node, measure: _Measure) -> Iterator[int]:
+    """What a node may need while it runs, beside its result."""
+    for body in bodies_of(node):
+        yield _peak(body.module.graph, measure)
+    if str(node.target).startswith(("aten.scaled_dot_product", "aten._scaled_dot_product")):
+        # Not every kernel can do without the matrix of scores.
+        query, key = (used.meta["val"] for used in flatten(node.args[:2]))
+        yield _bytes((*query.shape[:-1], key.shape[-2]), query.dtype, measure)
+
+
+def _bytes(shape: tuple[Any, ...], dtype: torch.dtype, measure: _Measure) -> int:
+    if all(isinstance(size, int) for size in shape):
+        return 0
+    sizes = (size if isinstance(size, int) else measure(size.node.expr) for size in shape)
+    return math.prod(sizes) * dtype.itemsize

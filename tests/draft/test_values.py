@@ -1,0 +1,191 @@
+"""Findings of the kind `data_dependent`."""
+
+import sys
+
+import pytest
+import torch
+from torch.export import Dim
+
+import exportkit as ek
+from tests.draft.support import FIRST_LINE, model_of, only_finding, option, with_fixes
+from tests.support.programs import assert_same, assert_sound, module_of, reloaded
+
+X = torch.tensor([1.0, 2.0, 3.0, -1.0])
+needs_columns = pytest.mark.skipif(sys.version_info < (3, 11), reason="bytecode has no columns")
+
+
+def test_finding_has_place_stack_and_shapes():
+    model = model_of("""
+        def gate(hidden, unused):
+            if hidden.sum() > self.limit:
+                return hidden * 2
+            return hidden
+        for _ in range(3):
+            x = gate(x, x)
+        return x
+    """)
+    model.limit = torch.nn.Buffer(torch.tensor(0.0))
+    finding = only_finding(model, X, dynamic_shapes={"x": {0: Dim("batch")}})
+    assert (finding.kind, finding.count, finding.function) == ("data_dependent", 3, "gate")
+    assert (finding.filename, finding.lineno) == (str(model.path), FIRST_LINE + 1)
+    assert finding.source == "if hidden.sum() > self.limit:"
+    assert [(f.lineno, f.source) for f in finding.stack] == [(FIRST_LINE + 5, "x = gate(x, x)")]
+    assert finding.shapes == {"hidden": "f32[batch=4]", "self.limit": "f32[]"}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return x * 2 if x.sum() > 0 else x + 1",
+        "return x * int(x.max())",
+        "return x * float(x.sum())",
+        "return x * len(x[x > 0])",
+        "return x * 2 if x.sum().item() > 0.5 else x + 1",
+        "return x * 2 if torch.allclose(x[:3], x[:3].abs()) else x + 1",
+        "with torch.no_grad():\n    return x * 2 if x.sum() > 0 else x + 1",
+    ],
+)
+def test_program_matches_eager_and_refuses_other_data(body):
+    model = model_of(body)
+    program = ek.draft_export(model, (X,)).program
+    assert_sound(program)
+    module = ek.checked_module(program)
+    assert_same(module(X), model(X))
+    with pytest.raises(RuntimeError, match=rf"assertion failed.*{model.path.name}:\d"):
+        module(-X)
+
+
+def test_assertions_survive_saving_and_decomposing():
+    model = model_of("return x * int(x.max()) if x.sum().item() > 0.5 else x + 1")
+    program = ek.draft_export(model, (X,)).program
+    for variant in (reloaded(program), program.run_decompositions()):
+        for other in (X * 2, X - torch.tensor([0, 0, 0, 9])):
+            with pytest.raises(RuntimeError, match="assertion failed"):
+                variant.module()(other)
+
+
+def test_checked_module_runs_a_draft():
+    model = model_of("return x * 2 if x.sum() > 0 else x + 1")
+    checked = ek.checked_module(ek.draft_export(model, (X,)).program)
+    assert_same(checked(X + 1), model(X + 1))
+    with pytest.raises(RuntimeError, match="assertion failed"):
+        checked(-X)
+
+
+@pytest.mark.parametrize(
+    ("body", "check"),
+    [
+        ("n = (x > 0).sum().item()\nif n > 2:\n    x = x + 1\nreturn x", "n > 2"),
+        ("kept = x[x > 0]\nreturn sum(v for v in kept.unbind())", "kept.shape[0] == 3"),
+        ("ns = x.long().tolist()\nreturn x + 1 if ns[0] < ns[1] else x", "ns[0] < ns[1]"),
+        ("low = (x > 9).any().item()\nreturn x if low else x + 1", "torch.sym_not(low)"),
+        *(
+            pytest.param(*case, marks=needs_columns)
+            for case in [
+                ("if x.sum() > 0:\n    x = x + 1\nreturn x", "value"),
+                ("if x.sum(): x = x + 1\nelse: x = x - 1\nreturn x", "value"),
+                ("if (\n    x.any()\n    and x.min() < 0\n):\n    x = x + 1\nreturn x", "value_2"),
+                ("value = 2\nreturn x * value * int(x.long().max())", "value_2 == 3"),
+                ("for _ in range(x.long().max()):\n    x = x + 1\nreturn x", "value == 3"),
+                ("return x + 1 if x[x > 0].shape[0] > 2 else x", "value.shape[0] > 2"),
+                ("return [x, x + 1, x + 2][x.long()[0]]", "value == 1"),
+                ("return x if torch.equal(x, x.abs()) else x + 1", "torch.sym_not(value)"),
+                ("return x * len(x.long().unique())", "value.shape[0] == 4"),
+                (
+                    "return x + 1 if torch.where(x > 0)[0].numel() > 1 else x",
+                    "value[0].shape[0] > 1",
+                ),
+                ("return x + 1 if 2 in x else x", "value"),
+                ("return x + 1 if 0 not in x else x", "torch.sym_not(value)"),
+                ("assert x.sum() > 0\nreturn x + 1", "value"),
+            ]
+        ),
+    ],
+)
+def test_suggested_check_makes_the_model_export(body, check):
+    model = model_of(body)
+    fix = option(only_finding(model, X), "If this holds")
+    assert f"torch._check({check})" in fix
+    assert_same(torch.export.export(with_fixes(model, [fix]), (X,)).module()(X), model(X))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if x.sum() > 0:\n    x += 1\nreturn x",
+        "if not x.sum() > 0:\n    return x\ny = x.sin()\nreturn y + 1",
+        "y = x * 1\nif x.sum() > 0 and not x.min() > 0:\n    t = x + 1\n    y = t * t\n"
+        "    z = y - 1\nelse:\n    z = x\nreturn y, z",
+        "return x.float() if x.sum().item() > 0 else x.cos()",
+    ],
+)
+def test_suggested_cond_keeps_both_branches(body):
+    model = model_of(body)
+    fixed = with_fixes(model, [option(only_finding(model, X), "both branches")])
+    module = torch.export.export(fixed, (X,)).module()
+    for x in (X, -X):
+        assert_same(module(x.clone()), model(x.clone()))
+
+
+@needs_columns
+def test_suggested_check_keeps_a_test_for_none_before_the_tensor():
+    model = model_of("if mask is not None and mask.any():\n    x = x + 1\nreturn x * 2", "x, mask")
+    finding = only_finding(model, X, X > 9)
+    fixed = with_fixes(model, [option(finding, "If this holds")])
+    for mask in (X > 9, None):
+        assert_same(torch.export.export(fixed, (X, mask)).module()(X, mask), model(X, mask))
+    assert "both branches, replace" not in finding.fix
+
+
+@pytest.mark.parametrize("branch", ["scale = x.max(); x = x + 1", "x = x.clamp_(0)"])
+def test_no_cond_is_written_for_a_branch_that_it_would_change(branch):
+    model = model_of(f"scale = 1.0\nif x.sum() > 0:\n    {branch}\nreturn x * scale")
+    assert "both branches, move each" in only_finding(model, X).fix
+
+
+def test_no_check_is_suggested_for_a_test_that_goes_both_ways():
+    finding = only_finding(model_of("while x.sum() < 8:\n    x = x * 2\nreturn x"), X)
+    assert finding.count == 2
+    assert "torch._check" not in finding.fix
+    assert "torch.while_loop" in finding.fix
+
+
+def test_values_survive_cond_and_its_other_branch_never_runs():
+    model = model_of("""
+        far = x.long() + 100
+        y = torch.cond(x.sum() > 0, lambda: x + 1, lambda: x[far])
+        return y * 2 if y.sum() > 8 else y
+    """)
+    result = ek.draft_export(model, (X,))
+    assert [finding.lineno for finding in result.findings] == [FIRST_LINE + 2]
+    assert_same(result.program.module()(X), model(X))
+
+
+def test_values_follow_writes_through_views_once():
+    model = model_of("x[0].add_(10)\nx.mul_(2)\nreturn x * int(x.sum())")
+    program = ek.draft_export(model, (X,), dynamic_shapes=({0: Dim.DYNAMIC},)).program
+    assert_same(program.module()(X.clone()), model(X.clone()))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = x.long().max().item()\nassert n > 0\nreturn x + n",
+        "return x[x > 0].sum() + x.long().max().item()",
+        "return x.expand(2, 4)[x[2:] > -9].view(2, -1, 4)[:, -1]",
+        "n = x.long().max().item()\ntorch._check(n > 1)\nreturn x if n > 0 else -x",
+    ],
+)
+def test_what_plain_export_takes_is_no_finding(body):
+    model = model_of(body)
+    result = ek.draft_export(model, (X,))
+    assert result.ok
+    assert str(result.program.graph) == str(torch.export.export(model, (X,)).graph)
+
+
+def test_model_without_source_still_gets_a_line_and_names():
+    namespace = {}
+    exec("def f(self, x):\n    n = x.argmax().item()\n    return x if n > 1 else -x", namespace)
+    finding = only_finding(module_of(namespace["f"]), X)
+    assert (finding.lineno, finding.source, finding.shapes["n"]) == (3, "", "2")
+    assert "torch._check(n > 1)" in finding.fix
