@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -30,7 +31,8 @@ def tensor_type(dtype: object, sizes: Iterable[object]) -> str:
 
 def type_of(value: Any) -> str:
     """`f32[2, 8]` for a tensor, and the name of its class for anything else."""
-    if not hasattr(type(value), "is_nested"):
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.is_tensor(value):
         return type(value).__name__
     return tensor_type(value.dtype, ["nested"] if value.is_nested else value.shape)
 

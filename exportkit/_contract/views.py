@@ -38,7 +38,7 @@ class TensorSpec:
     max_shape: tuple[int | None, ...]
 
     def __str__(self) -> str:
-        return tensor_type(str(self.dtype).removeprefix("torch."), self.shape)
+        return tensor_type(self.dtype, self.shape)
 
 
 @stored

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import torch
 
-from exportkit._torch.shapes.symbols import traced_dim_names
-from exportkit._torch.tracing.real_values import SYMBOLIC, example_value, expression
+from exportkit._text import tensor_type
+from exportkit._torch.shapes.symbols import (
+    SYMBOLIC,
+    traced_dim_names,
+)
+from exportkit._torch.tracing.real_values import as_sympy, example_number
 
 _LONGEST_LIST = 4
 
@@ -16,8 +19,7 @@ _LONGEST_LIST = 4
 def describe(value: Any) -> str | None:
     """`f32[batch=4, 8]` for a tensor, and its example value for a traced number."""
     if isinstance(value, torch.Tensor) and not value.is_nested:
-        dtype = re.sub(r"(f|i|c)(?:loat|nt|omplex)", r"\1", str(value.dtype).removeprefix("torch."))
-        return f"{dtype}[{', '.join(map(_number, value.shape))}]"
+        return tensor_type(value.dtype, map(_number, value.shape))
     if isinstance(value, SYMBOLIC):
         return _number(value)
     if isinstance(value, list | tuple):
@@ -31,8 +33,7 @@ def describe(value: Any) -> str | None:
 def _number(number: Any) -> str:
     if not isinstance(number, SYMBOLIC):
         return str(number)
-    expr = expression(number)
-    value = example_value(number.node.shape_env, expr)
-    text = "?" if value.free_symbols else str(number.node.pytype(value))
+    expr = as_sympy(number)
+    text = "?" if (value := example_number(number)) is None else str(value)
     name = traced_dim_names(number).get(str(expr)) if isinstance(number, torch.SymInt) else None
     return f"{name}={text}" if name else text

@@ -13,6 +13,7 @@ from torch.export import Dim
 
 from exportkit._errors import InputError
 from exportkit._pytree.signatures import names_of_kind
+from exportkit._torch.trees.nodes import is_builtin_node, label_of
 from exportkit._torch.trees.pytree import pytree
 
 _DimHint = type(Dim.AUTO)
@@ -67,17 +68,17 @@ def _fit(spec: Any, value: Any, path: str) -> Any:
         return _fit_scalar(spec, value, path)
     entries, node = pytree.tree_flatten_with_path(value, is_leaf=lambda item: item is not value)
     keys = [key for (key,), _ in entries]
-    labels = [_label(key) for key in keys]
+    labels = [label_of(key, index) for index, key in enumerate(keys)]
     if dataclasses.is_dataclass(value):
         spec = _by_field(spec, value, labels, path)
-    elif isinstance(value, dict) and node.type in pytree.BUILTIN_TYPES and _is_sequence(spec):
+    elif isinstance(value, dict) and is_builtin_node(node.type) and _is_sequence(spec):
         _refuse(path, f"got {spec!r}; give a dict with keys from {_listed(labels)}")
     fitted = [
         _fit(item, child, f"{path}{key}")
         for item, key, (_, child) in zip(_pick(spec, labels, path), keys, entries, strict=True)
     ]
     # torch wants a builtin container mirrored, and any other node as the list of its children.
-    return node.unflatten(fitted) if node.type in pytree.BUILTIN_TYPES else fitted
+    return node.unflatten(fitted) if is_builtin_node(node.type) else fitted
 
 
 def _by_field(spec: Any, value: Any, children: list[Any], path: str) -> Any:
@@ -143,12 +144,6 @@ def _fit_scalar(spec: Any, value: Any, path: str) -> Any:
     if spec is not None and not isinstance(spec, _DimHint):
         _refuse(path, f"got {spec!r}; an int takes Dim.AUTO, Dim.DYNAMIC, Dim.STATIC or None")
     return spec
-
-
-def _label(key: Any) -> Any:
-    if isinstance(key, pytree.GetAttrKey):
-        return key.name
-    return key.idx if isinstance(key, pytree.SequenceKey) else key.key
 
 
 def _is_sequence(spec: Any) -> bool:

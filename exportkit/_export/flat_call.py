@@ -19,8 +19,7 @@ import torch
 from exportkit._graph.names import Namespace
 from exportkit._program.arguments import is_workable
 from exportkit._pytree.signatures import POSITIONAL, names_of_kind
-
-_GRAPH_GLOBALS = {"device", "inf", "nan", "math", "operator"}
+from exportkit._torch.spellings import OPERAND_GLOBALS
 
 
 @dataclass(frozen=True)
@@ -97,4 +96,4 @@ class FlatCall:
 
 
 def _is_traceable(name: str) -> bool:
-    return is_workable(name) and name.lower() not in _GRAPH_GLOBALS
+    return is_workable(name) and name.lower() not in OPERAND_GLOBALS

@@ -13,6 +13,7 @@ import sys
 from typing import Any
 
 from exportkit._errors import FormatError, UnsupportedError
+from exportkit._text import torch_name
 
 _TORCH_SINGLETONS = ("dtype", "layout", "memory_format")
 _KNOWN_ENUMS: dict[str, type[enum.Enum]] = {}
@@ -133,7 +134,7 @@ def _encode_torch_value(value: Any) -> Any:
             return {"size": list(value)}
         for kind in _TORCH_SINGLETONS:
             if type(value) is getattr(torch, kind):
-                return {kind: str(value).removeprefix("torch.")}
+                return {kind: torch_name(value)}
     raise UnsupportedError(
         f"a value of type {type(value).__qualname__} cannot be stored as a constant; use None, a "
         "bool, int, float or str, an enum member, a torch dtype, device, layout, memory_format or "

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from exportkit._graph.types.recorded import example_sizes, expressions
+from exportkit._graph.types.recorded import example_sizes, expressions, sizes_from_data
 from exportkit._graph.walk import arguments_of
 from exportkit._torch.operators import schema_of
+from exportkit._torch.spellings import READS_NO_DATA
 
 Ops = frozenset[Callable[..., Any]]
 
@@ -94,11 +95,6 @@ def with_first_result(node: Node) -> list[Node]:
     return [node, *(user for user in node.users if not user.users), *used]
 
 
-def sizes_from_data(node: Node) -> set[Any]:
-    """The symbols that a data-dependent op, such as `nonzero`, brings in."""
-    return set(node.meta.get("unbacked_bindings") or ())
-
-
 def both_decide_sizes(first: Node, second: Node) -> bool:
     """Whether a data-dependent op reads each. Tracing fails if two of those come to share one."""
     return all(any(map(sizes_from_data, node.users)) for node in (first, second))
@@ -107,3 +103,12 @@ def both_decide_sizes(first: Node, second: Node) -> bool:
 def replace_call_(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
+
+
+def is_read(node: Node) -> bool:
+    """Whether anything sees the values of a tensor, and not only its type."""
+    return any(map(reads_data, node.users))
+
+
+def reads_data(call: Node) -> bool:
+    return str(call.target) not in READS_NO_DATA

@@ -6,9 +6,11 @@ import copy
 from typing import Any
 
 from torch import nn
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 
-from exportkit._graph.walk import attribute_of
+from exportkit._graph.walk import (
+    attributes_of,
+)
 from exportkit._torch.codegen import set_name_
 
 
@@ -57,12 +59,11 @@ def _copy(module: GraphModule, copies: dict[GraphModule, GraphModule]) -> GraphM
 def _module_around(
     graph: Graph, root: nn.Module, copies: dict[GraphModule, GraphModule]
 ) -> GraphModule:
-    def attribute(node: Node) -> Any:
-        value = attribute_of(node, root)
-        return _copy(value, copies) if isinstance(value, GraphModule) else value
-
-    named = [node for node in graph.nodes if node.op in ("get_attr", "call_module")]
-    result = GraphModule({node.target: attribute(node) for node in named}, graph)
+    attributes = {
+        name: _copy(value, copies) if isinstance(value, GraphModule) else value
+        for name, value in attributes_of(graph.nodes, root).items()
+    }
+    result = GraphModule(attributes, graph)
     result.training = root.training
     if isinstance(root, GraphModule):
         result.meta = copy_meta(root.meta)

@@ -12,7 +12,12 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from exportkit._errors import UnsupportedError
 from exportkit._formats import constants
-from exportkit._graph.walk import attribute_of, placeholders
+from exportkit._graph.walk import (
+    attribute_of,
+    attributes_of,
+    names_attribute,
+    placeholders,
+)
 from exportkit._torch.operators import higher_order_name, schema_of
 
 
@@ -41,7 +46,7 @@ def direct_module(
         if node.op == "placeholder":
             continue
         args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
-        if node.op in ("get_attr", "call_module") and node.target not in attributes:
+        if names_attribute(node) and node.target not in attributes:
             value = attribute_of(node, module)
             is_body = isinstance(value, GraphModule)
             attributes[node.target] = direct_module(value, None, adjust) if is_body else value
@@ -62,10 +67,8 @@ def as_data(module: GraphModule) -> dict[str, Any]:
     once and for all, drops autocast and `no_grad` blocks, and fails on control flow.
     """
     numbers = {node: number for number, node in enumerate(module.graph.nodes)}
-    named = (node for node in numbers if node.op in ("get_attr", "call_module"))
-    attributes = {node.target: attribute_of(node, module) for node in named}
     return {
-        "attributes": _encode(attributes, numbers),
+        "attributes": _encode(attributes_of(numbers, module), numbers),
         "nodes": [(n.op, _encode((n.target, n.args, n.kwargs), numbers), n.meta) for n in numbers],
     }
 

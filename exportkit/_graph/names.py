@@ -8,13 +8,11 @@ from typing import TypeVar
 
 from torch.fx import GraphModule, Node
 
-from exportkit._graph.walk import bodies_of
+from exportkit._graph.bodies import bodies_of
 from exportkit._torch.codegen import is_reserved, set_name_
+from exportkit._torch.spellings import UNRESERVED_NAMES
 
 _Key = TypeVar("_Key")
-
-# Locals and globals of generated code that fx does not reserve.
-_GENERATED = {"self", "math", "operator"}
 
 
 def is_usable(name: str) -> bool:
@@ -55,7 +53,7 @@ class Namespace:
 
 
 def _is_shadowing(name: str) -> bool:
-    return name in _GENERATED or is_reserved(name)
+    return name in UNRESERVED_NAMES or is_reserved(name)
 
 
 def rename_placeholders_(

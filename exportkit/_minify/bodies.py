@@ -10,21 +10,18 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
+from exportkit._graph.bodies import Body, bodies_of, extra_operands, set_extra_operands_
 from exportkit._graph.copy import copy_graph_module
 from exportkit._graph.edit.splice import Splicer
 from exportkit._graph.effects.memory import Memory, has_separate_results
 from exportkit._graph.names import Namespace
-from exportkit._graph.walk import Body, bodies_of, flatten, outputs, placeholders
+from exportkit._graph.run import call_node
+from exportkit._graph.types.recorded import sizes_from_data
+from exportkit._graph.walk import attributes_of, flatten, outputs, placeholders
 from exportkit._minify import eager, symbols
 from exportkit._minify.case import Case
 from exportkit._minify.removal import add_input, bind_symbols_
-from exportkit._minify.values import Copier, attributes_of
-from exportkit._torch.operators import higher_order_name
-
-# The position of the list of operands that an op hands to each of its bodies unchanged, and last.
-_OPERAND_LISTS = {"cond": 3, "map_impl": 2, "scan": 3, "while_loop": 3}
-# For ops that take such operands one by one, the position of the first.
-_OPERANDS_FROM = {"invoke_subgraph": 2, "wrap_with_autocast": 5, "wrap_with_set_grad_enabled": 2}
+from exportkit._minify.values import Copier
 
 
 def known_bodies(node: Node) -> list[Body]:
@@ -85,7 +82,7 @@ def with_body(case: Case, name: str, index: int, new: Case) -> Case | None:
     for other in bodies[:index] + bodies[index + 1 :]:
         _append_inputs_(other, added)
     operands = _append_inputs_(module, added)
-    _set_extra_operands_(call, [*extra, *operands])
+    set_extra_operands_(call, [*extra, *operands])
     module.recompile()
     values = {copy.name: new.inputs[node.name] for node, copy in zip(added, operands, strict=True)}
     return replace(case, module=module, inputs={**case.inputs, **values})
@@ -108,7 +105,7 @@ def trimmed(case: Case, name: str) -> Case | None:
             continue
         for node in receivers:
             node.graph.erase_node(node)
-    _set_extra_operands_(call, kept)
+    set_extra_operands_(call, kept)
     for changed in (module, *(body.module for body in bodies)):
         changed.recompile()
     return replace(case, module=module)
@@ -133,7 +130,7 @@ class _Rounds(eager.EagerRun):
         body.register_forward_pre_hook(lambda _, args: self.found.append(Copier()(args)))
         # With grad enabled torch would trace the body. A round that raises has been seen.
         with torch.no_grad(), suppress(Exception):
-            eager.call(node, own, {})
+            call_node(node, own.__getitem__)
 
 
 def _find(module: GraphModule, name: str) -> Node:
@@ -142,7 +139,11 @@ def _find(module: GraphModule, name: str) -> Node:
 
 
 def _path(module: GraphModule, body: Body) -> str:
-    return next(path for path, value in attributes_of(module).items() if value is body.module)
+    return next(
+        path
+        for path, value in attributes_of(module.graph.nodes, module).items()
+        if value is body.module
+    )
 
 
 def _touches_inputs(graph: Graph) -> bool:
@@ -157,22 +158,7 @@ def _extra_operands(call: Node) -> list[Any] | None:
     others = [body for node in call.graph.nodes if node is not call for body in bodies_of(node)]
     if len(set(own)) < len(own) or any(body.module in own for body in others):
         return None
-    name = higher_order_name(call.target)
-    if name in _OPERAND_LISTS:
-        return flatten(call.args[_OPERAND_LISTS[name]])
-    if name in _OPERANDS_FROM or call.op == "call_module":
-        return list(call.args[_OPERANDS_FROM.get(name or "", 0) :])
-    return None
-
-
-def _set_extra_operands_(call: Node, operands: list[Any]) -> None:
-    name = higher_order_name(call.target) or ""
-    if name in _OPERAND_LISTS:
-        position = _OPERAND_LISTS[name]
-        is_list = isinstance(call.args[position], list)
-        call.update_arg(position, operands if is_list else tuple(operands))
-    else:
-        call.args = (*call.args[: _OPERANDS_FROM.get(name, 0)], *operands)
+    return extra_operands(call)
 
 
 def _append_inputs_(module: GraphModule, like: list[Node]) -> list[Node]:
@@ -186,7 +172,7 @@ def _append_inputs_(module: GraphModule, like: list[Node]) -> list[Node]:
 def _drop_unread_results_(call: Node, bodies: tuple[Body, ...]) -> None:
     picks: dict[Node, Any] = {user: user.args[1] for user in call.users if user.users}
     read = sorted(set(picks.values()))
-    if not read or any(map(symbols.symbols_read_from_data, (call, *call.users))):
+    if not read or any(map(sizes_from_data, (call, *call.users))):
         return
     for user in list(call.users):
         if user in picks:

@@ -7,10 +7,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, Node
 
+from exportkit._graph.run import NO_VALUE, call_node, run_nodes
+from exportkit._graph.walk import attributes_of
 from exportkit._minify.predicates.errors import Failure, outcome
-from exportkit._minify.values import Copier, attributes_of
+from exportkit._minify.values import Copier
 from exportkit._torch.generators import restoring_generators
 
 
@@ -34,21 +36,26 @@ class EagerRun:
         self.errors: set[Failure] = set()
         copier = Copier()
         given = {name: copier(value) for name, value in inputs.items()}
-        attributes = {name: copier(value) for name, value in attributes_of(module).items()}
-        last_user = {used: node for node in module.graph.nodes for used in node.all_input_nodes}
-        values: dict[Node, Any] = {}
+        attributes = {
+            name: copier(value) for name, value in attributes_of(module.graph.nodes, module).items()
+        }
+
+        def run(node: Node, values: Mapping[Node, Any]) -> Any:
+            if node.op == "placeholder":
+                return given.pop(node.name)
+            self.reading(node, values)
+            value, error = outcome(
+                call_node, node, values.__getitem__, lambda node: attributes[str(node.target)]
+            )
+            if error is not None:
+                self.errors.add(error)
+            return value if error is None else NO_VALUE
+
         self.starting(attributes)
         with leaving_no_trace():
-            for node in module.graph.nodes:
-                if node.op == "placeholder":
-                    values[node] = given.pop(node.name)
-                elif node.op != "output" and all(used in values for used in node.all_input_nodes):
-                    self._run(node, values, attributes)
-                if node in values:
-                    self.made(node, values[node])
-                for used in (*node.all_input_nodes, node):
-                    if last_user.get(used, node) is node:
-                        values.pop(used, None)
+            for node, value in run_nodes([n for n in module.graph.nodes if n.op != "output"], run):
+                self.made(node, value)
+                del value  # It may have no later use, and the next node may need its memory.
 
     def starting(self, attributes: Mapping[str, Any]) -> None:
         """Called with the run's own copies of the attributes."""
@@ -58,21 +65,3 @@ class EagerRun:
 
     def reading(self, node: Node, values: Mapping[Node, Any]) -> None:
         """Called just before a node runs, with values that include its operands."""
-
-    def _run(self, node: Node, values: dict[Node, Any], attributes: Mapping[str, Any]) -> None:
-        self.reading(node, values)
-        values[node], error = outcome(call, node, values, attributes)
-        if error is not None:
-            del values[node]
-            self.errors.add(error)
-
-
-def call(node: Node, values: Mapping[Node, Any], attributes: Mapping[str, Any]) -> Any:
-    """The result of one node."""
-    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    if callable(node.target):
-        return node.target(*args, **kwargs)
-    if node.op == "call_method":
-        return getattr(args[0], node.target)(*args[1:], **kwargs)
-    attribute = attributes[node.target]
-    return attribute if node.op == "get_attr" else attribute(*args, **kwargs)

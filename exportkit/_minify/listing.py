@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
@@ -14,7 +13,7 @@ from exportkit._graph.types.fake import graph_module_of
 from exportkit._graph.walk import attribute_of, outputs, placeholders
 from exportkit._minify.symbols import fake_value
 from exportkit._program.state.lookup import state_specs
-from exportkit._text import clipped, tensor_type
+from exportkit._text import clipped, type_of
 
 _MAX_LINES = 60
 _FRAME = re.compile(r'File "([^"<]*)", line (\d+)')
@@ -35,7 +34,7 @@ def listing(reduced: GraphModule | ExportedProgram, args: Sequence[Any]) -> str:
 def _lines(module: GraphModule, values: dict[Node, Any], notes: dict[Node, str]) -> Iterator[str]:
     for node in module.graph.nodes:
         if node.op == "placeholder":
-            kind = _type(values.get(node, fake_value(node)))
+            kind = type_of(values.get(node, fake_value(node)))
             yield f"{node.name}: {kind} = {notes.get(node, 'input')}"
         elif node.op == "output":
             yield f"return {', '.join(map(repr, outputs(module.graph)))}".rstrip()
@@ -45,14 +44,7 @@ def _lines(module: GraphModule, values: dict[Node, Any], notes: dict[Node, str])
             yield f"{node.name}:"
             yield from (f"  {line}" for line in _lines(value, {}, {}))
         else:
-            yield f"{node.name}: {_type(value)} = weight {node.target}"
-
-
-def _type(value: Any) -> str:
-    if not isinstance(value, torch.Tensor):
-        return type(value).__name__
-    sizes = ["nested"] if value.is_nested else value.shape
-    return tensor_type(str(value.dtype).removeprefix("torch."), sizes)
+            yield f"{node.name}: {type_of(value)} = weight {node.target}"
 
 
 def _call(node: Node) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
+from exportkit._graph.types.recorded import sizes_from_data
 from exportkit._graph.walk import placeholders
 from exportkit._minify import symbols
 from exportkit._minify.case import Case
@@ -145,7 +146,7 @@ class _Rewrite:
 
     def _keep_irreplaceable(self) -> None:
         kept = [node for node in self._nodes if not self._is_gone(node)]
-        computed = {symbol for node in kept for symbol in symbols.symbols_read_from_data(node)}
+        computed = {symbol for node in kept for symbol in sizes_from_data(node)}
         needed: set[Node] = set()
         for node in reversed(self._nodes):
             if node in needed and self._is_gone(node) and not self._can_be_input(node, computed):

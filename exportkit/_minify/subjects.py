@@ -27,18 +27,15 @@ from exportkit._minify.predicates.errors import outcome
 from exportkit._minify.removal import add_input
 from exportkit._minify.values import Copier
 from exportkit._program.rebuild import Interface, build_program
-from exportkit._program.state.lookup import input_specs, state_specs, value_of
+from exportkit._program.state.lookup import MUTATIONS, input_specs, state_specs, value_of
 from exportkit._torch.operators import higher_order_name, is_guard_call, schema_of
 from exportkit._torch.shapes.fake import fake_mode_of
+from exportkit._torch.shapes.symbols import (
+    example_of,
+)
 from exportkit._torch.trees.pytree import pytree
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
-
-_MUTATIONS = (
-    OutputKind.BUFFER_MUTATION,
-    OutputKind.PARAMETER_MUTATION,
-    OutputKind.USER_INPUT_MUTATION,
-)
 
 
 class Subject(Protocol):
@@ -95,7 +92,7 @@ class ProgramSubject:
                 spec.target
             ]: spec
             for _, spec in results
-            if spec.kind in _MUTATIONS
+            if spec.kind in MUTATIONS
         }
         self.case = Case(flat.module, flat.inputs, frozenset(self._state), tuple(self._updates))
 
@@ -213,7 +210,8 @@ def _flat_case(module: GraphModule, values: Mapping[Node, Any], results: list[An
     copies: dict[Node, Any] = {
         node: add_input(graph, names.claim(node.name), dict(node.meta)) for node in values
     }
-    inputs = {copies[node].name: _concrete(value) for node, value in values.items()}
+    # `torch.compile` hands a back end its dynamic sizes as symbols that know their values.
+    inputs = {copies[node].name: example_of(value) for node, value in values.items()}
     for node in module.graph.nodes:
         if node.op in ("placeholder", "output") or is_guard_call(node):
             continue
@@ -225,11 +223,6 @@ def _flat_case(module: GraphModule, values: Mapping[Node, Any], results: list[An
     flat = GraphModule(module, graph)
     flat.meta = dict(module.meta)
     return Case(flat, inputs)
-
-
-def _concrete(value: Any) -> Any:
-    """`torch.compile` hands a back end its dynamic sizes as symbols that know their values."""
-    return value.node.hint if isinstance(value, torch.SymInt) else value
 
 
 def _has_token(node: Any) -> bool:

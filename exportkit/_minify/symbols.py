@@ -10,6 +10,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from exportkit._torch.shapes.fake import fake_mode_of
+from exportkit._torch.shapes.symbols import (
+    expression,
+)
 
 # Export and `make_fx` use the first key, and `torch.compile` the second.
 _KEYS = ("val", "example_value")
@@ -64,11 +67,6 @@ def has_size_from_data(node: Node) -> bool:
     return isinstance(fake, torch.Tensor | torch.SymInt) and bool(free_unbacked_symbols(fake))
 
 
-def symbols_read_from_data(node: Node) -> set[Any]:
-    """The symbols to which running this node gives a value."""
-    return set(node.meta.get("unbacked_bindings") or ())
-
-
 def _sizes(value: Any) -> Iterable[Any]:
     if isinstance(value, torch.Tensor):
         return () if value.is_nested else value.shape
@@ -76,7 +74,7 @@ def _sizes(value: Any) -> Iterable[Any]:
 
 
 def _expression(size: Any) -> Any:
-    return size.node.expr if isinstance(size, torch.SymInt) else None
+    return expression(size) if isinstance(size, torch.SymInt) else None
 
 
 def _unshared(fake: Any) -> Any:

@@ -15,7 +15,10 @@ from torch.fx import GraphModule
 
 from exportkit._errors import UnsupportedError
 from exportkit._graph.copy import copy_graph_module
-from exportkit._graph.walk import attribute_of, graph_modules
+from exportkit._graph.walk import (
+    attributes_of,
+    graph_modules,
+)
 from exportkit._tensors.copy import TensorCopier
 from exportkit._tensors.restore import reachable
 from exportkit._torch.trees.pytree import pytree
@@ -63,17 +66,11 @@ class Copier:
     def _graph_module(self, module: GraphModule) -> GraphModule:
         result = copy_graph_module(module)
         for owner in graph_modules(result):
-            for target, value in attributes_of(owner).items():
+            for target, value in attributes_of(owner.graph.nodes, owner).items():
                 if not isinstance(value, GraphModule):
                     path, _, name = target.rpartition(".")
                     setattr(owner.get_submodule(path), name, self(value))
         return result
-
-
-def attributes_of(module: GraphModule) -> dict[str, Any]:
-    """What the `get_attr` and `call_module` nodes of a module name."""
-    named = [node for node in module.graph.nodes if node.op in ("get_attr", "call_module")]
-    return {node.target: attribute_of(node, module) for node in named}
 
 
 def without_history(value: Any) -> Any:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 import operator
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,16 +12,20 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from exportkit._errors import GraphError
+from exportkit._graph.bodies import bodies_of
 from exportkit._graph.stacks import Stack, stack_in_call, stack_of
-from exportkit._graph.walk import bodies_of
 from exportkit._program.inline_calls import inline_calls_, lift_tensors_
 from exportkit._program.rebuild import copy_program
 from exportkit._program.signature import finish_edit_
-from exportkit._torch.operators import higher_order_name
+from exportkit._text import did_you_mean, listed
+from exportkit._torch.operators import ASSERT_SCALAR, higher_order_name
+from exportkit._torch.shapes.symbols import (
+    SYMBOLIC,
+)
 from exportkit._torch.transforms import nesting_change
 
 aten = torch.ops.aten
-NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+NUMBERS = (int, float, *SYMBOLIC)
 
 # These run where their first argument is made, so no tuple crosses, and no tensor for its size.
 _STAYS_WITH_ARGUMENT = (
@@ -33,7 +36,7 @@ _STAYS_WITH_ARGUMENT = (
     aten.sym_storage_offset.default,
 )
 _NUMBER_CHECKS = (
-    aten._assert_scalar.default,
+    ASSERT_SCALAR,
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
 )
@@ -161,16 +164,16 @@ def _calls_cut_by(graph: Graph, names: Sequence[str]) -> list[Node]:
     return sorted({node for node, inside in starts if inside and _calls_shared_body(node)})
 
 
-def _unknown(name: str, program: ExportedProgram, known: Iterable[str]) -> str:
+def _unknown(name: str, program: ExportedProgram, known: Collection[str]) -> str:
     if name and any(entry.fqn == name for entry in program.module_call_graph):
         return (
             f"cannot cut at '{name}': it has no node of its own. It computes nothing, was folded "
             "into a neighbour, or lost its place to deduplication. Split before such passes."
         )
-    nearest = difflib.get_close_matches(name, list(known), cutoff=0)
-    if not nearest:
-        return f"no submodule is named '{name}': the graph records none. Pass a function of a node."
-    return f"no submodule is named '{name}'. The nearest are {', '.join(map(repr, nearest))}."
+    choices = (
+        f"the choices are {listed(known)}" if known else "the graph has none, so pass a function"
+    )
+    return f"no submodule is named '{name}'; {did_you_mean(name, known, choices)}"
 
 
 def _refuse_open_modes(cuts: Cuts) -> None:

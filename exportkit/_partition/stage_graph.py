@@ -11,9 +11,12 @@ from torch.fx import Graph, Node, map_arg
 from exportkit._graph.edit.split import copy_node
 from exportkit._graph.names import Namespace, is_usable
 from exportkit._partition.cuts import is_number
-from exportkit._partition.stage_layout import expanded_axes, is_contiguous, memory_order
 from exportkit._partition.stage_plan import Plan, constant_of, is_arithmetic
+from exportkit._tensors.strides import axis_order, expanded_axes, is_contiguous
 from exportkit._torch.shapes.fake import FakeTensorMode
+from exportkit._torch.shapes.symbols import (
+    expression,
+)
 
 aten = torch.ops.aten
 _CONTIGUOUS = {"memory_format": torch.contiguous_format}
@@ -90,8 +93,8 @@ class StageGraph:
         expanded = expanded_axes(value)
         for axis in expanded:
             tensor = self._view(aten.slice.Tensor, tensor, axis, 0, 1)
-        if (order := memory_order(value)) is not None:
-            tensor = self._contiguous(self._view(aten.permute.default, tensor, order))
+        if (order := axis_order(value)) is not None:
+            tensor = self._contiguous(self._view(aten.permute.default, tensor, list(order)))
             back = [order.index(axis) for axis in range(len(order))]
             tensor = self._view(aten.permute.default, tensor, back)
         elif expanded or self._plan.is_written_in(node, self._index):
@@ -128,19 +131,19 @@ class StageGraph:
     def _size(self, size: int | torch.SymInt) -> Node | int:
         if isinstance(size, int):
             return size
-        expression = size.node.expr
-        if expression not in self._sizes:
-            self._call(aten.sym_size.int, self._axes[expression], size)
-        return self._sizes[expression]
+        expr = expression(size)
+        if expr not in self._sizes:
+            self._call(aten.sym_size.int, self._axes[expr], size)
+        return self._sizes[expr]
 
     def _note_sizes(self, node: Node) -> None:
         value = node.meta.get("val")
         if isinstance(value, torch.SymInt):
-            self._sizes.setdefault(value.node.expr, node)
+            self._sizes.setdefault(expression(value), node)
         elif isinstance(value, torch.Tensor):
             for axis, size in enumerate(value.shape):
                 if isinstance(size, torch.SymInt):
-                    self._axes.setdefault(size.node.expr, (node, axis))
+                    self._axes.setdefault(expression(size), (node, axis))
 
     def _drop_unused_numbers(self) -> None:
         for node in reversed(self.graph.nodes):

@@ -12,7 +12,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from exportkit._program.arguments import guards_in_terms_of, input_paths
-from exportkit._torch.programs import flat_input_path
+from exportkit._torch.shapes.symbols import (
+    expression,
+)
+from exportkit._torch.spellings import FLAT_INPUTS
 from exportkit._torch.trees.pytree import pytree
 
 
@@ -25,7 +28,7 @@ def guards_for(
     """
     meanings = defaultdict(set)
     for index, ((name, keys), node) in enumerate(zip(input_paths(program), before, strict=True)):
-        for path in (f"L[{name!r}]{pytree.keystr(keys)}", flat_input_path(index)):
+        for path in (f"L[{name!r}]{pytree.keystr(keys)}", f"L[{FLAT_INPUTS!r}][{index}]"):
             for text, size in _sizes(path, node):
                 meanings[text].add(size)
     spellings = {size: text for node in after for text, size in _sizes(f"L[{node.name!r}]", node)}
@@ -46,7 +49,7 @@ def guards_for(
 def _sizes(path: str, node: Node) -> Iterator[tuple[str, Any]]:
     value = node.meta.get("val")
     if isinstance(value, torch.SymInt):
-        yield path, value.node.expr
+        yield path, expression(value)
     for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
         if isinstance(size, torch.SymInt):
-            yield f"{path}.size()[{axis}]", size.node.expr
+            yield f"{path}.size()[{axis}]", expression(size)

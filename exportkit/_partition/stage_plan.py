@@ -19,14 +19,20 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from exportkit._errors import GraphError
+from exportkit._graph.bodies import bodies_of
+from exportkit._graph.calls import aten_name
 from exportkit._graph.effects.calls import READS_STORAGE
 from exportkit._graph.types.recorded import symbolic_values
-from exportkit._graph.walk import all_nodes, bodies_of, outputs
+from exportkit._graph.walk import all_nodes, outputs
 from exportkit._partition.cuts import NUMBERS, Cuts, is_number
-from exportkit._partition.stage_layout import has_gaps, has_overlapping_windows, is_contiguous
-from exportkit._program.state.index import STATE_MUTATIONS
-from exportkit._program.state.lookup import input_specs, memory_of, state_specs
+from exportkit._program.state.lookup import STATE_MUTATIONS, input_specs, memory_of, state_specs
+from exportkit._tensors.strides import has_gaps, has_overlapping_windows, is_contiguous
 from exportkit._torch.operators import schema_of
+from exportkit._torch.shapes.symbols import (
+    example_of,
+    expression,
+    range_of,
+)
 
 Sizes = dict[Any, int | torch.SymInt]
 """Sizes by their sympy expressions."""
@@ -243,7 +249,7 @@ class Plan:
 def sizes_in(node: Node) -> Sizes:
     """The symbolic sizes of a tensor, or the symbolic int that a node is."""
     values = (value for value in symbolic_values(node) if isinstance(value, torch.SymInt))
-    return {value.node.expr: value for value in values if value.node.expr.free_symbols}
+    return {expression(value): value for value in values if expression(value).free_symbols}
 
 
 def is_arithmetic(node: Node) -> bool:
@@ -257,22 +263,19 @@ def constant_of(node: Node) -> Any:
     """The value of a node that is the same in every call. For any other, the node itself."""
     value = node.meta.get("val", node)
     if isinstance(value, torch.SymInt) and not sizes_in(node):
-        return int(value.node.expr)
+        return int(expression(value))
     return value if isinstance(value, int | float | str | None) else node
 
 
 def _calls_of(names: Collection[str], calls: Iterable[Node]) -> dict[Node, list[Node]]:
     """The calls that run one of these ATen ops, with the inputs that it may be applied to."""
-
-    def is_named(node: Node) -> bool:
-        schema = schema_of(node.target)
-        return schema is not None and schema.namespace == "aten" and schema.name in names
-
     found = {}
     for call in calls:
-        if is_named(call):
+        if aten_name(call) in names:
             found[call] = call.all_input_nodes[:1]
-        elif any(is_named(node) for body in bodies_of(call) for node in all_nodes(body.module)):
+        elif any(
+            aten_name(node) in names for body in bodies_of(call) for node in all_nodes(body.module)
+        ):
             found[call] = call.all_input_nodes
     return found
 
@@ -295,14 +298,14 @@ def _why_not_sent(node: Node) -> str | None:
         return "but has no meta['val']. Call sync_signature_ after editing a graph."
     if constant_of(node) is not node or is_arithmetic(node):
         return None
-    if any(number.node.hint is None for number in symbolic_values(node)):
+    if any(example_of(number) is None for number in symbolic_values(node)):
         what = "it" if isinstance(value, NUMBERS) else "its size"
         return (
             f"and {what} depends on tensor values, while a pipeline must know its shapes in "
             "advance. Cut before it is made, or after its last use."
         )
     if isinstance(value, torch.SymInt):
-        lowest = value.node.shape_env.bound_sympy(value.node.expr).lower
+        lowest = range_of(value).lower
         return None if lowest >= 0 else "and may be negative, so it is no size. Make it a tensor."
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
         return None

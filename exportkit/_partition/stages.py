@@ -14,11 +14,13 @@ from exportkit._graph.types.fake import detect_fake_mode
 from exportkit._partition.cuts import find_cuts, opened_at
 from exportkit._partition.stage_graph import StageGraph
 from exportkit._partition.stage_guards import guards_for
-from exportkit._partition.stage_layout import example_size
 from exportkit._partition.stage_plan import Plan, sizes_in
 from exportkit._program.rebuild import Interface, build_program, interface_of
 from exportkit._program.state.edits import copy_mutated_state_
 from exportkit._torch.shapes.fake import FakeTensorMode, fake_mode_of, unset_fake_temporarily
+from exportkit._torch.shapes.symbols import (
+    typical_size,
+)
 from exportkit._torch.trees.pytree import pytree
 
 
@@ -101,5 +103,5 @@ def _example_like(value: torch.Tensor, program: ExportedProgram) -> torch.Tensor
     ]
     exists = value.device.type in ("cpu", "meta") or None in modes
     with unset_fake_temporarily() if exists else next(iter(modes), None) or FakeTensorMode():
-        shape = list(map(example_size, value.shape))
+        shape = list(map(typical_size, value.shape))
         return torch.zeros(shape, dtype=value.dtype, device=value.device)

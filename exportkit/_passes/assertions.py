@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from exportkit._graph.calls import READS_SHAPE_ONLY, aten_ops, tensor_of
 from exportkit._graph.walk import arguments_of
-from exportkit._passes.framework.calls import READS_SHAPE_ONLY, aten_ops, tensor_of
 from exportkit._passes.framework.scope import Scope, TopLevel
 from exportkit._symbolic.expressions import Op
 from exportkit._symbolic.intervals import ANY, TRUE, Interval, bounds

@@ -6,8 +6,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from exportkit._graph.calls import aten_ops, with_first_result
 from exportkit._graph.walk import arguments_of
-from exportkit._passes.framework.calls import aten_ops, with_first_result
 from exportkit._passes.framework.layers import LayerFolder, layer_of
 from exportkit._passes.framework.scope import Scope, rewritten
 

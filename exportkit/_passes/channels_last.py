@@ -16,13 +16,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from exportkit._graph.copy import copy_meta
-from exportkit._graph.types.fake import detect_fake_mode
-from exportkit._graph.types.fake_calls import autocast_to, fake_call
-from exportkit._graph.types.recorded import example_sizes
-from exportkit._graph.walk import arguments_of, flatten
-from exportkit._passes.batch_norm import BATCH_NORMS
-from exportkit._passes.framework.calls import (
+from exportkit._graph.calls import (
     READS_SHAPE_ONLY,
     aten_name,
     aten_ops,
@@ -31,6 +25,12 @@ from exportkit._passes.framework.calls import (
     tensor_of,
     writes_out,
 )
+from exportkit._graph.copy import copy_meta
+from exportkit._graph.types.fake import detect_fake_mode
+from exportkit._graph.types.fake_calls import autocast_to, fake_call
+from exportkit._graph.types.recorded import example_sizes
+from exportkit._graph.walk import arguments_of, flatten
+from exportkit._passes.batch_norm import BATCH_NORMS
 from exportkit._passes.framework.layers import CONVOLUTIONS
 from exportkit._passes.framework.scope import Scope
 from exportkit._passes.framework.sharing import Sharing

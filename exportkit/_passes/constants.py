@@ -8,11 +8,12 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from exportkit._graph.calls import tensor_of
 from exportkit._graph.copy import copy_meta
-from exportkit._passes.framework.calls import tensor_of
 from exportkit._passes.framework.evaluation import MAX_GROWTH, Evaluator
 from exportkit._passes.framework.scope import Scope, Step, TopLevel, Values, rewritten
 from exportkit._passes.framework.sharing import Sharing
+from exportkit._tensors.strides import axis_order, expanded_axes, has_gaps, has_overlapping_windows
 
 
 def fold_constants(program: ExportedProgram, *, max_growth: int = MAX_GROWTH) -> ExportedProgram:
@@ -101,15 +102,8 @@ def _needs_own_memory(scope: Scope, sharing: Sharing, node: Node) -> bool:
 
 def _keeps_order_when_packed(value: torch.Tensor) -> bool:
     """Whether the tensor has no gaps, or is a row-major slice. A broadcast is neither."""
-    axes = [
-        (step, size) for step, size in zip(value.stride(), value.shape, strict=True) if size > 1
-    ]
-    span, gaps = 1, False
-    for step, size in sorted(axes):
-        if step < span:
-            return False
-        span, gaps = step * size, gaps or step > span
-    return not gaps or axes == sorted(axes, reverse=True)
+    repeats = expanded_axes(value) or has_overlapping_windows(value)
+    return not repeats and (not has_gaps(value) or axis_order(value) is None)
 
 
 def _packed(value: torch.Tensor, *, copy: bool) -> torch.Tensor:

@@ -6,7 +6,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from exportkit._errors import UnsupportedError
-from exportkit._graph.walk import bodies_of
+from exportkit._graph.bodies import bodies_of
 from exportkit._passes.framework.result import pass_result
 from exportkit._program.inline_calls import inline_calls_, lift_tensors_
 from exportkit._torch.operators import higher_order_name

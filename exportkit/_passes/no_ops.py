@@ -9,10 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from exportkit._graph.types.recorded import expressions, symbolic_values
-from exportkit._graph.walk import arguments_of
-from exportkit._passes.assertions import SCALAR_ASSERTIONS
-from exportkit._passes.framework.calls import (
+from exportkit._graph.calls import (
     READS_SHAPE_ONLY,
     aten_name,
     aten_ops,
@@ -23,14 +20,15 @@ from exportkit._passes.framework.calls import (
     set_argument_,
     tensor_of,
 )
+from exportkit._graph.effects.calls import DROPOUTS
+from exportkit._graph.types.recorded import expressions, symbolic_values
+from exportkit._graph.walk import arguments_of
+from exportkit._passes.assertions import SCALAR_ASSERTIONS
 from exportkit._passes.framework.scope import Scope, TopLevel
 from exportkit._passes.framework.sharing import Sharing
 
 _aten = torch.ops.aten
-_DROPOUTS = aten_ops(
-    *("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"),
-    *("dropout_", "alpha_dropout_", "feature_dropout_", "feature_alpha_dropout_"),
-)
+_DROPOUTS = aten_ops(*DROPOUTS, *(f"{name}_" for name in DROPOUTS))
 _CASTS = aten_ops("to.dtype", "to.dtype_layout", "to.device", "to.other", "type_as")
 _COPIES = aten_ops("clone", "_to_copy")
 _RESHAPES = aten_ops("view", "_unsafe_view", "reshape", "flatten.using_ints")

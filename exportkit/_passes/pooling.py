@@ -5,15 +5,15 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from exportkit._graph.copy import copy_meta
-from exportkit._graph.walk import arguments_of, flatten
-from exportkit._passes.framework.calls import (
+from exportkit._graph.calls import (
     aten_ops,
     first_argument,
     replace_call_,
     same_layout,
     with_first_result,
 )
+from exportkit._graph.copy import copy_meta
+from exportkit._graph.walk import arguments_of, flatten
 from exportkit._passes.framework.scope import Scope
 
 _POOLS = aten_ops(*(f"max_pool{n}d{kind}" for n in (1, 2, 3) for kind in ("", "_with_indices")))

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from torch.export import ExportedProgram
 
-from exportkit._graph.types.recorded import expressions, symbolic_values
+from exportkit._graph.types.recorded import expressions, sizes_from_data, symbolic_values
 from exportkit._passes.assertions import drop_proven_assertions_
-from exportkit._passes.framework.calls import sizes_from_data
 from exportkit._passes.framework.scope import Scope, TopLevel, rewritten
 from exportkit._passes.no_ops import drop_no_ops_
 
@@ -44,7 +43,7 @@ def _drop_dead_code_(scope: Scope) -> None:
     symbols: set[object] = set()  # The op that brings one in stays while a later size has it.
     for node in reversed(scope.graph.nodes):
         unused = node.op not in ("placeholder", "output") and not node.users
-        if unused and scope.memory.effects[node].pure and not sizes_from_data(node) & symbols:
+        if unused and scope.memory.effects[node].pure and symbols.isdisjoint(sizes_from_data(node)):
             scope.graph.erase_node(node)
         else:
             symbols.update(*(size.free_symbols for size in expressions(symbolic_values(node))))

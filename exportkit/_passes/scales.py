@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.fx import Node
 
+from exportkit._graph.calls import Ops, aten_ops, tensor_of
 from exportkit._graph.walk import arguments_of
 from exportkit._passes.batch_norm import BATCH_NORMS, fold_one_batch_norm_
-from exportkit._passes.framework.calls import Ops, aten_ops, tensor_of
 from exportkit._passes.framework.layers import Affine, Layer, LayerFolder, layer_of
 from exportkit._passes.framework.scope import Scope
 

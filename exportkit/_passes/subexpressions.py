@@ -8,12 +8,9 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from exportkit._graph.types.recorded import expressions, symbolic_values
+from exportkit._graph.calls import replace_call_
+from exportkit._graph.types.recorded import expressions, sizes_from_data, symbolic_values
 from exportkit._graph.walk import arguments_of
-from exportkit._passes.framework.calls import (
-    replace_call_,
-    sizes_from_data,
-)
 from exportkit._passes.framework.scope import Scope, rewritten
 from exportkit._passes.framework.sharing import Sharing
 

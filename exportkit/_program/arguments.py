@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import dis
 import re
 from collections.abc import Sequence
@@ -14,10 +15,11 @@ from exportkit._graph.types.recorded import forget_inputs_
 from exportkit._program.dims import record_dim_names_
 from exportkit._pytree.signatures import is_parameter_name
 from exportkit._torch.programs import guards_of, set_guards_
-from exportkit._torch.trees.pytree import pytree
+from exportkit._torch.spellings import MODULE_GLOBALS, argument_readings
+from exportkit._torch.trees.nodes import leaf_paths, with_keywords
 
-# What the code of `module()` reads, beside what the code of the graph itself does.
-_UNLIFTED_GLOBALS = {"self", "torch", "pytree", "fx_pytree", "getattr"}
+# A subscript with a number or a string, as `repr` writes them.
+_KEY = r"""\[(?:\d+|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]"""
 
 
 def argument_names(program: ExportedProgram) -> list[str]:
@@ -34,7 +36,7 @@ def input_paths(program: ExportedProgram) -> list[tuple[str, tuple[Any, ...]]]:
     positional, by_keyword = program.call_spec.in_spec.children()
     children = [*positional.children(), *by_keyword.children()]
     named = zip(argument_names(program), children, strict=True)
-    return [(name, path) for name, child in named for path in _leaf_paths(child)]
+    return [(name, path) for name, child in named for path in leaf_paths(child)]
 
 
 def guards_in_terms_of(program: ExportedProgram, names: Sequence[str] = ()) -> list[str]:
@@ -44,23 +46,16 @@ def guards_in_terms_of(program: ExportedProgram, names: Sequence[str] = ()) -> l
     """
     own = argument_names(program)
     count = program.call_spec.in_spec.child(0).num_children
-    pairs = list(zip(own, names or own, strict=True))
-    # Where two patterns match, the earlier one holds.
-    patterns = [(re.escape(f"[{old!r}]"), new) for old, new in pairs]
-    for old, new in pairs[:count]:
-        if member := re.fullmatch(r"(\w+)_(\d+)", old):  # A member of `*args`.
-            patterns.append((re.escape(f"[{member[1]!r}][{member[2]}]"), new))
-    for index, (old, new) in enumerate(pairs):
-        if index < count:  # In the pair of args and kwargs.
-            patterns.append((re.escape(f"['args'][0][{index}]"), new))
-        else:  # In that pair, or a member of `**kwargs`.
-            patterns.append((r"(?:\['args'\]\[1\]|\['\w+'\])" + re.escape(f"[{old!r}]"), new))
-    argument = re.compile("|".join(rf"(\bL{pattern})" for pattern, _ in patterns))
+    renamed = dict(zip(own, names or own, strict=True))
 
-    def respell(match: re.Match[str]) -> str:
-        return f"L[{patterns[match.lastindex - 1][1]!r}]" if match.lastindex else match[0]
+    def respell(path: re.Match[str]) -> str:
+        keys = re.findall(_KEY, path[0])
+        steps = [ast.literal_eval(key)[0] for key in keys]
+        readings = (each for each in argument_readings(steps, own[:count]) if each[0] in renamed)
+        name, length = next(readings, (None, 0))
+        return path[0] if name is None else f"L[{renamed[name]!r}]{''.join(keys[length:])}"
 
-    return [argument.sub(respell, guard) for guard in guards_of(program)]
+    return [re.sub(rf"\bL(?:{_KEY})+", respell, guard) for guard in guards_of(program)]
 
 
 def is_workable(name: str) -> bool:
@@ -68,7 +63,7 @@ def is_workable(name: str) -> bool:
 
     `run_decompositions()` names a placeholder after each argument, in lower case.
     """
-    return all(is_parameter_name(n) and n not in _UNLIFTED_GLOBALS for n in (name, name.lower()))
+    return all(is_parameter_name(n) and n not in MODULE_GLOBALS for n in (name, name.lower()))
 
 
 def repair_arguments_(program: ExportedProgram, wanted: Sequence[str] = ()) -> None:
@@ -77,7 +72,7 @@ def repair_arguments_(program: ExportedProgram, wanted: Sequence[str] = ()) -> N
     With `wanted`, start from those names instead of the program's own.
     """
     old = argument_names(program)
-    new = _workable(wanted or old, _UNLIFTED_GLOBALS | _globals_read(program))
+    new = _workable(wanted or old, MODULE_GLOBALS | _globals_read(program))
     if new == old:
         return
     set_guards_(program, guards_in_terms_of(program, new))
@@ -85,36 +80,13 @@ def repair_arguments_(program: ExportedProgram, wanted: Sequence[str] = ()) -> N
     assert call is not None
     count = call.in_spec.child(0).num_children
     keywords = dict(zip(old[count:], new[count:], strict=True))
-    positional, by_keyword = call.in_spec.children()
-    by_keyword = pytree.TreeSpec(dict, new[count:], by_keyword.children())
-    call.in_spec = pytree.TreeSpec(tuple, None, [positional, by_keyword])
+    call.in_spec = with_keywords(call.in_spec, new[count:])
     call.forward_arg_names = new
     if program.example_inputs is not None:
         args, kwargs = program.example_inputs
         program.example_inputs = args, {keywords[name]: value for name, value in kwargs.items()}
     record_dim_names_(program)
     forget_inputs_(program.graph_module)
-
-
-def _leaf_paths(spec: pytree.TreeSpec) -> list[tuple[Any, ...]]:
-    if spec.is_leaf():
-        return [()]
-    keyed = zip(_keys(spec), spec.children(), strict=True)
-    return [(key, *path) for key, child in keyed for path in _leaf_paths(child)]
-
-
-def _keys(spec: pytree.TreeSpec) -> list[Any]:
-    """The key of each child, or its position for a class that does not name its children."""
-    kind = pytree.SUPPORTED_NODES[spec.type]
-    indices = list(range(spec.num_children))
-    positions: list[Any] = list(map(pytree.SequenceKey, indices))
-    if kind.flatten_with_keys_fn is None:
-        return positions
-    try:
-        keyed, _ = kind.flatten_with_keys_fn(kind.unflatten_fn(indices, spec.context))
-    except Exception:  # The class's constructor wants real children.
-        return positions
-    return [key for key, _ in keyed] if len(keyed) == len(positions) else positions
 
 
 def _workable(names: Sequence[str], shadowed: set[str]) -> list[str]:

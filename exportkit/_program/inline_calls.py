@@ -13,9 +13,10 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from exportkit._graph.edit.splice import Splicer
 from exportkit._graph.stacks import stack_in_call, stack_of
-from exportkit._graph.types.recorded import symbolic_values
+from exportkit._graph.types.recorded import sizes_from_data, symbolic_values
 from exportkit._graph.walk import attribute_of, outputs
-from exportkit._program.state.edits import NewState, StateNames, add_states_
+from exportkit._program.state.edits import NewState, add_states_
+from exportkit._program.state.names import StateNames
 from exportkit._torch.codegen import set_name_
 
 
@@ -35,7 +36,7 @@ def inline_calls_(module: GraphModule, calls: Iterable[Node]) -> None:
         for node in body.nodes:
             if node.op == "call_function" and stack:
                 copies[node].meta["nn_module_stack"] = stack_in_call(stack_of(node), stack)
-            if node.meta.get("unbacked_bindings"):
+            if sizes_from_data(node):
                 binding.add(copies[node])
         names |= {name: copies[node] for name, node in items.items() if _is_call(node)}
     splicer.finish()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -21,8 +20,10 @@ from exportkit._errors import GraphError
 from exportkit._graph.names import identifier, is_usable, rename_placeholders_
 from exportkit._graph.walk import placeholders
 from exportkit._program.arguments import input_paths, repair_arguments_
-from exportkit._program.state.index import input_specs
+from exportkit._program.state.lookup import input_specs
+from exportkit._text import did_you_mean, listed
 from exportkit._torch.shapes.environments import mend_loaded_
+from exportkit._torch.trees.nodes import label_of
 
 PREFIXES = {
     InputKind.PARAMETER: "p_",
@@ -111,11 +112,7 @@ def lifted_name(kind: InputKind, target: str | None) -> str:
 
 def path_name(argument: str, path: Iterable[Any]) -> str:
     """The wanted name of the input at this pytree key path inside an argument."""
-    return identifier("_".join([argument, *map(_key_text, path)]).lower())
-
-
-def _key_text(key: Any) -> str:
-    return str(next((getattr(key, a) for a in ("key", "idx", "name") if hasattr(key, a)), key))
+    return identifier("_".join([argument, *(str(label_of(key, key)) for key in path)]).lower())
 
 
 def _overrides(specs: Mapping[Node, InputSpec], names: Mapping[str, str]) -> dict[Node, str]:
@@ -125,8 +122,8 @@ def _overrides(specs: Mapping[Node, InputSpec], names: Mapping[str, str]) -> dic
     taken: set[str] = set()
     for current, wanted in names.items():
         if current not in nodes:
-            nearest = difflib.get_close_matches(str(current), nodes, cutoff=0)
-            raise GraphError(f"no placeholder is named {current!r}. The nearest are {nearest}.")
+            hint = did_you_mean(str(current), nodes, f"the choices are {listed(nodes)}")
+            raise GraphError(f"no placeholder is named {current!r}; {hint}")
         if not isinstance(wanted, str) or not is_usable(wanted):
             raise GraphError(
                 f"cannot name {current!r} {wanted!r}. Choose an ASCII identifier that is not a "

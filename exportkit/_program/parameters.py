@@ -12,8 +12,8 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from exportkit._formats.notes import POSITIONAL_NAMES
-
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+from exportkit._pytree.signatures import POSITIONAL, names_of_kind
+from exportkit._text import full_name
 
 
 def positional_names(program: ExportedProgram) -> tuple[str, ...]:
@@ -28,18 +28,21 @@ def positional_names(program: ExportedProgram) -> tuple[str, ...]:
     call = program.module_call_graph[0].signature
     used = set(call.forward_arg_names or ()) if call else set()
     signatures = (inspect.signature(cls.forward) for cls in _model_classes(program))
-    orders = {_positional(signature)[1:] for signature in signatures if _takes(signature, used)}
+    orders = {
+        tuple(names_of_kind(signature, *POSITIONAL)[1:])
+        for signature in signatures
+        if _takes(signature, used)
+    }
     return orders.pop() if len(orders) == 1 else ()
 
 
 def record_positional_names_(program: ExportedProgram, signature: inspect.Signature) -> None:
     """Store the order of the model's parameters where stock save and load keep it."""
     meta = program.graph_module.meta
-    meta["custom"] = {**meta.get("custom", {}), POSITIONAL_NAMES: list(_positional(signature))}
-
-
-def _positional(signature: inspect.Signature) -> tuple[str, ...]:
-    return tuple(p.name for p in signature.parameters.values() if p.kind in _POSITIONAL)
+    meta["custom"] = {
+        **meta.get("custom", {}),
+        POSITIONAL_NAMES: names_of_kind(signature, *POSITIONAL),
+    }
 
 
 def _takes(signature: inspect.Signature, names: set[str]) -> bool:
@@ -54,5 +57,5 @@ def _model_classes(program: ExportedProgram) -> Iterator[type[nn.Module]]:
     while unseen:
         cls = unseen.pop()
         unseen.extend(cls.__subclasses__())
-        if f"{cls.__module__}.{cls.__qualname__}" == name and callable(cls.forward):
+        if full_name(cls) == name and callable(cls.forward):
             yield cls

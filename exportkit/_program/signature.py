@@ -29,9 +29,18 @@ from torch.fx import GraphModule, Node
 from exportkit._errors import GraphError
 from exportkit._graph.types.recorded import symbolic_values
 from exportkit._graph.types.retype import retyped
-from exportkit._graph.walk import graph_modules, outputs, placeholders
+from exportkit._graph.walk import (
+    graph_modules,
+    outputs,
+    placeholders,
+    used_children,
+)
 from exportkit._torch.programs import SpecViolationError, with_parts
 from exportkit._torch.shapes.environments import mend_loaded_
+from exportkit._torch.shapes.symbols import (
+    expression,
+    range_of,
+)
 
 _ARGUMENTS: dict[type, Any] = {
     torch.Tensor: TensorArgument,
@@ -211,16 +220,15 @@ def _add_ranges_(program: ExportedProgram, inputs: list[Node], new_nodes: list[N
     binding = [node for node in new_nodes if "unbacked_bindings" in node.meta]
     for node in (*inputs, *binding):
         for value in symbolic_values(node):
-            size = value.node.expr
+            size = expression(value)
             if isinstance(value, torch.SymInt) and size.free_symbols:
-                program.range_constraints.setdefault(size, value.node.shape_env.bound_sympy(size))
+                program.range_constraints.setdefault(size, range_of(value))
 
 
 def _refresh_(root: GraphModule) -> None:
     """Drop the subgraphs that no node names, and generate the code again."""
     for module in graph_modules(root):
-        named = [node for node in module.graph.nodes if node.op in ("get_attr", "call_module")]
-        used = {str(node.target).partition(".")[0] for node in named}
+        used = used_children(module.graph)
         for name, child in list(module.named_children()):
             if isinstance(child, GraphModule) and name not in used:
                 delattr(module, name)

@@ -16,6 +16,7 @@ from exportkit._contract import spec
 from exportkit._contract.check.matching import torch_value
 from exportkit._graph.direct import direct_module
 from exportkit._graph.walk import graph_modules
+from exportkit._text import torch_name
 from exportkit._torch.modules import Conversion, own_tensors
 from exportkit._torch.operators import higher_order_name
 from exportkit._torch.storage import storage_key
@@ -78,7 +79,7 @@ def converted_spec(inputs: spec.Spec, devices: Devices, dtypes: Dtypes) -> spec.
         if not isinstance(leaf, spec.TensorLeaf):
             return leaf
         device, dtype = kind_of(leaf)
-        name = str(dtypes.get(dtype, dtype)).removeprefix("torch.")
+        name = torch_name(dtypes.get(dtype, dtype))
         return replace(leaf, device=str(devices.get(device, device)), dtype=name)
 
     return replace(inputs, arguments=spec.map_leaves(inputs.arguments, convert))

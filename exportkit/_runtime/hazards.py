@@ -14,17 +14,24 @@ with the caller's strides and with the copy's, and each hazard must then do the 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from exportkit._contract.read.aliases import reads_data
+from exportkit._graph.bodies import Body, bodies_of
+from exportkit._graph.calls import aten_name, reads_data
 from exportkit._graph.effects.memory import Memory
-from exportkit._graph.walk import Body, arguments_of, attribute_of, bodies_of, flatten, placeholders
-from exportkit._torch.operators import higher_order_name, schema_of
+from exportkit._graph.run import call_node, run_nodes
+from exportkit._graph.walk import (
+    ancestors,
+    arguments_of,
+    flatten,
+    placeholders,
+)
+from exportkit._torch.operators import higher_order_name
 from exportkit._torch.origins import (
     called_function,
     comes_from_a_write,
@@ -58,9 +65,9 @@ def find_hazards(
     """
     found = dict(_hazards(graph, memory, set(inputs), written_later=False))
     # A new value that has to be viewed back to its input's shape was written through a view.
-    shapes = {_shape(new) for new in updates if _name(new) in _VIEWS}
+    shapes = {_shape(new) for new in updates if aten_name(new) in _VIEWS}
     for node in graph.nodes if shapes else ():
-        if _name(node) in _VIEWS and memory.is_written(node) and _shape(node.args[0]) in shapes:
+        if aten_name(node) in _VIEWS and memory.is_written(node) and _shape(node.args[0]) in shapes:
             found[node] = SHARES
     return found
 
@@ -69,18 +76,13 @@ def addressed_memory(graph: Graph, memory: Memory) -> set[Hashable]:
     """The blocks of memory to which the graph or one of its bodies applies `as_strided`."""
     operands = []
     for node in graph.nodes:
-        if _name(node) in _BY_ADDRESS:
+        if aten_name(node) in _BY_ADDRESS:
             operands.append(node.all_input_nodes[0])
         for body in bodies_of(node):
             inner = Memory(body.module.graph)
             blocks = addressed_memory(body.module.graph, inner)
             operands += [value for key, value in body.feeds.items() if blocks & inner.blocks(key)]
     return {block for node in operands if isinstance(node, Node) for block in memory.blocks(node)}
-
-
-def _name(node: Node) -> str:
-    schema = schema_of(node.target)
-    return schema.name if schema is not None and schema.namespace == "aten" else ""
 
 
 def _hazards(
@@ -92,7 +94,7 @@ def _hazards(
         if reached.isdisjoint(node.all_input_nodes) or node.target in _ALWAYS_CONTIGUOUS:
             continue
         reached.add(node)
-        name = _name(node)
+        name = aten_name(node)
         if name.endswith("_") and node.all_input_nodes[0] in callers:
             callers.add(node)  # An in-place op returns the caller's own tensor.
         if _reads_strides(node) or (name in _RESHAPES_IN_PLACE and node in callers):
@@ -110,14 +112,14 @@ def _hazards(
 
 
 def _may_copy(node: Node) -> bool:
-    if _name(node) == "to":
+    if aten_name(node) == "to":
         return any(isinstance(a, torch.memory_format) for a in flatten((node.args, node.kwargs)))
-    return _name(node) in _VIEW_OR_COPY
+    return aten_name(node) in _VIEW_OR_COPY
 
 
 def _reads_strides(node: Node) -> bool:
     """The `as_strided` that a decomposition makes is right for the copy, and so is no hazard."""
-    if _name(node) not in {*_BY_ADDRESS, "sym_stride", "sym_storage_offset"}:
+    if aten_name(node) not in {*_BY_ADDRESS, "sym_stride", "sym_storage_offset"}:
         return False
     function = called_function(node)
     asked_for = not function or "stride" in function or function == "storage_offset"
@@ -158,14 +160,14 @@ def _undone_by(view: Node, memory: Memory) -> Iterator[Node]:
     That is how functionalizing spells such a write: view, compute, and view back.
     """
     # The source was a temporary if it is only viewed again as it was before.
-    again = (u for u in view.users if _name(u) in _VIEWS and from_one_call(u, view))
+    again = (u for u in view.users if aten_name(u) in _VIEWS and from_one_call(u, view))
     if sum(_shape(user) == _shape(view.args[0]) for user in again) == len(view.users):
         return
     pending, seen = [view], {view}
     while pending:
         node = pending.pop()
         aliases = memory.effects[node].aliases
-        is_undone = _name(node) in _VIEWS and _shape(node.args[0]) == _shape(view)
+        is_undone = aten_name(node) in _VIEWS and _shape(node.args[0]) == _shape(view)
         if is_undone and node is not view:
             yield node
         operands = node.all_input_nodes if from_one_call(node, view) else aliases
@@ -176,7 +178,7 @@ def _undone_by(view: Node, memory: Memory) -> Iterator[Node]:
 def _is_a_written_copy(view: Node, memory: Memory) -> bool:
     """Whether this ends a decomposed `reshape` that copied a live tensor and is written."""
     copy = view.all_input_nodes[0]
-    if _name(copy) != "clone" or called_function(copy) not in _VIEW_OR_COPY - {"contiguous"}:
+    if aten_name(copy) != "clone" or called_function(copy) not in _VIEW_OR_COPY - {"contiguous"}:
         return False
     views = [view]
     for node in views:
@@ -196,13 +198,14 @@ def _shape(node: Any) -> str:
 def _is_remade(view: Node) -> bool:
     """After a write, functionalizing makes a view again and puts it down to the op that uses it."""
     function = called_function(view).strip("_")
-    return any(_name(user) == function or user.op == "output" for user in view.users)
+    return any(aten_name(user) == function or user.op == "output" for user in view.users)
 
 
 def behaviour(graph: Graph, operands: Sequence[Any]) -> list[Any] | None:
     """What each hazard of a direct module's graph does, or None if that cannot be found."""
     mode = mode_for(ShapeEnv())
     seen: list[Any] = []
+    sources: dict[Node, Any] = {}
 
     def fake(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -210,25 +213,23 @@ def behaviour(graph: Graph, operands: Sequence[Any]) -> list[Any] | None:
         return value if isinstance(value, int | float | str) else None  # An object could change.
 
     def run(graph: Graph, operands: Sequence[Any], whole: bool) -> Any:
-        values = dict(zip(placeholders(graph), operands, strict=True))
-        for node in _needed(graph, whole):
-            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-            if node.op == "output":
-                return args[0]
-            if node.op == "get_attr":
-                value = attribute_of(node)
-                values[node] = fake(value) if isinstance(value, torch.Tensor) else value
-            elif bodies := _followed_bodies(node):
-                with _autocast_of(node):
-                    for body in bodies:
-                        feeds = map_arg(body.operands, values.__getitem__)
-                        values[node] = run(body.module.graph, list(feeds or ()), True)
-            elif node.meta.get(HAZARD) == COPIED:
-                source = values[node.all_input_nodes[0].all_input_nodes[0]]
-                values[node] = _call(node, (source, *args[1:]), kwargs, seen)
-            else:
-                values[node] = _call(node, args, kwargs, seen)
-        return None
+        given = dict(zip(placeholders(graph), operands, strict=True))
+        ends = [n for n in graph.nodes if _has_hazard(n) or (whole and n.op == "output")]
+        needed = sorted(ancestors(ends))
+        values = dict(run_nodes(needed, lambda n, live: given[n] if n in given else step(n, live)))
+        return values.get(graph.output_node())
+
+    def step(node: Node, values: Mapping[Node, Any]) -> Any:
+        if bodies := _followed_bodies(node):
+            with _autocast_of(node):
+                for body in bodies:
+                    feeds = map_arg(body.operands or (), values.__getitem__)
+                    result = run(body.module.graph, feeds, True)
+            return result
+        if node.op == "call_function":
+            return _call(node, values, sources, seen)
+        value = call_node(node, values.__getitem__)
+        return fake(value) if isinstance(value, torch.Tensor) and node.op == "get_attr" else value
 
     try:
         fakes = [*map(fake, operands)]
@@ -237,15 +238,6 @@ def behaviour(graph: Graph, operands: Sequence[Any]) -> list[Any] | None:
     except Exception:  # An op may lack a fake kernel, and raise anything.
         return None
     return seen
-
-
-def _needed(graph: Graph, whole: bool) -> list[Node]:
-    """The nodes that lead to a hazard, or with `whole` to the output too."""
-    needed = {graph.output_node()} if whole else set()
-    for node in reversed(graph.nodes):
-        if node in needed or _has_hazard(node):
-            needed.update([node, *node.all_input_nodes])
-    return [node for node in graph.nodes if node in needed and node.op != "placeholder"]
 
 
 def _has_hazard(node: Node) -> bool:
@@ -269,16 +261,27 @@ def _autocast_of(node: Node) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(*settings) if is_block else contextlib.nullcontext()
 
 
-def _call(node: Node, args: Any, kwargs: Any, seen: list[Any]) -> Any:
+def _call(node: Node, values: Mapping[Node, Any], sources: dict[Node, Any], seen: list[Any]) -> Any:
+    """Run an op, and add to `seen` what it does if it is a hazard.
+
+    Args:
+        sources: What each `clone` has copied. A `COPIED` hazard is run on that instead.
+    """
+    args: Any
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    if aten_name(node) == "clone":
+        sources[node] = args[0]
+    if node.meta.get(HAZARD) == COPIED:
+        args = sources[node.all_input_nodes[0]], *args[1:]
     if node.meta.get(HAZARD) == READS:
         strides = [
             int(n) for n, size in zip(args[0].stride(), args[0].shape, strict=True) if size != 1
         ]
-        offset_matters = _name(node) == "sym_storage_offset" or _names_an_offset(node)
+        offset_matters = aten_name(node) == "sym_storage_offset" or _names_an_offset(node)
         seen.append((strides, args[0].storage_offset() if offset_matters else None))
     # Where a view fails, the model either called `reshape`, or `contiguous`, which is not recorded.
     function: Any = node.target
-    if _name(node) in _VIEWS and isinstance(args[1], list | tuple):
+    if aten_name(node) in _VIEWS and isinstance(args[1], list | tuple):
         function = torch.reshape
     result = function(*args, **kwargs)
     if node.meta.get(HAZARD) in (SHARES, COPIED):

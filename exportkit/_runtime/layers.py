@@ -19,7 +19,7 @@ from exportkit._runtime.conversion import Devices, Dtypes, changes, converted
 from exportkit._runtime.records import Records
 from exportkit._runtime.replacement import differences
 from exportkit._stored import stored
-from exportkit._tensors.strides import overlaps_itself
+from exportkit._tensors.overlap import overlaps_itself
 from exportkit._torch.modules import (
     WEIGHT_HOOKS,
     Conversion,

@@ -12,9 +12,10 @@ from typing import Any, TypeAlias, TypedDict
 import torch
 from torch.fx import Graph, Node
 
+from exportkit._graph.bodies import bodies_of
 from exportkit._graph.stacks import Stack, stack_in_call, stack_of
-from exportkit._graph.walk import arguments_of, bodies_of, flatten
-from exportkit._torch.operators import higher_order_name, schema_of
+from exportkit._graph.walk import arguments_of, flatten
+from exportkit._torch.operators import TO_COPY, higher_order_name, schema_of
 from exportkit._torch.origins import called_function, is_from_a_block
 
 
@@ -43,7 +44,7 @@ Records: TypeAlias = dict[str, Record]
 """By the layer's qualified name, which is "" for the root."""
 
 _aten = torch.ops.aten
-_PREPARE_A_WEIGHT = (_aten._to_copy.default, _aten.permute.default, _aten.t.default)
+_PREPARE_A_WEIGHT = (TO_COPY, _aten.permute.default, _aten.t.default)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LIMITS = {
     abs(getattr(torch.finfo(dtype), name)) for dtype in _FLOATS for name in ("max", "eps", "tiny")

@@ -12,34 +12,22 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from typing_extensions import Self
 
-from exportkit._contract.read.aliases import is_read
 from exportkit._contract.text import report
 from exportkit._errors import InputError, UnsupportedError, Violation
+from exportkit._graph.calls import is_read
 from exportkit._graph.direct import as_data, direct_module, from_data
 from exportkit._graph.walk import attribute_of, outputs, placeholders
-from exportkit._program.state.lookup import memory_of
+from exportkit._program.state.lookup import MUTATIONS, memory_of
 from exportkit._runtime.conversion import Devices, moved_graph
 from exportkit._runtime.hazards import HAZARD, READS, addressed_memory, behaviour, find_hazards
 from exportkit._runtime.ties import are_equal, untie
 from exportkit._stored import stored
-from exportkit._tensors.strides import (
-    addressing,
-    axis_order,
-    fixed_addressing,
-    in_order,
-    is_plain,
-    overlapping,
-    overlaps_itself,
-)
+from exportkit._tensors.overlap import overlapping, overlaps_itself
+from exportkit._tensors.strides import addressing, axis_order, fixed_addressing, in_order, is_plain
 from exportkit._torch.modes import current_modes, restore_modes
 from exportkit._torch.storage import shares_storage
 from exportkit._torch.trees.pytree import pytree
 
-_MUTATIONS = (
-    OutputKind.BUFFER_MUTATION,
-    OutputKind.PARAMETER_MUTATION,
-    OutputKind.USER_INPUT_MUTATION,
-)
 _REMEMBERED_LAYOUTS = 64
 
 
@@ -103,7 +91,7 @@ class Runner:
         self._updates: list[tuple[int, int, bool]] = []
         self._returned: list[int] = []
         for index, spec in enumerate(signature.output_specs):
-            if spec.kind in _MUTATIONS:
+            if spec.kind in MUTATIONS:
                 is_input = spec.kind is OutputKind.USER_INPUT_MUTATION
                 target = (inputs_by_name if is_input else by_name)[str(spec.target)]
                 # One update may be a view of what another overwrites.

@@ -9,9 +9,9 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from exportkit._graph.bodies import bodies_of
 from exportkit._graph.effects.memory import Memory
 from exportkit._graph.stacks import stack_of
-from exportkit._graph.walk import bodies_of
 from exportkit._program.state.lookup import state_specs, value_of
 from exportkit._torch.storage import view_key
 

@@ -17,6 +17,9 @@ from exportkit._symbolic.expressions import UNDEFINED, Expr, Op, evaluate, is_wh
 Interval: TypeAlias = tuple[float, float]
 """Both ends are included. They are ints, or infinite."""
 
+ASSUMED_MIN = 2
+"""The least value that torch assumes for a dynamic size while it traces."""
+
 ANY: Interval = (-math.inf, math.inf)
 TRUE: Interval = (1, 1)
 FALSE: Interval = (0, 0)

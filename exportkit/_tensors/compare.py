@@ -13,7 +13,7 @@ import torch
 
 from exportkit._errors import UnsupportedError
 from exportkit._formats.type_names import plain_name
-from exportkit._text import listed, short_type, tensor_type
+from exportkit._text import listed, short_type, type_of
 from exportkit._torch.trees import nodes
 
 # Room for the rounding that a deep network gathers when its operations are fused or reordered.
@@ -106,8 +106,7 @@ def _kind(value: object) -> str:
     """All that must be the same before two values are looked into."""
     if not isinstance(value, torch.Tensor):
         return "None" if value is None else short_type(plain_name(nodes.type_name(type(value))))
-    sizes = ["nested"] if value.is_nested else value.shape
-    kind = tensor_type(str(value.dtype).removeprefix("torch."), sizes)
+    kind = type_of(value)
     if value.layout is not torch.strided:
         kind = f"{str(value.layout).removeprefix('torch.')} {kind}"
     return kind if value.device.type == "cpu" else f"{kind} on {value.device}"

@@ -1,45 +1,87 @@
-"""How tensors lie in memory: the order of their axes, and whether two overlap."""
+"""How a real or fake tensor lies in memory. Asking adds no guard on a dynamic size."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from exportkit._torch.shapes.symbols import (
+    typical_size,
+)
 
 
-def axis_order(example: torch.Tensor) -> tuple[int, ...] | None:
-    """The axes of a fake tensor from outermost to innermost in memory; None if that is 0, 1, 2...
+def axis_order(value: torch.Tensor) -> tuple[int, ...] | None:
+    """The axes from outermost in memory to innermost, or None if that is their own order.
 
-    Axes of size 1 and broadcast axes have no place of their own, so they stay where they are.
+    Axes of size 1 and expanded axes have no place of their own, so they stay where they are.
     """
-    sizes, strides = [*map(_example_value, example.shape)], [*map(_example_value, example.stride())]
-    placed = [axis for axis in range(example.dim()) if sizes[axis] != 1 and strides[axis] != 0]
-    moved = dict(zip(placed, sorted(placed, key=lambda axis: -strides[axis]), strict=True))
-    order = tuple(moved.get(axis, axis) for axis in range(example.dim()))
-    return None if order == tuple(range(example.dim())) else order
+    placed = _placed_axes(value)
+    moved = dict(zip(sorted(placed), placed, strict=True))
+    return None if placed == sorted(placed) else tuple(moved.get(a, a) for a in range(value.dim()))
 
 
-def _example_value(size: Any) -> int:
-    if isinstance(size, int):
-        return size
-    if size.node.hint is not None:
-        return int(size.node.hint)
-    # Reading `size` itself would add a guard. Any sizes above 1 give the same order.
-    return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, 64)))
+def is_contiguous(value: torch.Tensor) -> bool:
+    """Whether a tensor is contiguous at every size."""
+    return _is_dense(value, range(value.dim()))
+
+
+def expanded_axes(value: torch.Tensor) -> list[int]:
+    """The axes along which a tensor repeats one element."""
+    return [
+        axis
+        for axis, (size, step) in enumerate(zip(value.shape, value.stride(), strict=True))
+        if statically_known_true(step == 0) and not statically_known_true(size == 1)
+    ]
+
+
+def has_gaps(value: torch.Tensor) -> bool:
+    """Whether a tensor may skip some of the memory that it spans, as `x[:, ::2]` does."""
+    return not _is_dense(value, _placed_axes(value))
+
+
+def has_overlapping_windows(value: torch.Tensor) -> bool:
+    """Whether a tensor may hold an element twice, other than along an expanded axis."""
+    return may_overlap_itself(_example_axis(value, axis) for axis in _placed_axes(value))
+
+
+def _placed_axes(value: torch.Tensor) -> list[int]:
+    """The axes that have a place in memory, outermost first. Expanded and unit axes have none."""
+    expanded = expanded_axes(value)
+    axes = [
+        axis
+        for axis, size in enumerate(value.shape)
+        if axis not in expanded and not statically_known_true(size == 1)
+    ]
+    return sorted(axes, key=lambda axis: _example_axis(value, axis), reverse=True)
+
+
+def _example_axis(value: torch.Tensor, axis: int) -> tuple[int, int]:
+    return typical_size(value.stride(axis)), typical_size(value.shape[axis])
+
+
+def _is_dense(value: torch.Tensor, order: Sequence[int]) -> bool:
+    """Whether these axes, outermost first, fill their memory at every size."""
+    sizes = [value.shape[axis] for axis in order]
+    return all(
+        statically_known_true(sizes[place] == 1)
+        or statically_known_true(value.stride(axis) == math.prod(sizes[place + 1 :]))
+        for place, axis in enumerate(order)
+    )
 
 
 def is_plain(example: torch.Tensor) -> bool:
     """Whether a fake tensor fills its memory from the start, as what `in_order` copies does."""
     step = 1
-    axes = zip(
-        map(_example_value, example.stride()), map(_example_value, example.shape), strict=True
-    )
+    axes = zip(map(typical_size, example.stride()), map(typical_size, example.shape), strict=True)
     for stride, size in sorted(axes):
         if size > 1 and stride != step:
             return False
         step *= size
-    return _example_value(example.storage_offset()) == 0
+    return typical_size(example.storage_offset()) == 0
 
 
 def fixed_addressing(example: torch.Tensor) -> tuple[int | None, ...]:
@@ -61,57 +103,6 @@ def in_order(tensor: torch.Tensor, order: tuple[int, ...] | None) -> torch.Tenso
     if permuted.is_contiguous():
         return tensor
     return permuted.contiguous().permute([order.index(axis) for axis in range(len(order))])
-
-
-def overlapping(
-    tensors: Mapping[int, torch.Tensor], written: Collection[int]
-) -> Iterator[tuple[int, int]]:
-    """The keys of each pair of tensors that share a byte, of which the first is in `written`."""
-    spans = sorted((*_span(tensor), key) for key, tensor in tensors.items())
-    unfinished: list[tuple[int, int]] = []
-    for start, end, key in spans:
-        unfinished = [(other_end, other) for other_end, other in unfinished if other_end > start]
-        for _, other in unfinished:
-            pair = (other, key) if other in written else (key, other)
-            if pair[0] in written and _overlap(tensors[key], tensors[other]):
-                yield pair
-        unfinished.append((end, key))
-
-
-def overlaps_itself(tensor: torch.Tensor) -> bool:
-    """Whether two elements have one address, as in the result of `expand` or `unfold`."""
-    axes = list(zip(tensor.stride(), tensor.shape, strict=True))
-    if tensor.numel() == 0 or not may_overlap_itself(axes):
-        return False
-    last = sum(step * (size - 1) for step, size in axes)
-    used = torch.zeros(last + 1, dtype=torch.bool, device="cpu")
-    used.as_strided(tensor.shape, tensor.stride()).fill_(True)
-    return int(used.sum()) < tensor.numel()
-
-
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    """The address of a tensor's first byte and the one after its last; empty if it has none."""
-    if tensor.layout is not torch.strided or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        return 0, 0
-    if tensor.is_meta or tensor.numel() == 0:
-        return 0, 0
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
-
-
-def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two tensors with intersecting spans share a byte. Interleaved slices do not."""
-    (first_start, first_end), (second_start, second_end) = _span(first), _span(second)
-    start = min(first_start, second_start)
-    used = torch.zeros(max(first_end, second_end) - start, dtype=torch.bool, device="cpu")
-
-    def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-        width = tensor.element_size()
-        strides = [step * width for step in tensor.stride()]
-        return used.as_strided((*tensor.shape, width), (*strides, 1), tensor.data_ptr() - start)
-
-    bytes_of(first).fill_(True)
-    return first.device == second.device and bool(bytes_of(second).any())
 
 
 def may_overlap_itself(axes: Iterable[tuple[int, int]]) -> bool:

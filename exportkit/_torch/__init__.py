@@ -7,8 +7,6 @@ need it.
 import contextlib
 from collections.abc import Iterator
 
-import torch
-
 from exportkit._errors import UnsupportedError
 
 
@@ -18,6 +16,8 @@ def private_names() -> Iterator[None]:
     try:
         yield
     except (ImportError, AttributeError) as error:
+        import torch
+
         raise UnsupportedError(
             f"this feature needs a part of torch that torch {torch.__version__} lacks: {error}; "
             "upgrade exportkit, or install a torch from 2.13 to 2.16"

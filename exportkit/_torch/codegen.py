@@ -11,15 +11,13 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx import graph as fx_graph
 
 from exportkit._torch import private_names
+from exportkit._torch.modules import hooks_of
 from exportkit._torch.trees.pytree import pytree
 
 with private_names():
     from torch.fx._pytree import tree_flatten_spec as tree_flatten_spec
     from torch.fx.graph import CodeGen, _PyTreeCodeGen
 
-
-# The attributes in which a module with a `NestedCall` keeps its structures.
-IN_SPEC, OUT_SPEC = "_in_spec", "_out_spec"
 
 _ABOUT_THE_GRAPH = {
     "_graph",
@@ -74,14 +72,8 @@ def has_custom_code(module: GraphModule) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether a call runs hooks, other than the input checks that `program.module()` adds."""
-    tables = (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-    )
-    hooks = (hook for table in tables for hook in table.values())
-    return any(getattr(hook, "__module__", None) != "torch.export._unlift" for hook in hooks)
+    modules = (getattr(hook, "__module__", None) for hook in hooks_of(module))
+    return any(name != "torch.export._unlift" for name in modules)
 
 
 def module_like(source: GraphModule, graph: Graph) -> GraphModule:

@@ -9,10 +9,14 @@ from typing import Any
 import torch
 
 from exportkit._torch import private_names
+from exportkit._torch.spellings import GUARD_MODULE
 
 with private_names():
     from torch._higher_order_ops.effects import _get_effect
     from torch._ops import HigherOrderOperator, OpOverload
+
+ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
+TO_COPY = torch.ops.aten._to_copy.default
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ def switches_mode(target: object) -> bool:
 
 def is_guard_call(node: torch.fx.Node) -> bool:
     """Whether this is the node with which `program.module()` checks its inputs."""
-    return node.op == "call_module" and node.target == "_guards_fn"
+    return node.op == "call_module" and node.target == GUARD_MODULE
 
 
 @cache

@@ -34,11 +34,6 @@ def set_guards_(program: ExportedProgram, guards: Iterable[str]) -> None:
     program._guards_code = list(guards)
 
 
-def flat_input_path(index: int) -> str:
-    """How the guards of a strict export name the user input at this place in the graph."""
-    return f"L['flat_args'][{index}]"
-
-
 class _Released(dict[str, Any]):
     """Stands for `state_dict` or `constants`, and raises when anything is looked up in it."""
 

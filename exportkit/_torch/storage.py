@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+import operator
+from collections.abc import Hashable, Iterable, Iterator
+from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -26,11 +29,14 @@ def shares_storage(value: object, tensors: list[torch.Tensor]) -> bool:
     return False
 
 
-def storage_use_count(value: object) -> int:
-    """A number that grows by one with each tensor that comes to use the value's memory."""
+def is_tied(value: object, values: Iterable[Any]) -> bool:
+    """Whether `value`, which is one of `values`, shares its memory with another of them."""
     if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
-        return int(torch._C._storage_Use_Count(storage_key(value)))
-    return 0
+        storage = value.untyped_storage()
+        if torch._C._storage_Use_Count(storage._cdata) > 2:  # One use is `storage` itself.
+            dense = filter(torch._C._has_storage, filter(torch.is_tensor, values))
+            return sum(map(partial(_is_alias_of, value), dense)) > 1
+    return sum(map(operator.is_, values, repeat(value))) > 1
 
 
 def view_key(value: object) -> Hashable:

@@ -15,11 +15,16 @@ from torch.fx import Graph, Node
 
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import is_graph_input, sizes_of
-from exportkit._graph.walk import bodies_of, flatten, placeholders
+from exportkit._graph.bodies import bodies_of
+from exportkit._graph.run import last_uses
+from exportkit._graph.walk import flatten, placeholders
 from exportkit._symbolic.expressions import UNDEFINED, evaluate
 from exportkit._symbolic.parse import parse
 from exportkit._symbolic.search import Sizes
 from exportkit._symbolic.solve import candidate, solve
+from exportkit._torch.shapes.symbols import (
+    expression,
+)
 
 # The model's results are held while the program runs, and Python keeps locals past their last use.
 _OVERHEAD = 2
@@ -40,7 +45,7 @@ class Footprint:
         # For each input, its dynamic sizes in torch's symbols and in the contract's dims.
         self._inputs = [
             [
-                (size.node.expr, own)
+                (expression(size), own)
                 for axis, own in sizes_of(leaf)
                 if isinstance(size := value if axis is None else value.shape[axis], torch.SymInt)
             ]
@@ -74,17 +79,15 @@ def _symbol_values(sizes: list[tuple[Any, int]]) -> dict[str, int]:
 
 
 def _peak(graph: Graph, measure: _Measure) -> int:
-    last_user = {used: node for node in graph.nodes for used in node.all_input_nodes}
     alive: dict[Node, int] = {}
     total = peak = 0
-    for node in graph.nodes:
+    for node, spent in last_uses(graph.nodes):
         values = flatten(node.meta.get("val")) if node.op != "output" else []
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         alive[node] = sum(_bytes(t.shape, t.dtype, measure) for t in tensors if not t.is_nested)
         total += alive[node]
         peak = max(peak, total + max(_scratch(node, measure), default=0))
-        done = [used for used in node.all_input_nodes if last_user[used] is node]
-        total -= sum(alive[used] for used in done if used.op != "placeholder")
+        total -= sum(alive[used] for used in spent if used.op != "placeholder")
     return peak
 
 
@@ -101,5 +104,5 @@ def _scratch(node: Node, measure: _Measure) -> Iterator[int]:
 def _bytes(shape: tuple[Any, ...], dtype: torch.dtype, measure: _Measure) -> int:
     if all(isinstance(size, int) for size in shape):
         return 0
-    sizes = (size if isinstance(size, int) else measure(size.node.expr) for size in shape)
+    sizes = (size if isinstance(size, int) else measure(expression(size)) for size in shape)
     return math.prod(sizes) * dtype.itemsize

@@ -15,8 +15,9 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from exportkit._contract.contract import InputContract
+from exportkit._graph.walk import find_attribute
 from exportkit._program.state.lookup import named_state
-from exportkit._program.state.writes import Arguments, Left, ModelState, find
+from exportkit._program.state.writes import Arguments, Left, ModelState
 from exportkit._runtime.module import checked_module
 from exportkit._symbolic.search import Sizes
 from exportkit._tensors.compare import Difference, Tolerance, compare, leaves_by_path
@@ -100,19 +101,22 @@ class Runs:
         self._state = state = ModelState(model, program)
         self._has_scanned = False
         # The weights are left out, as a copy for each run would cost more than the run.
-        own = [*beside_parameters(model), *(find(model, name) for name in state.shared)]
+        own = [*beside_parameters(model), *(find_attribute(model, name) for name in state.shared)]
         generators = [x for x in reachable(self._module) if isinstance(x, torch.Generator)]
         self._holds_generators = bool(generators)
         self._volatile = {
             model: [*own, *state.mutated.values()],
-            self._module: [*generators, *(find(self._module, name) for name in state.mutated)],
+            self._module: [
+                *generators,
+                *(find_attribute(self._module, name) for name in state.mutated),
+            ],
         }
         mutated = {name: each.value for name, each in named_state(program).items() if each.mutated}
         objects = {name: value for name, value in mutated.items() if name not in state.mutated}
         self._objects = {side: _places(side, objects) for side in self._volatile}
         with torch.no_grad():
             for name in state.shared:
-                find(self._module, name).copy_(find(model, name))
+                find_attribute(self._module, name).copy_(find_attribute(model, name))
 
     def failure_at(self, sizes: Sizes) -> Failure | None:
         """Raises `MemoryError` if the machine cannot hold a run."""
@@ -212,7 +216,7 @@ class Runs:
                     first_line = clipped(str(error).strip().partition("\n")[0], 200)
                     return _Outcome(f"{type(error).__name__}: {first_line}".removesuffix(": "))
             left, state = arguments.left(), self._written(module)
-            held = [find(module, name) for name in state]
+            held = [find_attribute(module, name) for name in state]
             unused = draws.unused_by((leaves_by_path(output, ""), left.given, left.now, held))
             return _Outcome(
                 output=_kept(output, [*self._volatile[module], *held]),
@@ -257,7 +261,9 @@ def _worst(differences: list[Difference]) -> Failure:
 
 def _places(root: nn.Module, objects: dict[str, Any]) -> list[tuple[nn.Module, str, Any]]:
     """The owner, attribute and value of each object, found by name or by identity."""
-    wanted = {id(value) for name in objects for value in (objects[name], find(root, name))}
+    wanted = {
+        id(value) for name in objects for value in (objects[name], find_attribute(root, name))
+    }
     return [
         (owner, key, value)
         for owner in root.modules()

@@ -14,11 +14,13 @@ from exportkit._contract.check.explain_sizes import explain_sizes
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import ContainerNode, Dimension, NamedArgument, NumberLeaf, Spec
 from exportkit._symbolic.expressions import Condition, apply, symbols
+from exportkit._symbolic.intervals import ASSUMED_MIN
 from exportkit._symbolic.parse import parse
 from exportkit._symbolic.solve import solve
+from exportkit._torch.shapes.symbols import (
+    expression,
+)
 from exportkit._torch.trees.pytree import pytree
-
-_ASSUMED_MIN = 2
 
 
 def _check_input_constraints_for_graph(
@@ -43,9 +45,9 @@ def _check_input_constraints_for_graph(
     expected, actual = [], {}
     for node, (keys, value) in zip(input_placeholders, flat_args_with_path, strict=True):
         for where, wanted, size in _sizes(_path(keys), node.meta.get("val"), value):
-            given = _expression(size)
+            given = expression(size)
             if isinstance(given, int | sympy.Integer):
-                expected.append((where, _expression(wanted)))
+                expected.append((where, expression(wanted)))
                 actual[where] = int(given)
     ranges = tuple(
         (size, range_constraints[size].lower, range_constraints[size].upper)
@@ -76,10 +78,6 @@ def _sizes(path: str, example: Any, value: Any) -> Iterator[tuple[str, Any, Any]
             raise RuntimeError(f"{path} has rank {value.dim()}, but must have {example.dim()}")
         for axis, (wanted, size) in enumerate(zip(example.shape, value.shape, strict=True)):
             yield f"{path}.shape[{axis}]", wanted, size
-
-
-def _expression(size: Any) -> Any:
-    return size.node.expr if isinstance(size, torch.SymInt) else size
 
 
 @lru_cache(maxsize=128)
@@ -114,4 +112,4 @@ class _ByPath(ContainerNode):
 
 
 def _enforced(low: Any, high: Any) -> tuple[int | None, int | None]:
-    return int(low) if low > _ASSUMED_MIN else None, int(high) if high.is_Integer else None
+    return int(low) if low > ASSUMED_MIN else None, int(high) if high.is_Integer else None

@@ -7,15 +7,13 @@ and partitions, and halfway through an edit of the signature.
 from __future__ import annotations
 
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import Node
 
-# Where each name was last seen among a program's input specs. Every use checks it first.
-_POSITIONS: WeakKeyDictionary[ExportedProgram, dict[str, int]] = WeakKeyDictionary()
+from exportkit._program.state.lookup import spec_named
 
 
 def is_param(program: ExportedProgram, node: Node) -> bool:
@@ -61,13 +59,5 @@ def _value(program: ExportedProgram, node: Node, kind: InputKind) -> Any:
 
 
 def _spec(program: ExportedProgram, node: Node, kind: InputKind) -> InputSpec | None:
-    if node.op != "placeholder":
-        return None
-    specs, name = program.graph_signature.input_specs, node.name
-    position = _POSITIONS.get(program, {}).get(name, len(specs))
-    if position >= len(specs) or specs[position].arg.name != name:
-        positions = _POSITIONS[program] = {spec.arg.name: i for i, spec in enumerate(specs)}
-        if name not in positions:
-            return None
-        position = positions[name]
-    return specs[position] if specs[position].kind is kind else None
+    spec = spec_named(program, node.name) if node.op == "placeholder" else None
+    return spec if spec is not None and spec.kind is kind else None

@@ -7,7 +7,7 @@ import pytest
 from torch._export import utils
 
 from exportkit import compat
-from exportkit._graph.walk import bodies_of
+from exportkit._graph.bodies import bodies_of
 
 both = pytest.mark.parametrize("helpers", [utils, compat], ids=["torch", "exportkit"])
 

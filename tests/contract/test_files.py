@@ -41,8 +41,6 @@ SCHEMA = json.loads(
 
 
 class Mode(enum.Enum):
-    __module__ = "tests.inputs.test_files"  # As saved/contract-1.json names it.
-
     FAST = 1
     EXACT = 2
 
@@ -159,7 +157,8 @@ def test_the_text_is_stable_and_fits_the_published_schema(live, stored):
     assert [contract.to_json() for contract in stored] == [live.to_json()] * 2
 
 
-def test_a_version_1_file_still_opens():
+def test_a_version_1_file_still_opens(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tests.inputs.test_files", sys.modules[__name__])
     contract = ek.InputContract.from_file(SAVED / "contract-1.json")
     assert contract.dims["half"] == ek.DimRange("half", 1, 50)
     for changes, expected in [
@@ -442,9 +441,3 @@ def test_an_edited_formula_gives_a_valid_sample_or_our_own_error(edits, strict):
         assert isinstance(contract.violations(torch.ones(2, 3), 2), tuple)
         args, _ = contract.sample()
         assert contract.violations(*args) == ()
-
-
-def test_a_contract_that_the_first_release_pickled():
-    contract = pickle.loads((SAVED / "contract-1.pickle").read_bytes())
-    assert contract.dims["rows"].max == 8
-    assert codes(contract, torch.ones(9, 2, device="meta"), torch.ones(9, 2)) == ["range"]

@@ -186,10 +186,10 @@ def test_a_dataclass_is_made_without_running_its_init():
 
 
 def contract_with(node, **options):
-    return ek.InputContract(spec.Spec((spec.Argument("x", True, node),), **options))
+    return ek.InputContract(spec.Spec((spec.NamedArgument("x", True, node),), **options))
 
 
-MATRIX = spec.Tensor("float32", "cpu", "strided", (2, 3))
+MATRIX = spec.TensorLeaf("float32", "cpu", "strided", (2, 3))
 
 
 @pytest.mark.parametrize(
@@ -210,9 +210,9 @@ def test_every_kind_of_tensor(change):
 @pytest.mark.parametrize(
     ("node", "message"),
     [
-        (spec.Object("ns.Queue"), "does not say what a Queue holds"),
-        (spec.Container("record", "gone.Pair", (), ()), "no class is registered as gone.Pair"),
-        (spec.Constant('{"enum": "gone:Mode", "member": "A"}'), "import gone first"),
+        (spec.ObjectLeaf("ns.Queue"), "does not say what a Queue holds"),
+        (spec.ContainerNode("record", "gone.Pair", (), ()), "no class is registered as gone.Pair"),
+        (spec.ConstantLeaf('{"enum": "gone:Mode", "member": "A"}'), "import gone first"),
         (replace(MATRIX, device="cuda:99"), "this machine has no device cuda:99"),
         (replace(MATRIX, dtype="qint8"), "cannot convert numbers to torch.qint8"),
     ],

@@ -305,4 +305,4 @@ def test_arguments_are_listed_in_the_order_of_a_positional_call():
     contract = ek.InputContract.from_program(ek.export(model, (), example))
     names = [line.split()[0] for line in str(contract).splitlines()[1:]]
     assert names == ["ids", "mask", "types", "gain"]
-    assert "takes ids, mask, types and gain" in error_text(contract.check, **example, zzz=1)
+    assert "are ids, mask, types and gain" in error_text(contract.check, **example, zzz=1)

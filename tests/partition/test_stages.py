@@ -393,7 +393,7 @@ def test_names_of_containers_and_of_blocks_that_are_subgraphs(named):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["layer.1"], "no submodule is named 'layer.1'. The nearest are 'layers.1', "),
+        (["layer.1"], "no submodule is named 'layer.1'; did you mean layers.1"),
         (["embed"], "starts where the program does"),
         (["layers", "layers.0"], "'layers.0': it starts where 'layers' does"),
         (["skip"], "it has no node of its own"),

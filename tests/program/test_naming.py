@@ -78,7 +78,7 @@ def test_overrides_may_swap_names_and_displace_nodes(program):
 @pytest.mark.parametrize(
     ("wanted", "message"),
     [
-        ({"x_c": "z"}, "nearest are.*x_a"),
+        ({"x_c": "z"}, "did you mean x_[ab]"),
         ({"y": "class"}, "keyword"),
         ({"y": "torch"}, "global"),
         ({"y": "a.b"}, "identifier"),

@@ -38,7 +38,7 @@ def test_an_object_is_found_and_replaced(program):
     ek.set_state_(program, state.name, Gain(3))
     assert_sound(program, like=before)
     assert_same(program.module()(torch.ones(2)), torch.full((2,), 3.0))
-    with pytest.raises(ek.GraphError, match="Gain, but the new value is float32"):
+    with pytest.raises(ek.GraphError, match="Gain, but the new value is f32"):
         ek.set_state_(program, state.name, torch.ones(2))
 
 

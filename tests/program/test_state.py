@@ -65,14 +65,14 @@ def test_every_kind_of_state(original, prepare):
     program = prepare(original)
     states = ek.named_state(program)
     assert sorted(map(str, states.values())) == [
-        "buffer cache: float32[2], mutated, not persistent",
-        "buffer scale: float32[2], not persistent",
-        "buffer steps: float32[1], mutated",
-        "constant table: float32[2]",
-        "parameter body.bias: float32[2]",
-        "parameter body.weight: float32[2, 2]",
-        "parameter head.bias: float32[2]",
-        "parameter head.weight: float32[2, 2]",
+        "buffer cache: f32[2], mutated, not persistent",
+        "buffer scale: f32[2], not persistent",
+        "buffer steps: f32[1], mutated",
+        "constant table: f32[2]",
+        "parameter body.bias: f32[2]",
+        "parameter body.weight: f32[2, 2]",
+        "parameter head.bias: f32[2]",
+        "parameter head.weight: f32[2, 2]",
     ]
     assert states["body.weight"].value.data_ptr() == states["head.weight"].value.data_ptr()
     memory = memory_of(program)
@@ -229,6 +229,7 @@ def test_a_lookup_runs_as_many_lines_in_a_larger_program(forward):
         weights = nn.ParameterList(torch.ones(2) for _ in range(count))
         program = export(module_of(forward, weights=weights), (torch.ones(2, 2),))
         node = ek.named_state(program)["weights.1"].node
+        ek.find_state(program, node)  # The first lookup finds where each name is.
         return lines_run(lambda: ek.find_state(program, node))
 
     assert cost(12) <= cost(3)

@@ -6,7 +6,8 @@ from torch.export import Dim, export
 
 import exportkit as ek
 from exportkit._graph.walk import placeholders
-from exportkit._program.state.edits import NewState, StateNames, add_states_, set_states_
+from exportkit._program.state.edits import NewState, add_states_, set_states_
+from exportkit._program.state.names import StateNames
 from tests.program.snapshots import snapshot
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
 
@@ -92,10 +93,10 @@ def test_edits_work_while_the_fake_mode_is_active(original, program):
         (lambda p: ek.add_state_(p, "a", torch.ones(2), kind="weight"), "one of"),
         (lambda p: ek.add_state_(p, "a", torch.ones(2), persistent=False), "kind='buffer'"),
         (lambda p: add_states_(p, [NewState("a", torch.ones(2))] * 2), "in use"),
-        (lambda p: ek.set_state_(p, "table", torch.ones(3)), r"float32\[2\].*float32\[3\]"),
-        (lambda p: ek.set_state_(p, "table", torch.ones(2).double()), "float64"),
+        (lambda p: ek.set_state_(p, "table", torch.ones(3)), r"f32\[2\].*f32\[3\]"),
+        (lambda p: ek.set_state_(p, "table", torch.ones(2).double()), "f64"),
         (lambda p: ek.set_state_(p, "table", torch.ones(2, device="meta")), "on meta"),
-        (lambda p: ek.set_state_(p, "tabel", torch.ones(2)), "Did you mean 'table'"),
+        (lambda p: ek.set_state_(p, "tabel", torch.ones(2)), "did you mean table"),
         (lambda p: set_states_(p, {"table": torch.ones(2), "offset": 1}), "value is int"),
         (lambda p: ek.remove_state_(p, "table"), "still used by mul"),
         (lambda p: ek.remove_state_(p, "x"), "no state named 'x'"),

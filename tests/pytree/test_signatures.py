@@ -65,7 +65,7 @@ def test_every_problem_is_named():
         "the arguments do not fit forward(x, factor=2, *, shift)",
         "  args[2]: unexpected argument; at most 2 can be given by position",
         "  x: given both by position and by keyword",
-        "  shfit: unknown argument",
+        "  shfit: unexpected argument; did you mean shift?",
         "  shift: missing argument",
     ]
     assert {violation.code for violation in raised.value.violations} == {"signature"}
@@ -108,3 +108,15 @@ def test_what_has_no_forward(subject):
 def test_arguments_in_the_wrong_container(call):
     with pytest.raises(ek.InputError, match="args must be a"):
         ek.bind_inputs(Add(), *call)
+
+
+def test_a_contract_words_the_same_problems_alike():
+    contract = ek.InputContract.from_program(ek.export(Scale(), (torch.ones(1),), {"shift": 1}))
+    with pytest.raises(ek.InputError) as raised:
+        ek.bind_inputs(Scale(), (torch.ones(1),), {"x": 1, "shfit": 1})
+    for violations in raised.value.violations, contract.violations(torch.ones(1), x=1, shfit=1):
+        assert {each.path: (each.expected, each.actual) for each in violations} == {
+            "x": ("once", "twice"),
+            "shfit": (None, "shfit"),
+            "shift": ("shift", None),
+        }

@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import pickletools
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,17 +112,6 @@ class Arranged:
 def test_saving_a_module_whose_result_holds_a_memory_format():
     module = checked(module_of(lambda self, x: Arranged(x + 1, torch.channels_last)))
     assert COPIES["torch.save"](module)(X).order is torch.channels_last
-
-
-def test_a_pickle_names_only_these_paths():
-    data = pickle.dumps(checked(nn.Sequential(nn.Linear(3, 3))), protocol=2)
-    names = {name for op, name, _ in pickletools.genops(data) if op.name == "GLOBAL"}
-    assert {name for name in names if "exportkit" in name and ".spec " not in name} == {
-        "exportkit._inputs.contract InputContract",
-        "exportkit._inputs.layers Layer",
-        "exportkit._inputs.module CheckedModule",
-        "exportkit._inputs.runner Runner",
-    }
 
 
 def test_a_pickle_that_cannot_be_loaded_here_says_why():

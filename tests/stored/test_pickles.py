@@ -1,6 +1,8 @@
 """Pickles name classes by their module paths, so a move of the code could lock them out."""
 
 import pickle
+import pickletools
+import subprocess
 import sys
 import types
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 import exportkit as ek
+from exportkit import _stored
+from tests.contract.support import codes
 
 SAVED = Path(__file__).parent / "saved"
 
@@ -52,3 +56,44 @@ def test_the_first_releases_parts_run():
     split = pickle.loads((SAVED / "part-1.pickle").read_bytes())
     assert split(torch.ones(2)).tolist() == [7]
     assert len(split.state_dict()) == 4
+
+
+def test_a_contract_that_the_first_release_pickled():
+    contract = pickle.loads((SAVED / "contract-1.pickle").read_bytes())
+    assert contract.dims["rows"].max == 8
+    assert codes(contract, torch.ones(9, 2, device="meta"), torch.ones(9, 2)) == ["range"]
+
+
+def paths_in(data):
+    found = (name for op, name, _ in pickletools.genops(data) if op.name == "GLOBAL")
+    return {name.replace(" ", ".") for name in found if name.startswith("exportkit")}
+
+
+def test_a_new_pickle_names_only_paths_that_stay(stored):
+    values, texts = stored
+    layers = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    module = ek.checked_module(ek.export(layers, (torch.ones(2),)))
+    split = ek.split_sequential(torch.fx.symbolic_trace(layers), lambda node: True)
+    with pytest.raises(TypeError) as misuse:
+        ek.InputContract.from_program(layers)
+    data = pickle.dumps((values, module, split, misuse.value), protocol=2)
+    assert paths_in(data) == {
+        "exportkit.InputError",
+        "exportkit._stored.call",
+        "exportkit._stored.new",
+    }
+    again, module, split, error = pickle.loads(data)
+    assert {name: str(value) for name, value in again.items()} == texts
+    assert torch.equal(module(torch.ones(2)), split(torch.ones(2)))
+    assert (type(error), error.args) == (misuse.type, misuse.value.args)
+
+
+def test_every_key_has_a_home():
+    assert all(callable(_stored._find(key)) for key in _stored._HOMES)
+
+
+def test_an_old_pickle_opens_before_anything_is_imported():
+    code = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')), 'torch' in sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", code, SAVED / "contract-1.pickle"])
+    assert output.startswith(b"Inputs")
+    assert output.split()[-1] == b"False"

@@ -11,11 +11,9 @@ from torch.export import ExportedProgram
 
 from exportkit._contract.spec import Alias, NamedArgument, input_paths
 from exportkit._errors import UnsupportedError
+from exportkit._graph.calls import is_read
 from exportkit._program.state.lookup import memory_of, named_state
 from exportkit._torch.trees.pytree import pytree
-
-_aten = torch.ops.aten
-_READS_NO_DATA = (_aten.sym_size.int, _aten.sym_stride.int, _aten._assert_tensor_metadata.default)
 
 
 def find_aliases(
@@ -57,14 +55,6 @@ def example_leaves(program: ExportedProgram, count: int) -> list[object] | None:
     """The example of each of the user's `count` inputs, if the program still has them."""
     examples: list[object] = pytree.tree_leaves(program.example_inputs)
     return examples if program.example_inputs is not None and len(examples) == count else None
-
-
-def is_read(node: fx.Node) -> bool:
-    return any(map(reads_data, node.users))
-
-
-def reads_data(call: fx.Node) -> bool:
-    return call.target not in _READS_NO_DATA
 
 
 def _identities(program: ExportedProgram, inputs: Sequence[fx.Node]) -> list[Hashable]:

@@ -33,20 +33,11 @@ from exportkit._symbolic.expressions import (
     substitute,
     symbols,
 )
-from exportkit._symbolic.intervals import ANY, TRUE, Interval, bounds, finite
+from exportkit._symbolic.intervals import ANY, ASSUMED_MIN, TRUE, Interval, bounds, finite
 from exportkit._symbolic.parse import Parser
-
-UNCONDITIONAL_CALLS = (
-    "hints_wrapper",
-    "invoke_subgraph",
-    "wrap_with_autocast",
-    "wrap_with_set_grad_enabled",
-)
-"""The higher-order ops that always run their body, so that its assertions bind every call."""
 
 _SYMBOL = re.compile(r"\b[a-z]+\d+\b(?!\()")
 _FORMULA = re.compile(r"(?:(?P<slope>[1-9]\d*)\*)?(?P<root>\w+)(?P<offset> [+-] \d+)?")
-_ASSUMED_MIN = 2
 _NO_LIMIT = 2**63 - 2  # The largest size, which torch records for some that have no bound.
 
 
@@ -174,7 +165,7 @@ class _System:
         self._assumed = {
             name
             for name in self._in_tensors - self._names.keys()
-            if self._limits[name][0] == _ASSUMED_MIN
+            if self._limits[name][0] == ASSUMED_MIN
         }
         derived = [(size, limits) for size, limits in self._ranges if isinstance(size, Op)]
         for size, (low, _) in derived:
@@ -190,9 +181,9 @@ class _System:
     def _lower_hidden_root(self, size: Op, low: float) -> None:
         """For `2*d` alone, torch records `d >= 2`; the range of `2*d` has what was asked for."""
         root, *others = symbols(size)
-        if others or root in self._sizes or self._limits[root][0] != _ASSUMED_MIN:
+        if others or root in self._sizes or self._limits[root][0] != ASSUMED_MIN:
             return
-        least = [bounds(size, {root: (value, value)})[0] for value in range(_ASSUMED_MIN + 1)]
+        least = [bounds(size, {root: (value, value)})[0] for value in range(ASSUMED_MIN + 1)]
         if low in least[:-1] and low < least[-1]:
             self._limits[root] = least.index(low), self._limits[root][1]
             self._assumed.discard(root)
@@ -216,7 +207,7 @@ class _System:
             case Op(">" | ">=" as name, (str(symbol), int(limit))):
                 low = limit + (name == ">")
                 self._narrow(symbol, (low, math.inf))
-                if low >= _ASSUMED_MIN:
+                if low >= ASSUMED_MIN:
                     self._assumed.discard(symbol)
             case _:
                 return False

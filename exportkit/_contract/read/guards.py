@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import json
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from typing import TypeAlias
 
 from exportkit._contract.spec import (
@@ -20,12 +20,10 @@ from exportkit._contract.spec import (
 from exportkit._errors import UnsupportedError
 from exportkit._symbolic.expressions import Expr, Op, symbols
 from exportkit._symbolic.parse import Parser
+from exportkit._torch.spellings import DENSITY_TESTS, FLAT_INPUTS, MEMORY_STEPS, argument_readings
 
 InnerShapes: TypeAlias = Mapping[tuple[Hashable, ...], tuple[Expr, ...]]
 """(An input's index, the attributes that lead to a tensor inside it) -> that tensor's shape."""
-
-_ABOUT_MEMORY = ("_base", "stride", "storage_offset")
-_DENSITY_TESTS = ("eval_is_non_overlapping_and_dense", "IsNonOverlappingAndDenseIndicator")
 
 
 class GuardReader:
@@ -41,7 +39,7 @@ class GuardReader:
         self._hidden: set[str] = set()
         self._named = {argument.name: argument.value for argument in arguments}
         self._flat = [leaf for _, leaf in leaves(arguments) if is_graph_input(leaf)]
-        self._positional = [argument.value for argument in arguments if not argument.keyword]
+        self._positional = [argument.name for argument in arguments if not argument.keyword]
         self._parser = Parser(self._resolve)
         self._unspellable = {repr(k): k for a in arguments for k in _unspellable_keys(a.value)}
 
@@ -61,7 +59,7 @@ class GuardReader:
 
     def _resolve(self, syntax: ast.expr) -> Expr | None:
         match syntax:
-            case ast.Call(ast.Name(function)) if function in _DENSITY_TESTS:
+            case ast.Call(ast.Name(function)) if function in DENSITY_TESTS:
                 return ast.unparse(syntax)
         steps = _steps(syntax)
         if not steps:
@@ -73,7 +71,7 @@ class GuardReader:
                     0 <= axis < len(shape)
                 ):
                     return shape[axis]
-                case TensorLeaf(), [*inner] if any(step in _ABOUT_MEMORY for step in inner):
+                case TensorLeaf(), [*inner] if any(step in MEMORY_STEPS for step in inner):
                     return ast.unparse(syntax)
                 case TensorLeaf() as wrapper, [*inner, "size" | "shape", int(axis)] if inner:
                     return self._inner_size(wrapper, tuple(inner), axis, ast.unparse(syntax))
@@ -108,23 +106,12 @@ class GuardReader:
 
     def _roots(self, steps: list[Hashable]) -> list[tuple[SpecNode, list[Hashable]]]:
         """The arguments that the steps may start at, for each way in which torch names one."""
-        roots: list[tuple[SpecNode | None, list[Hashable]]] = []
+        readings = argument_readings(steps, self._positional)
+        roots = [(self._named[name], steps[n:]) for name, n in readings if name in self._named]
         match steps:
-            case [str(name), *rest]:
-                roots.append((self._named.get(name), rest))
-        match steps:
-            case ["flat_args", int(index), *rest]:  # Strict export.
-                roots.append((_item(self._flat, index), rest))
-            case ["args", 0, int(index), *rest]:  # The pair of args and kwargs.
-                roots.append((_item(self._positional, index), rest))
-            case ["args", 1, str(name), *rest]:
-                roots.append((self._named.get(name), rest))
-        match steps:
-            case [str(name), int(index), *rest]:  # *args
-                roots.insert(1, (self._named.get(f"{name}_{index}"), rest))
-            case [str(), str(name), *rest]:  # **kwargs
-                roots.append((self._named.get(name), rest))
-        return [(node, rest) for node, rest in roots if node is not None]
+            case [name, int(index), *rest] if name == FLAT_INPUTS and 0 <= index < len(self._flat):
+                roots.append((self._flat[index], rest))
+        return roots
 
 
 def _unspellable_keys(node: SpecNode) -> Iterator[Hashable]:
@@ -157,7 +144,3 @@ def _descend(node: SpecNode, steps: list[Hashable]) -> tuple[SpecNode, list[Hash
     while isinstance(node, ContainerNode) and steps and steps[0] in node.keys:
         node, steps = node.children[node.keys.index(steps[0])], steps[1:]
     return node, steps
-
-
-def _item(nodes: Sequence[SpecNode], index: int) -> SpecNode | None:
-    return nodes[index] if 0 <= index < len(nodes) else None

@@ -21,7 +21,7 @@ from exportkit._contract.read.aliases import (
     find_aliases,
     refuse_weights_as_examples,
 )
-from exportkit._contract.read.conditions import UNCONDITIONAL_CALLS, Recorded, make_spec
+from exportkit._contract.read.conditions import Recorded, make_spec
 from exportkit._contract.spec import (
     ROOT_DEPTH,
     ConstantLeaf,
@@ -37,15 +37,21 @@ from exportkit._contract.spec import (
 )
 from exportkit._errors import UnsupportedError
 from exportkit._formats.type_names import MAPPINGS, SEQUENCES, plain_name
-from exportkit._graph.walk import bodies_of
+from exportkit._graph.bodies import bodies_of
 from exportkit._program.dims import dim_names
 from exportkit._program.parameters import positional_names
 from exportkit._symbolic.expressions import Expr
 from exportkit._symbolic.intervals import Interval
 from exportkit._symbolic.parse import parse
-from exportkit._torch.operators import higher_order_name
+from exportkit._text import torch_name
+from exportkit._torch.higher_order import ALWAYS_RUN
+from exportkit._torch.operators import ASSERT_SCALAR, higher_order_name
 from exportkit._torch.programs import guards_of
-from exportkit._torch.shapes.symbols import first_expression
+from exportkit._torch.shapes.symbols import (
+    example_of,
+    expression,
+    first_expression,
+)
 from exportkit._torch.storage import inner_tensors
 from exportkit._torch.trees import nodes
 
@@ -126,7 +132,7 @@ class _LeafReader:
         return tuple(map(self._expression, value.shape))
 
     def _expression(self, size: int | torch.SymInt) -> Expr:
-        return size if isinstance(size, int) else self._parse(size.node.expr)
+        return size if isinstance(size, int) else self._parse(expression(size))
 
     def _tensor(self, name: str, value: torch.Tensor, layout: torch.layout) -> TensorLeaf:
         if value.is_nested:
@@ -135,9 +141,9 @@ class _LeafReader:
             )
         strides = value.stride() if layout is value.layout is torch.strided else ()
         return TensorLeaf(
-            dtype=str(value.dtype).removeprefix("torch."),
+            dtype=torch_name(value.dtype),
             device=str(value.device),
-            layout=str(layout).removeprefix("torch."),
+            layout=torch_name(layout),
             shape=tuple(map(self._size, value.shape)),
             strides=tuple(map(self._expression, strides)),
         )
@@ -145,12 +151,12 @@ class _LeafReader:
     def _size(self, size: int | torch.SymInt) -> Expr:
         if isinstance(size, int):
             return size
-        current, first = size.node.expr, first_expression(size)
+        current, first = expression(size), first_expression(size)
         # Loading replaces a symbol that equals another size, and leaves its range behind.
         if first != current and first in self._limits:
             self.ranges.append((sympy.srepr(current), self._limits[first]))
         expr: Expr = self._parse(current)
-        if isinstance(hint := size.node.hint, int):
+        if isinstance(hint := example_of(size), int):
             self.examples.setdefault(expr, hint)
         return expr
 
@@ -218,10 +224,10 @@ def _interval(limits: Any) -> Interval:
 def _assertions(module: fx.GraphModule) -> Iterator[str]:
     """The conditions of the run-time assertions that every call reaches."""
     for node in module.graph.nodes:
-        if node.target is torch.ops.aten._assert_scalar.default:
+        if node.target is ASSERT_SCALAR:
             test = node.args[0].meta.get("val") if isinstance(node.args[0], fx.Node) else None
             if isinstance(test, torch.SymBool):
-                yield sympy.srepr(test.node.expr)
-        elif higher_order_name(node.target) in UNCONDITIONAL_CALLS:
+                yield sympy.srepr(expression(test))
+        elif higher_order_name(node.target) in ALWAYS_RUN:
             for body in bodies_of(node):
                 yield from _assertions(body.module)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from exportkit._contract import containers
-from exportkit._contract.read.conditions import UNCONDITIONAL_CALLS, Recorded, make_spec
+from exportkit._contract.read.conditions import Recorded, make_spec
 from exportkit._contract.spec import (
     ROOT_DEPTH,
     ConstantLeaf,
@@ -32,6 +32,8 @@ from exportkit._formats.type_names import MAPPINGS, SEQUENCES, plain_name
 from exportkit._symbolic.expressions import UNDEFINED, Expr
 from exportkit._symbolic.intervals import Interval
 from exportkit._symbolic.parse import Parser
+from exportkit._torch.higher_order import ALWAYS_RUN
+from exportkit._torch.spellings import ASSERT_SCALAR_NAME, READS_NO_DATA
 
 SCHEMA_MAJOR = 8
 
@@ -66,10 +68,6 @@ LAYOUTS = {
     5: "sparse_bsc",
     6: "_mkldnn",
     7: "strided",
-}
-_READS_NO_DATA = {
-    f"torch.ops.aten.{name}"
-    for name in ("sym_size.int", "sym_stride.int", "_assert_tensor_metadata.default")
 }
 _MALFORMED = (LookupError, AttributeError, RecursionError, *UNDEFINED)
 
@@ -123,7 +121,7 @@ class _ArchiveReader:
         return spec, frozenset(self._unread(spec))
 
     def _unread(self, spec: Spec) -> Iterator[str]:
-        readers = [node for node in self._graph["nodes"] if node["target"] not in _READS_NO_DATA]
+        readers = [node for node in self._graph["nodes"] if _op(node) not in READS_NO_DATA]
         operands = [each["arg"] for node in readers for each in node["inputs"]]
         read = set(_tensor_names([operands, self._graph["outputs"]]))
         paths = input_paths(spec.arguments)
@@ -205,14 +203,18 @@ def _interval(limits: Any) -> Interval:
     return -math.inf if low is None else int(low), math.inf if high is None else int(high)
 
 
+def _op(node: Any) -> str:
+    return str(node["target"]).removeprefix("torch.ops.")
+
+
 def _assertions(graph: Any) -> Iterator[str]:
     for node in graph["nodes"]:
         arguments = [each["arg"] for each in node["inputs"]]
-        if node["target"] == "torch.ops.aten._assert_scalar.default":
+        if _op(node) == ASSERT_SCALAR_NAME:
             name = arguments[0].get("as_sym_bool", {}).get("as_name")
             if name and (test := graph["sym_bool_values"][name].get("as_expr")):
                 yield test["expr_str"]
-        elif node["target"].removeprefix("torch.ops.higher_order.") in UNCONDITIONAL_CALLS:
+        elif _op(node).removeprefix("higher_order.") in ALWAYS_RUN:
             for argument in arguments:
                 if "as_graph" in argument:
                     yield from _assertions(argument["as_graph"]["graph"])

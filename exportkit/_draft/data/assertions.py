@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 
 from exportkit._draft.data.assumptions import Assumption
 from exportkit._graph.walk import graph_modules
-from exportkit._torch.tracing.real_tracing import ASSERT_SCALAR
+from exportkit._torch.operators import ASSERT_SCALAR
 
 _NOTE = "This draft assumes that the data behaves like its example"
 _SYMBOL = re.compile(r"\b(?:u|zuf)\d+\b")

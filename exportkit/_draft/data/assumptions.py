@@ -12,7 +12,10 @@ import sympy
 import torch
 
 from exportkit._draft.stack import Site
-from exportkit._torch.tracing.real_values import SYMBOLIC, expression
+from exportkit._torch.shapes.symbols import (
+    SYMBOLIC,
+)
+from exportkit._torch.tracing.real_values import as_sympy
 
 Names = dict[sympy.Basic, str]
 
@@ -55,8 +58,8 @@ def assumption(condition: sympy.Basic, site: Site, variables: Mapping[str, Any])
     names: Names = {}
     for variable in filter(str.isidentifier, on_the_line_first):
         for text, value in _numbers(variable, variables[variable]):
-            if isinstance(value, SYMBOLIC) and expression(value).free_symbols:
-                names.setdefault(expression(value), text)
+            if isinstance(value, SYMBOLIC) and as_sympy(value).free_symbols:
+                names.setdefault(as_sympy(value), text)
     is_tensor = {name: isinstance(value, torch.Tensor) for name, value in variables.items()}
     return Assumption(condition, site, names, is_tensor)
 

@@ -11,7 +11,11 @@ from torch.fx import GraphModule, Node
 from exportkit._errors import GraphError
 from exportkit._graph.edit.replace import require_live
 from exportkit._graph.edit.splice import Splicer
-from exportkit._graph.walk import attribute_of, placeholders
+from exportkit._graph.walk import (
+    attribute_of,
+    names_attribute,
+    placeholders,
+)
 from exportkit._torch.codegen import has_custom_code, has_hooks, nested_call_of
 
 _KINDS = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -142,7 +146,7 @@ def _check(node: Node, callee: GraphModule) -> None:
     for inner in callee.graph.nodes:
         if not seen.issuperset(inner.all_input_nodes):
             raise GraphError(f"in '{node.target}', '{inner.name}' uses a value before it is made")
-        if inner.op in ("get_attr", "call_module"):
+        if names_attribute(inner):
             _callee(inner, callee)
         seen.add(inner)
     _operands(node, callee)

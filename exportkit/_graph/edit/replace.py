@@ -10,7 +10,11 @@ from torch.fx import Graph, Node, map_arg
 
 from exportkit._errors import GraphError
 from exportkit._graph.copy import copy_meta
-from exportkit._graph.walk import flatten, is_erased
+from exportkit._graph.walk import (
+    ancestors,
+    flatten,
+    is_erased,
+)
 
 # fx spells these as `a ** b`, `a.b` or `a += b`, which is wrong for a literal `a` such as -2.
 _NEEDS_VARIABLE_FIRST = {
@@ -63,7 +67,7 @@ def replace_node_(old: Node, new: Node) -> None:
         raise GraphError(f"'{old.name}' and '{new.name}' are in different graphs")
     if old is new:
         return
-    needed = _ancestors(new, after=old)
+    needed = ancestors([new], after=old)
     if early := [user for user in old.users if user < new and user not in needed]:
         raise GraphError(
             f"'{new.name}' comes after '{min(early).name}', which would use it. Create it under "
@@ -171,14 +175,3 @@ def _may_be_edited(value: Any, node: Node) -> bool:
 
     uses = [used for user in node.users for used in flatten((user.args, user.kwargs))]
     return sum(used is node for used in uses) > 1 and any(map(edits, node.users))
-
-
-def _ancestors(node: Node, *, after: Node) -> set[Node]:
-    """`node`, and the nodes later than `after` that it is computed from."""
-    found, pending = {node}, [node]
-    while pending:
-        for parent in pending.pop().all_input_nodes:
-            if parent > after and parent not in found:
-                found.add(parent)
-                pending.append(parent)
-    return found

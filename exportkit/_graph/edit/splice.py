@@ -13,8 +13,16 @@ from torch.fx import GraphModule, Node, map_arg
 from exportkit._graph.copy import copy_meta
 from exportkit._graph.edit.replace import has_item, needs_variable, substitute_, variable
 from exportkit._graph.names import identifier
-from exportkit._graph.walk import attribute_of, is_erased, placeholders
-from exportkit._torch.codegen import IN_SPEC, OUT_SPEC, nested_call_of, set_name_, tree_flatten_spec
+from exportkit._graph.walk import (
+    attribute_of,
+    find_attribute,
+    is_erased,
+    names_attribute,
+    placeholders,
+    used_children,
+)
+from exportkit._torch.codegen import nested_call_of, set_name_, tree_flatten_spec
+from exportkit._torch.spellings import IN_SPEC, OUT_SPEC
 from exportkit._torch.trees.pytree import pytree
 
 # Where a call came from. A copied node that does not say so itself takes the call's.
@@ -83,8 +91,7 @@ class Splicer:
 
     def finish(self) -> None:
         """Drop the callees that no node names and that hold no state, and generate the code."""
-        named = [node for node in self._graph.nodes if node.op in ("get_attr", "call_module")]
-        for name in self._callees - {str(node.target).partition(".")[0] for node in named}:
+        for name in self._callees - used_children(self._graph):
             if not holds_state(self._owner.get_submodule(name)):
                 delattr(self._owner, name)
         self._callees.clear()
@@ -120,7 +127,7 @@ class Splicer:
             if node.target is operator.getitem and has_item(*args):
                 values[node] = self._spelled(args[0][args[1]], node)
                 continue
-            named = node.op in ("get_attr", "call_module")
+            named = names_attribute(node)
             function = self._path_to(node, callee, target) if named else node.target
             copy = self._graph.create_node(node.op, function, args, kwargs, node.name, node.type)
             copy.meta = copy_meta(node.meta)
@@ -143,7 +150,7 @@ class Splicer:
             steps = target.split(".")
             for depth in range(len(steps)):
                 path = ".".join((*steps[:depth], name))
-                if _find(self._owner, path) is value:
+                if find_attribute(self._owner, path) is value:
                     return path
             if node.op == "get_attr" and not holds_state(value):
                 return self._adopt(value, name, target)
@@ -187,13 +194,6 @@ def holds_state(module: nn.Module) -> bool:
 
 def _reads_module(node: Node, owner: GraphModule) -> bool:
     return node.op == "get_attr" and isinstance(attribute_of(node, owner), GraphModule)
-
-
-def _find(root: nn.Module, path: str) -> object:
-    found: object = root
-    for step in path.split("."):
-        found = getattr(found, step, None)
-    return found
 
 
 def _is_plain(spec: pytree.TreeSpec) -> bool:

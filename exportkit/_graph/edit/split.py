@@ -12,7 +12,10 @@ from exportkit import _stored
 from exportkit._graph.copy import copy_graph, copy_meta
 from exportkit._graph.edit.splice import holds_state
 from exportkit._graph.names import Namespace
-from exportkit._graph.walk import attribute_of
+from exportkit._graph.walk import (
+    attribute_of,
+    attributes_of,
+)
 from exportkit._torch.codegen import copy_convention_, keep_calls_, module_like, set_name_
 
 _VALUE_KEYS = ("val", "example_value", "tensor_meta")
@@ -109,8 +112,7 @@ def _part(body: list[Node], root: GraphModule) -> tuple[GraphModule, list[Node],
         values[node] = copy_node(graph, node, values)
     graph.output(values[results[0]] if len(results) == 1 else tuple(values[n] for n in results))
 
-    named = [node for node in body if node.op in ("get_attr", "call_module")]
-    part = _disowned(_Part({str(node.target): attribute_of(node, root) for node in named}, graph))
+    part = _disowned(_Part(attributes_of(body, root), graph))
     part.training = root.training
     if any(node.is_impure() for node in graph.nodes if node.op.startswith("call_")):
         keep_calls_(part)

@@ -19,6 +19,9 @@ from exportkit._torch.operators import (
     schema_of,
     switches_mode,
 )
+from exportkit._torch.shapes.symbols import (
+    SYMBOLIC,
+)
 
 
 @dataclass(frozen=True)
@@ -65,12 +68,12 @@ _ARITHMETIC = frozenset(
 # The ops of other libraries often draw random numbers without the tag that says so.
 _TAGGED_NAMESPACES = {"aten", "prims", "quantized", "quantized_decomposed"}
 _COLLECTIVE_NAMESPACES = {"c10d", "c10d_functional", "_c10d_functional", "_dtensor"}
-_DROPOUTS = {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"}
+DROPOUTS = {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"}
 _CHECKS = ("_assert", "_functional_assert", "_linalg_check", "_validate", "sym_constrain_range")
 
 # ATen ops that may return an argument, or a view of one, though their schemas do not say so.
 _RETURNS_FIRST_ARGUMENT = {
-    *_DROPOUTS,
+    *DROPOUTS,
     *("atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "cartesian_prod", "meshgrid"),
     *("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes", "_unsafe_view", "sum_to_size"),
     *("flatten_dense_tensors", "unflatten_dense_tensors", "_reshape_from_tensor"),
@@ -99,7 +102,7 @@ READS_STORAGE = {
     *("_reshape_alias", "_reshape_alias_copy", "resize_", "resize_as_"),
     *("sym_stride", "sym_storage_offset"),
 }
-_SCALARS = (int, float, complex, str, torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
+_SCALARS = (int, float, complex, str, *SYMBOLIC, type(None))
 
 
 def holds_memory(node: Node) -> bool:
@@ -158,7 +161,7 @@ def _written(schema: Schema, arguments: dict[str, Any]) -> Sequence[str]:
         return schema.written
     if schema.name in _UPDATES_STATISTICS and arguments.get(_UPDATES_STATISTICS[schema.name], True):
         return (*schema.written, "running_mean", "running_var")
-    idle_dropout = schema.name.removesuffix("_") in _DROPOUTS and not _draws(schema, arguments)
+    idle_dropout = schema.name.removesuffix("_") in DROPOUTS and not _draws(schema, arguments)
     return () if idle_dropout or schema.name == "detach_" else schema.written
 
 
@@ -192,5 +195,5 @@ def _dtype(argument: Any) -> object:
 def _draws(schema: Schema, arguments: dict[str, Any]) -> bool:
     if not schema.seeded or any(arguments.get(flag) is False for flag in ("train", "training")):
         return False
-    rates = ("p",) if schema.name.removesuffix("_") in _DROPOUTS else ("dropout_p", "dropout")
+    rates = ("p",) if schema.name.removesuffix("_") in DROPOUTS else ("dropout_p", "dropout")
     return not any(arguments.get(rate) == 0 for rate in rates)

@@ -15,6 +15,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from exportkit._graph.bodies import Body, bodies_of, receivers
 from exportkit._graph.effects.calls import (
     Effects,
     call_effects,
@@ -22,10 +23,8 @@ from exportkit._graph.effects.calls import (
     memory_inputs,
     unknown_effects,
 )
-from exportkit._graph.walk import Body, attribute_of, bodies_of, outputs, unwrap_call
+from exportkit._graph.walk import attribute_of, outputs, unwrap_call
 from exportkit._torch.operators import higher_order_name, is_guard_call
-
-__all__ = ["Effects", "Memory", "effects_of", "root_of"]
 
 # Higher-order ops that write no operand and return new tensors, whatever their bodies get.
 _FUNCTIONAL = {"auto_functionalized", "auto_functionalized_v2", "flex_attention"}
@@ -37,6 +36,26 @@ def effects_of(node: Node) -> Effects:
     To ask about many nodes of a graph, use `Memory(graph).effects`, which reads each body once.
     """
     return _effects(node, bodies_of(node), _Analyses())
+
+
+def is_plainly_written(start: Node) -> bool | None:
+    """What `Memory.is_written` says of an input, if the uses of its views show that. Else None."""
+    views = [start]
+    for view in views:
+        for user in view.users:
+            if user.op == "output" and view.graph is not start.graph:
+                return None
+            if (inner := receivers(user, view)) is not None:
+                views += inner
+                continue
+            effects = effects_of(user)
+            if view in effects.mutates:
+                return True
+            if view in effects.aliases:
+                if len(effects.aliases) > 1 or bodies_of(user):
+                    return None
+                views.append(user)
+    return False
 
 
 class Memory:

@@ -14,7 +14,8 @@ import torch
 from torch.fx import Node
 
 from exportkit._graph.types.fake_calls import FakeResult
-from exportkit._graph.types.recorded import expressions
+from exportkit._graph.types.recorded import expressions, sizes_from_data
+from exportkit._torch.operators import ASSERT_SCALAR
 from exportkit._torch.shapes.environments import moved_to
 from exportkit._torch.shapes.fake import FakeTensorMode
 from exportkit._torch.trees.pytree import pytree
@@ -26,7 +27,7 @@ def with_known_sizes(
     node: Node, result: FakeResult, mode: FakeTensorMode
 ) -> tuple[Any, dict[Any, Any]]:
     """The result's value in terms of the sizes that the graph knows, and the node's bindings."""
-    own = {path: symbol for symbol, path in _bindings(node).items()}
+    own = {path: symbol for symbol, path in sizes_from_data(node).items()}
     renames, bindings = {}, {}
     for symbol, path in result.bindings.items():
         known = own[path] if path in own else _size_from_elsewhere(node, path)
@@ -39,10 +40,6 @@ def with_known_sizes(
     return pytree.tree_map(lambda leaf: moved_to(mode, leaf, renames), result.value), bindings
 
 
-def _bindings(node: Node) -> dict[Any, Any]:
-    return node.meta.get("unbacked_bindings") or {}
-
-
 def _size_from_elsewhere(node: Node, path: Any) -> sympy.Expr | None:
     """The recorded size at `path`, if an assertion or an earlier call still vouches for it."""
     try:
@@ -53,7 +50,7 @@ def _size_from_elsewhere(node: Node, path: Any) -> sympy.Expr | None:
     # torch gives two calls one symbol when they select by the same tensor, as `x[m]` and `y[m]` do.
     selector = node.all_input_nodes[-1]
     twins = (user for user in selector.users if user.all_input_nodes[-1] is selector)
-    shared = any(size in _bindings(twin) for twin in twins)
+    shared = any(size in sizes_from_data(twin) for twin in twins)
     return size if shared or _is_asserted_equal(node) else None
 
 
@@ -62,6 +59,6 @@ def _is_asserted_equal(node: Node) -> bool:
         if user.target in (_aten.sym_size.int, operator.getitem) and _is_asserted_equal(user):
             return True
         checks = (each.target for each in user.users)
-        if user.target is operator.eq and _aten._assert_scalar.default in checks:
+        if user.target is operator.eq and ASSERT_SCALAR in checks:
             return True
     return False

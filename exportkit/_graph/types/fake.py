@@ -13,9 +13,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from exportkit._errors import GraphError
 from exportkit._graph.walk import all_nodes
 from exportkit._torch.shapes.fake import FakeTensorMode, fake_mode_of, mode_for
+from exportkit._torch.shapes.symbols import (
+    SYMBOLIC,
+    shape_env_of,
+)
 from exportkit._torch.trees.pytree import pytree
-
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def detect_fake_mode(source: GraphModule | ExportedProgram) -> FakeTensorMode | None:
@@ -81,9 +83,9 @@ def _detect(module: GraphModule) -> tuple[FakeTensorMode | None, ShapeEnv | None
     shape_envs: dict[Any, Node] = {}
     for node, value in _values(module):
         mode = fake_mode_of(value)
-        owner = value.node if isinstance(value, _SYMBOLIC) else mode
+        env = shape_env_of(value) if isinstance(value, SYMBOLIC) else mode and mode.shape_env
         modes.setdefault(mode, node)
-        shape_envs.setdefault(getattr(owner, "shape_env", None), node)
+        shape_envs.setdefault(env, node)
     return _only(modes, "fake modes", module), _only(shape_envs, "shape environments", module)
 
 

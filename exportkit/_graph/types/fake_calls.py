@@ -9,9 +9,10 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings, free_unbacked_symbols
 
+from exportkit._graph.run import call_node
 from exportkit._graph.walk import attribute_of
 from exportkit._torch.shapes.assumptions import assuming
 from exportkit._torch.shapes.fake import FakeTensorMode
@@ -45,10 +46,8 @@ def fake_call(node: Node, mode: FakeTensorMode, *, general: bool = False) -> Fak
         mode: The mode of those values.
         general: Whether to look for sizes that hold for all inputs, and not only near the example.
     """
-    assert callable(node.target)
     with assuming(mode, general=general) as assumed, torch.no_grad():
-        args, kwargs = map_arg((node.args, node.kwargs), _value)
-        value = node.target(*args, **kwargs)
+        value = call_node(node, _value)
         bindings = compute_unbacked_bindings(mode.shape_env, value) or {}
     required, read = (list(filter(_fixes_a_size, f)) for f in (assumed.conditions, assumed.reads))
     return FakeResult(value, bindings, required, read)

@@ -13,16 +13,24 @@ from exportkit._graph.types.fake import detect_shape_env
 from exportkit._graph.walk import all_nodes, flatten
 from exportkit._torch.shapes.environments import mode_without_inputs, moved_to
 from exportkit._torch.shapes.fake import fake_mode_of
+from exportkit._torch.shapes.symbols import (
+    SYMBOLIC,
+    example_of,
+    expression,
+)
 from exportkit._torch.trees.pytree import pytree
-
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def symbolic_values(node: Node) -> list[Any]:
     """The symbolic numbers in a node's value: the value itself, or the sizes of its tensors."""
     leaves = flatten(node.meta.get("val"))
     numbers = flatten([leaf.shape if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves])
-    return [number for number in numbers if isinstance(number, _SYMBOLIC)]
+    return [number for number in numbers if isinstance(number, SYMBOLIC)]
+
+
+def sizes_from_data(node: Node) -> dict[Any, Any]:
+    """The symbols that an op such as `nonzero` brings in, each with its place in the result."""
+    return node.meta.get("unbacked_bindings") or {}
 
 
 def exact_type(value: Any) -> list[Any]:
@@ -48,12 +56,12 @@ def example_strides(value: Any) -> list[Any]:
 
 def expressions(sizes: Iterable[Any]) -> tuple[Any, ...]:
     """Sizes in a form that can be compared without adding a guard."""
-    return tuple(size.node.expr if isinstance(size, _SYMBOLIC) else size for size in sizes)
+    return tuple(map(expression, sizes))
 
 
 def example_sizes(sizes: Iterable[Any]) -> tuple[int | None, ...]:
     """Sizes as they were in the example, with None for those that depend on data."""
-    return tuple(size.node.hint if isinstance(size, _SYMBOLIC) else size for size in sizes)
+    return tuple(map(example_of, sizes))
 
 
 def _outlines(sizes: Sequence[Any]) -> list[Any]:
@@ -65,7 +73,7 @@ def _outlines(sizes: Sequence[Any]) -> list[Any]:
 
 
 def _type(leaf: Any, read: Callable[[Sequence[Any]], Any]) -> Any:
-    if isinstance(leaf, (int, float, *_SYMBOLIC)):
+    if isinstance(leaf, (int, float, *SYMBOLIC)):
         return read([leaf])
     if not isinstance(leaf, torch.Tensor):
         return type(leaf)

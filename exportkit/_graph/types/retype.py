@@ -10,12 +10,13 @@ import torch
 from torch.fx import GraphModule, Node
 
 from exportkit._errors import GraphError
+from exportkit._graph.bodies import Body, bodies_of
 from exportkit._graph.effects.memory import effects_of
 from exportkit._graph.types.data_sizes import with_known_sizes
 from exportkit._graph.types.fake import detect_fake_mode
 from exportkit._graph.types.fake_calls import LOW_PRECISION, FakeResult, autocast_to, fake_call
 from exportkit._graph.types.recorded import exact_type, example_strides, rough_type
-from exportkit._graph.walk import Body, all_nodes, arguments_of, bodies_of, flatten, outputs
+from exportkit._graph.walk import all_nodes, arguments_of, flatten, outputs
 from exportkit._torch.operators import higher_order_name, schema_of, switches_mode
 from exportkit._torch.shapes.assumptions import NEEDS_REAL_VALUES
 from exportkit._torch.shapes.fake import FakeTensorMode

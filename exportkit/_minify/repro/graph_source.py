@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from exportkit._errors import UnsupportedError
 from exportkit._graph.names import Namespace
-from exportkit._minify.values import attributes_of
+from exportkit._graph.walk import attributes_of
 from exportkit._torch.operators import higher_order_name, schema_of
 
 # Where functions are found whose own `__module__` is private or missing.
@@ -47,7 +47,7 @@ class GraphSource:
     def _define(self, module: GraphModule, label: str, prefix: str) -> str:
         name = self._function_names.claim(f"build_{label}")
         attributes = []
-        for target, value in attributes_of(module).items():
+        for target, value in attributes_of(module.graph.nodes, module).items():
             if isinstance(value, GraphModule):
                 source = f"{self._define(value, target, f'{prefix}{target}.')}(state)"
             else:

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from exportkit._graph.walk import bodies_of, graph_modules
+from exportkit._graph.bodies import bodies_of
+from exportkit._graph.walk import graph_modules
 from exportkit._passes.deduplicate.labels import Labels
 from exportkit._passes.deduplicate.outline import outline_
 from exportkit._passes.deduplicate.search import find_groups

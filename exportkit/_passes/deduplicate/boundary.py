@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from exportkit._graph.walk import bodies_of
+from exportkit._graph.bodies import bodies_of
 from exportkit._passes.deduplicate.facts import Column, Facts, is_operand, is_tensor
 
 logger = logging.getLogger("exportkit.deduplicate")

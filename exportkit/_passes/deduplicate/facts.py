@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from exportkit._graph.effects.memory import Memory
+from exportkit._graph.types.recorded import sizes_from_data
 from exportkit._graph.walk import flatten, placeholders
 from exportkit._passes.deduplicate.labels import Labels, operands_of
 from exportkit._passes.deduplicate.order import dependents
@@ -67,7 +68,7 @@ class Facts:
         """Sizes and their assertions stay outside, where input checks are read from."""
         if node.op != "call_function" or higher_order_name(node.target) == "invoke_subgraph":
             return False
-        if self.memory.effects[node].effectful or node.meta.get("unbacked_bindings"):
+        if self.memory.effects[node].effectful or sizes_from_data(node):
             return False
         if node.target is operator.getitem:
             return self.operands[node][0] in self.labels

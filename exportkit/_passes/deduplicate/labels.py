@@ -9,8 +9,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from exportkit._graph.walk import attribute_of
-
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+from exportkit._torch.shapes.symbols import (
+    SYMBOLIC,
+    expression,
+)
 
 
 def operands_of(node: Node) -> list[Node]:
@@ -64,8 +66,8 @@ class Labels:
             return f"dict{self._text(list(value.items()), names)}"
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
-        if isinstance(value, _SYMBOLIC):
-            return self._expression(value.node.expr)
+        if isinstance(value, SYMBOLIC):
+            return self._expression(expression(value))
         return repr(value)  # It tells 1 from 1.0 and True, and 0.0 from -0.0.
 
     def _attribute(self, node: Node) -> str:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, Node
 
+from exportkit._graph.bodies import bodies_of
+from exportkit._graph.calls import tensor_of
+from exportkit._graph.run import NO_VALUE, call_node, run_nodes
 from exportkit._graph.types.recorded import symbolic_values
-from exportkit._graph.walk import attribute_of, bodies_of, flatten
-from exportkit._passes.framework.calls import tensor_of
+from exportkit._graph.walk import (
+    ancestors,
+    attribute_of,
+    flatten,
+)
 from exportkit._passes.framework.scope import Scope, Values
 from exportkit._passes.framework.sharing import Sharing
 
@@ -41,33 +46,16 @@ class Evaluator:
 
         A value is freed as soon as the last node that reads it has run.
         """
-        needed = self._ancestors(nodes)
-        readers = Counter(source for node in needed for source in node.all_input_nodes)
-        live: dict[Node, Any] = {}
-        for node in needed:
-            live[node] = self._run(node, live)
-            if node in nodes and live[node] is not None:
-                yield node, live[node]
-            readers.subtract(node.all_input_nodes)
-            for spent in (node, *node.all_input_nodes):
-                if not readers[spent]:
-                    del live[spent]
+        results = run_nodes(sorted(ancestors(nodes)), self._run)
+        return ((node, values) for node, values in results if node in nodes)
 
     def erase_unused_(self, nodes: Iterable[Node]) -> None:
         """Erase those of these nodes and of their inputs that nothing uses any more."""
-        for node in reversed(self._ancestors(nodes)):
+        for node in sorted(ancestors(nodes), reverse=True):
             if node in self._scope.constants:
                 self._scope.release(node)
             elif not node.users:
                 node.graph.erase_node(node)
-
-    def _ancestors(self, nodes: Iterable[Node]) -> list[Node]:
-        found, pending = set(nodes), list(nodes)
-        while pending:
-            inputs = set(pending.pop().all_input_nodes) - found
-            found |= inputs
-            pending += inputs
-        return sorted(found)
 
     def _add(self, node: Node) -> None:
         if node.op == "get_attr" and isinstance(attribute_of(node), GraphModule):
@@ -94,28 +82,24 @@ class Evaluator:
             ):
                 self._private.add(node)
 
-    def _run(self, node: Node, live: dict[Node, Any]) -> list[Any] | None:
+    def _run(self, node: Node, live: dict[Node, Any]) -> Any:
         if node in self._scope.constants:
             return [value.detach() for value in self._scope.constants[node]]
         if node.op == "get_attr":
             return [attribute_of(node)] * self._scope.calls
-        if any(live[source] is None for source in node.all_input_nodes):
-            return None
         try:
             results = [_call(node, lambda n, i=i: live[n][i]) for i in range(self._scope.calls)]
         except Exception:  # The node stays, and raises if a call ever reaches it.
-            return None
+            return NO_VALUE
         # Under autocast, or another default dtype, the graph computes something else.
         traced = _describe(node.meta.get("val"))
-        return results if all(_describe(result) == traced for result in results) else None
+        return results if all(_describe(result) == traced for result in results) else NO_VALUE
 
 
 def _call(node: Node, value_of: Callable[..., Any]) -> Any:
-    assert callable(node.target)
-    args, kwargs = map_arg((node.args, node.kwargs), value_of)
     device = next((tensor.device.type for tensor in _tensors([node])), "cpu")
     with torch.autocast(device, enabled=False):
-        return node.target(*args, **kwargs)
+        return call_node(node, value_of)
 
 
 def _describe(value: Any) -> list[Any]:

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from exportkit._graph.walk import arguments_of
-from exportkit._passes.framework.calls import (
+from exportkit._graph.calls import (
     READS_SHAPE_ONLY,
     aten_ops,
     same_layout,
     set_argument_,
     tensor_of,
 )
+from exportkit._graph.walk import arguments_of
 from exportkit._passes.framework.evaluation import Evaluator
 from exportkit._passes.framework.scope import Scope, Values
 from exportkit._passes.framework.sharing import Sharing

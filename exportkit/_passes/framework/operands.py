@@ -9,13 +9,9 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from exportkit._graph.bodies import bodies_of, extra_operands, set_extra_operands_
 from exportkit._graph.names import Namespace
-from exportkit._graph.walk import bodies_of, graph_modules, placeholders
-from exportkit._torch.operators import higher_order_name
-
-# These operands come last: in one tuple at this position, or one by one from this position on.
-_TUPLE_AT = {"cond": 3, "map_impl": 2, "scan": 3, "while_loop": 3}
-_SPREAD_FROM = {"invoke_subgraph": 2, "wrap_with_autocast": 5, "wrap_with_set_grad_enabled": 2}
+from exportkit._graph.walk import graph_modules, placeholders
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ class CallSites:
     def append_(self, operands: Sequence[Node], name: str) -> dict[GraphModule, Node]:
         """Pass one more operand from each call, and return the placeholder in each body."""
         for call, operand in zip(self.calls, operands, strict=True):
-            _set_operands_(call, [*_operands(call), operand])
+            set_extra_operands_(call, [*_operands(call), operand])
         return {
             body: _append_placeholder_(body, name, operands[0].meta["val"]) for body in self.bodies
         }
@@ -51,7 +47,7 @@ class CallSites:
                 node.graph.erase_node(node)
         for call in self.calls:
             operands = _operands(call)
-            _set_operands_(call, [operands[position] for position in kept])
+            set_extra_operands_(call, [operands[position] for position in kept])
 
 
 def count_callers(root: GraphModule) -> Counter[GraphModule]:
@@ -69,25 +65,12 @@ def call_sites(module: GraphModule) -> Iterator[CallSites]:
 
 
 def has_known_operands(call: Node) -> bool:
-    known = higher_order_name(call.target) in {*_TUPLE_AT, *_SPREAD_FROM}
+    known = call.op == "call_function" and extra_operands(call) is not None
     return known and all(body.operands is not None for body in bodies_of(call))
 
 
 def _operands(call: Node) -> list[Any]:
-    name = str(higher_order_name(call.target))
-    found: Any = (
-        call.args[_TUPLE_AT[name]] if name in _TUPLE_AT else call.args[_SPREAD_FROM[name] :]
-    )
-    return list(found)
-
-
-def _set_operands_(call: Node, operands: list[Any]) -> None:
-    name = str(higher_order_name(call.target))
-    if name in _TUPLE_AT:
-        sequence = tuple if isinstance(call.args[_TUPLE_AT[name]], tuple) else list
-        call.update_arg(_TUPLE_AT[name], sequence(operands))
-    else:
-        call.args = (*call.args[: _SPREAD_FROM[name]], *operands)
+    return extra_operands(call) or []
 
 
 def _append_placeholder_(body: GraphModule, name: str, value: Any) -> Node:

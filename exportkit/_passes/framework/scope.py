@@ -20,8 +20,9 @@ from exportkit._passes.framework.operands import (
     has_known_operands,
 )
 from exportkit._passes.framework.result import pass_result
-from exportkit._program.state.edits import NewState, StateNames, add_states_, remove_states_
+from exportkit._program.state.edits import NewState, add_states_, remove_states_
 from exportkit._program.state.lookup import memory_of, state_specs, value_of
+from exportkit._program.state.names import StateNames
 from exportkit._torch.shapes.fake import FakeTensorMode, fake_like
 
 Values = Sequence[torch.Tensor]

@@ -10,10 +10,11 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch.fx import Node
 
+from exportkit._graph.bodies import bodies_of
+from exportkit._graph.calls import aten_name, both_decide_sizes, has_tag, writes_out
 from exportkit._graph.effects.calls import READS_STORAGE
 from exportkit._graph.effects.memory import root_of
-from exportkit._graph.walk import bodies_of, placeholders
-from exportkit._passes.framework.calls import aten_name, both_decide_sizes, has_tag, writes_out
+from exportkit._graph.walk import placeholders
 from exportkit._passes.framework.scope import Scope
 
 

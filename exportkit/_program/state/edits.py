@@ -8,7 +8,6 @@ Each public function costs time in proportion to the program. For many edits use
 from __future__ import annotations
 
 import copy
-import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -26,17 +25,11 @@ from exportkit._graph.names import Namespace
 from exportkit._graph.types.fake import detect_fake_mode
 from exportkit._program.naming import lifted_name
 from exportkit._program.signature import forget_value_
-from exportkit._program.state.index import forget_index_
-from exportkit._program.state.lookup import (
-    KINDS,
-    Kind,
-    describe,
-    input_specs,
-    named_state,
-)
+from exportkit._program.state.lookup import KINDS, Kind, input_specs, named_state
 from exportkit._program.state.names import StateNames
 from exportkit._tensors.copy import TensorCopier
 from exportkit._tensors.strides import may_overlap_itself
+from exportkit._text import did_you_mean, type_of
 from exportkit._torch.codegen import set_name_
 from exportkit._torch.objects import object_class, why_not_addable
 from exportkit._torch.shapes.environments import mend_loaded_
@@ -47,8 +40,6 @@ from exportkit._torch.shapes.fake import (
     unset_fake_temporarily,
 )
 from exportkit._torch.storage import storage_key, view_key
-
-__all__ = ["NewState", "StateNames", "add_states_", "remove_states_", "set_states_"]
 
 _INPUT_KINDS = {kind: input_kind for input_kind, kind in KINDS.items()}
 _ORDER = [InputKind.TOKEN, *KINDS, InputKind.USER_INPUT]
@@ -166,7 +157,7 @@ def add_states_(program: ExportedProgram, states: Sequence[NewState]) -> list[No
         set_name_(node, name)  # fx would avoid the name of an erased node too.
         specs[node] = _hold_(program, node, state, fakes[index])
     program.graph_signature.input_specs[:] = [specs[node] for node in sorted(specs)]
-    _finish_(program)
+    mend_loaded_(program.graph_module)
     return [added[index] for index in range(len(states))]
 
 
@@ -190,7 +181,7 @@ def set_states_(program: ExportedProgram, values: Mapping[str, Any]) -> None:
         updates.update(_as_each_holds(new, {other: held[other] for other in tied}))
     for name, value in updates.items():
         (program.state_dict if name in program.state_dict else program.constants)[name] = value
-    _finish_(program)
+    mend_loaded_(program.graph_module)
 
 
 def remove_states_(program: ExportedProgram, names: Iterable[str]) -> None:
@@ -214,7 +205,7 @@ def remove_states_(program: ExportedProgram, names: Iterable[str]) -> None:
         call = entry.signature
         if call and any(argument.name in gone for argument in (*call.inputs, *call.outputs)):
             entry.signature = None
-    _finish_(program)
+    mend_loaded_(program.graph_module)
 
 
 def copy_mutated_state_(program: ExportedProgram) -> None:
@@ -241,11 +232,6 @@ def copies_of_mutated_state(program: ExportedProgram) -> dict[str, Any]:
     return copies
 
 
-def _finish_(program: ExportedProgram) -> None:
-    forget_index_(program)
-    mend_loaded_(program.graph_module)
-
-
 def _written_storages(program: ExportedProgram) -> set[int]:
     return {storage_key(state.value) for state in named_state(program).values() if state.mutated}
 
@@ -260,7 +246,7 @@ def _checked(state: NewState) -> NewState:
         raise GraphError(f"kind must be one of {list(_INPUT_KINDS)}, not {state.kind!r}")
     if not state.persistent and state.kind != "buffer":
         raise GraphError(f"persistent=False needs kind='buffer', not {state.kind!r}")
-    subject, found = f"{state.kind} {state.name!r}", describe(state.value)
+    subject, found = f"{state.kind} {state.name!r}", type_of(state.value)
     if state.kind != "object":
         if not isinstance(state.value, torch.Tensor):
             raise GraphError(f"{subject} must be a tensor, not {found}")
@@ -325,17 +311,16 @@ def _held(program: ExportedProgram, needed: Iterable[str]) -> dict[str, Any]:
     held = {**program.constants, **program.state_dict}
     for name in needed:
         if name not in held:
-            nearest = " or ".join(map(repr, difflib.get_close_matches(str(name), held)))
-            hint = f"Did you mean {nearest}?" if nearest else "See named_state."
-            raise GraphError(f"the program has no state named {name!r}. {hint}")
+            hint = did_you_mean(str(name), held, "named_state lists the names")
+            raise GraphError(f"the program has no state named {name!r}; {hint}")
     return held
 
 
 def _summary(value: Any) -> str:
     if not isinstance(value, torch.Tensor):
-        return object_class(value) or describe(value)
+        return object_class(value) or type_of(value)
     layout = "" if value.layout is torch.strided else f" ({value.layout})"
-    return f"{describe(value)} on {value.device}{layout}"
+    return f"{type_of(value)} on {value.device}{layout}"
 
 
 def _replacement(name: str, old: Any, new: Any) -> Any:

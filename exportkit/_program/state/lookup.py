@@ -4,37 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
-import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
 
 from exportkit._errors import GraphError
-from exportkit._graph.effects.memory import Memory
+from exportkit._graph.effects.memory import Memory, is_plainly_written
 from exportkit._graph.walk import is_erased, placeholders
-from exportkit._program.state.index import (
-    STATE_MUTATIONS,
-    input_specs,
-    look_up,
-    look_up_all,
-    value_of,
-)
-from exportkit._torch.storage import storage_key
-
-__all__ = [
-    "KINDS",
-    "Kind",
-    "State",
-    "describe",
-    "find_state",
-    "input_specs",
-    "memory_of",
-    "named_state",
-    "state_specs",
-    "value_of",
-]
+from exportkit._text import type_of
+from exportkit._torch.storage import is_tied, storage_key
 
 Kind = Literal["parameter", "buffer", "constant", "object"]
 
@@ -44,6 +26,11 @@ KINDS: dict[InputKind, Kind] = {
     InputKind.CONSTANT_TENSOR: "constant",
     InputKind.CUSTOM_OBJ: "object",
 }
+STATE_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+MUTATIONS = (*STATE_MUTATIONS, OutputKind.USER_INPUT_MUTATION)
+
+# Where each name was last seen among a program's input specs. Every use checks it first.
+_POSITIONS: WeakKeyDictionary[ExportedProgram, dict[str, int]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +58,7 @@ class State:
         notes = ["mutated"] if self.mutated else []
         if self.kind == "buffer" and not self.persistent:
             notes.append("not persistent")
-        return ", ".join([f"{self.kind} {self.name}: {describe(self.value)}", *notes])
+        return ", ".join([f"{self.kind} {self.name}: {type_of(self.value)}", *notes])
 
 
 def find_state(program: ExportedProgram, node: Node) -> State | None:
@@ -81,8 +68,8 @@ def find_state(program: ExportedProgram, node: Node) -> State | None:
         >>> program = torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))
         >>> for node in program.graph.find_nodes(op="placeholder"):
         ...     print(ek.find_state(program, node))
-        parameter weight: float32[3, 2]
-        parameter bias: float32[3]
+        parameter weight: f32[3, 2]
+        parameter bias: f32[3]
         None
 
     Args:
@@ -104,7 +91,12 @@ def find_state(program: ExportedProgram, node: Node) -> State | None:
         )
     if node.op != "placeholder":
         return None
-    return _state(program, node, *look_up(program, node))
+    spec = spec_named(program, node.name) or input_specs(program)[node]
+    return (
+        _state(program, node, spec, _is_mutated(program, node, spec))
+        if spec.kind in KINDS
+        else None
+    )
 
 
 def named_state(program: ExportedProgram) -> dict[str, State]:
@@ -124,8 +116,9 @@ def named_state(program: ExportedProgram) -> dict[str, State]:
     Raises:
         GraphError: The signature is out of step with the graph.
     """
-    states = (_state(program, node, spec, mutated) for node, spec, mutated in look_up_all(program))
-    return {state.name: state for state in states if state is not None}
+    specs, memory = state_specs(program), memory_of(program)
+    states = (_state(program, node, spec, memory.is_written(node)) for node, spec in specs.items())
+    return {state.name: state for state in states}
 
 
 def memory_of(program: ExportedProgram) -> Memory:
@@ -145,20 +138,54 @@ def memory_of(program: ExportedProgram) -> Memory:
     return Memory(program.graph, shared=ties.values(), written=written)
 
 
+def input_specs(program: ExportedProgram) -> dict[Node, InputSpec]:
+    """The spec of each placeholder, in order."""
+    nodes, specs = placeholders(program.graph), program.graph_signature.input_specs
+    if len(nodes) != len(specs) or any(
+        spec.arg.name not in (node.name, node.target, "")
+        for spec, node in zip(specs, nodes, strict=True)
+    ):
+        raise GraphError(
+            "the program's signature does not match its placeholders. Call sync_signature_ first."
+        )
+    return dict(zip(nodes, specs, strict=True))
+
+
+def value_of(program: ExportedProgram, spec: InputSpec) -> Any:
+    """The tensor or object that a state spec names."""
+    for values in (program.state_dict, program.constants):
+        if spec.target in values:
+            return values[spec.target]
+    raise GraphError(f"the program has no value for '{spec.target}' in state_dict or constants")
+
+
+def spec_named(program: ExportedProgram, name: str) -> InputSpec | None:
+    """The spec of the placeholder with this name, in constant time if it has not moved."""
+    specs: list[InputSpec] = program.graph_signature.input_specs
+    position = _POSITIONS.get(program, {}).get(name, len(specs))
+    if position >= len(specs) or specs[position].arg.name != name:
+        positions = _POSITIONS[program] = {spec.arg.name: i for i, spec in enumerate(specs)}
+        return specs[positions[name]] if name in positions else None
+    return specs[position]
+
+
 def state_specs(program: ExportedProgram) -> dict[Node, InputSpec]:
     """The spec of each state placeholder, in order. It reads no other node."""
     return {node: spec for node, spec in input_specs(program).items() if spec.kind in KINDS}
 
 
-def describe(value: object) -> str:
-    """A tensor's dtype and shape, or the type of anything else."""
-    if isinstance(value, torch.Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    return type(value).__name__
+def _is_mutated(program: ExportedProgram, node: Node, spec: InputSpec) -> bool:
+    """Most state shows the answer in its own uses, which saves the analysis of the whole graph."""
+    results = program.graph_signature.output_specs
+    if any(result.kind in STATE_MUTATIONS and result.target == spec.target for result in results):
+        return True
+    written = is_plainly_written(node)
+    held = chain(program.state_dict.values(), program.constants.values())
+    if written is None or (not written and is_tied(value_of(program, spec), held)):
+        return memory_of(program).is_written(node)
+    return written
 
 
-def _state(program: ExportedProgram, node: Node, spec: InputSpec, mutated: bool) -> State | None:
-    if spec.kind not in KINDS:
-        return None
+def _state(program: ExportedProgram, node: Node, spec: InputSpec, mutated: bool) -> State:
     name, value = str(spec.target), value_of(program, spec)
     return State(KINDS[spec.kind], name, node, value, mutated, name in program.state_dict)

@@ -9,17 +9,16 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from exportkit._errors import GraphError
+from exportkit._torch.spellings import MODULE_ATTRIBUTES
 
-# What `program.module()` sets on its result, beside the attributes of any graph module.
-_UNLIFTED = {"range_constraints", "validate_inputs", "_guards_fn", "_in_spec", "_out_spec"}
-_MODULE_ATTRIBUTES = frozenset(dir(nn.Module()))
+_OF_ANY_MODULE = frozenset(dir(nn.Module()))
 
 
 class StateNames:
     """The qualified names that a program uses. Build it once, and ask it many times."""
 
     def __init__(self, program: ExportedProgram) -> None:
-        self._attributes = {*dir(program.graph_module), *_UNLIFTED}
+        self._attributes = {*dir(program.graph_module), *MODULE_ATTRIBUTES}
         self._modules = {entry.fqn for entry in program.module_call_graph}
         self._values: set[str] = set()
         self._counts: dict[str, int] = {}
@@ -58,7 +57,7 @@ class StateNames:
             return "it is the path of a module"
         if weight := next((path for path in _parents(name) if path in self._values), None):
             return f"{weight!r} is a value, not a module"
-        if first in self._attributes or not _MODULE_ATTRIBUTES.isdisjoint(rest):
+        if first in self._attributes or not _OF_ANY_MODULE.isdisjoint(rest):
             return "it would hide an attribute of the program's module"
         return None
 

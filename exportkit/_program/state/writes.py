@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from exportkit._graph.walk import (
+    find_attribute,
+)
 from exportkit._program.state.lookup import named_state
 from exportkit._tensors.compare import EXACT, Difference, Tolerance, compare, leaves_by_path
 from exportkit._tensors.restore import reachable
@@ -95,7 +97,9 @@ class ModelState:
             for name, each in named_state(program).items()
             if each.mutated and isinstance(each.value, torch.Tensor)
         }
-        self.shared = [name for name, x in self.mutated.items() if _is_like(find(model, name), x)]
+        self.shared = [
+            name for name, x in self.mutated.items() if _is_like(find_attribute(model, name), x)
+        ]
         self._model = model
         self._registered = {name for name, _ in _registered(model)}
         watched = {name: x for name, x in _named_tensors(model).items() if _is_plain(x)}
@@ -112,16 +116,16 @@ class ModelState:
 
     def written(self) -> dict[str, Any]:
         """A copy of each tensor that the model has changed or that the program may write."""
-        values = {name: find(self._model, name) for name in self.shared}
+        values = {name: find_attribute(self._model, name) for name in self.shared}
         for name, saved in self._saved.items():
-            now = find(self._model, name) if name in self._registered else saved.tensor
+            now = find_attribute(self._model, name) if name in self._registered else saved.tensor
             if (now is not saved.tensor or saved.is_suspect()) and not saved.holds(now):
                 values.setdefault(name, now)
         return _copies(values)
 
     def written_by(self, module: nn.Module) -> dict[str, Any]:
         """A copy of each tensor that the program may write, from a module that runs it."""
-        return _copies({name: find(module, name) for name in self.mutated})
+        return _copies({name: find_attribute(module, name) for name in self.mutated})
 
     def put_back_parameters(self) -> None:
         for saved in self._saved.values():
@@ -171,14 +175,6 @@ class _Saved:
         self.tensor.data = self.data
         if not self.holds(self.data):
             self.data.copy_(self.value)
-
-
-def find(module: nn.Module, name: str) -> Any:
-    """The attribute with this qualified name, or None."""
-    try:
-        return attrgetter(name)(module)
-    except AttributeError:
-        return None
 
 
 def _registered(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

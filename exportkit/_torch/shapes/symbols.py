@@ -11,6 +11,38 @@ with private_names():
     from torch._dynamo.source import ConstantSource
 
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+# Stands for a number that is read from data. Any number above 1 gives the same order of axes.
+_SOME_SIZE = 64
+
+
+def expression(number: Any) -> Any:
+    """The sympy form of a symbolic number, which adds no guard when compared. Others stay."""
+    return number.node.expr if isinstance(number, SYMBOLIC) else number
+
+
+def example_of(number: Any) -> Any:
+    """A number as it was in the example, or None if it is read from data."""
+    return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+def typical_size(size: int | torch.SymInt) -> int:
+    """A size or stride as it was in the example, or a plausible one if it is read from data."""
+    if (example := example_of(size)) is not None:
+        return int(example)
+    return int(expression(size).subs(dict.fromkeys(expression(size).free_symbols, _SOME_SIZE)))
+
+
+def shape_env_of(number: Any) -> Any:
+    return number.node.shape_env
+
+
+def range_of(size: torch.SymInt) -> Any:
+    """The bounds that torch can prove for a size, as `lower` and `upper`."""
+    return size.node.shape_env.bound_sympy(size.node.expr)
+
+
 def traced_dim_names(size: torch.SymInt) -> dict[str, str]:
     """Symbol name -> `Dim` name, for the whole trace that `size` comes from.
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from exportkit._torch import private_names
-from exportkit._torch.tracing.real_values import eager, example_value, expression
+from exportkit._torch.tracing.real_values import as_sympy, eager, example_value
 
 with private_names():
     from torch._library.fake_impl import allocate_size
@@ -69,7 +69,7 @@ class OpCall:
 
     def example(self, number: Any) -> Any:
         """The value on the example of a traced number, or None if it is still unknown."""
-        value = example_value(self.mode.shape_env, expression(number))
+        value = example_value(self.mode.shape_env, as_sympy(number))
         return None if value.free_symbols else value
 
     def new_size(self) -> torch.SymInt:

@@ -27,7 +27,6 @@ with private_names():
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import _MakefxTracer
 
-ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 
 _ASSUMPTION_PREFIX = "propagate_real_tensors: "
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.weak import WeakIdKeyDictionary
 
 from exportkit._torch import private_names
+from exportkit._torch.shapes.symbols import SYMBOLIC, expression
 from exportkit._torch.trees.pytree import pytree
 
 with private_names():
@@ -25,8 +26,6 @@ with private_names():
     from torch._subclasses.fake_tensor import FakeTensor
     from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
     from torch.utils._sympy.printers import PythonPrinter
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class NoValueError(Exception):
@@ -53,14 +52,20 @@ def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
     return [tensor.untyped_storage()]
 
 
-def expression(value: Any) -> sympy.Basic:
+def as_sympy(value: Any) -> sympy.Basic:
     """The sympy form of a number that may be symbolic."""
-    return value.node.expr if isinstance(value, SYMBOLIC) else sympy.sympify(value)
+    return sympy.sympify(expression(value))
 
 
 def example_value(env: ShapeEnv, expr: sympy.Basic) -> sympy.Basic:
     """The value of `expr` on the example. Symbols whose value is unknown stay in it."""
     return expr.xreplace({**env.backed_var_to_val, **env.real_tensor_prop_unbacked_vals})
+
+
+def example_number(number: Any) -> Any:
+    """The Python number that a traced one is on the example, or None if that is still unknown."""
+    value = example_value(number.node.shape_env, number.node.expr)
+    return None if value.free_symbols else number.node.pytype(value)
 
 
 def python_source(expr: sympy.Basic, names: Mapping[sympy.Basic, str]) -> str:
@@ -115,10 +120,9 @@ class RealValues:
                 self._tensors[value] = self._copy(self._originals.get(value, value))
             return self._tensors[value]
         if isinstance(value, SYMBOLIC):
-            number = example_value(self._env, value.node.expr)
-            if number.free_symbols:
+            if (number := example_number(value)) is None:
                 raise NoValueError
-            return value.node.pytype(number)
+            return number
         if isinstance(value, torch.Generator):
             return value.clone_state()
         if isinstance(value, FakeScriptObject | torch.ScriptObject):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from exportkit._text import full_name
 from exportkit._torch import private_names
 from exportkit._torch.trees.pytree import pytree
 
@@ -19,7 +20,7 @@ def type_name(cls: type) -> str:
     """The name under which torch saves a class, or else its `module.qualname`."""
     entry = pytree.SUPPORTED_SERIALIZED_TYPES.get(cls)
     if entry is None or entry.serialized_type_name == pytree.NO_SERIALIZED_TYPE_NAME_FOUND:
-        return f"{cls.__module__}.{cls.__qualname__}"
+        return full_name(cls)
     return entry.serialized_type_name
 
 
@@ -28,7 +29,7 @@ def has_type(value: object, name: str) -> bool:
     cls = type(value)
     return (
         pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(name) is cls
-        or name in (f"{cls.__module__}.{cls.__qualname__}", type_name(cls))
+        or name in (full_name(cls), type_name(cls))
         or (isinstance(value, torch.ScriptObject) and name == script_type_name(value))
     )
 
@@ -62,14 +63,13 @@ def child_keys(value: object) -> tuple[tuple[Hashable, ...], bool] | None:
     if flatten is None:
         return None
     entries = [entry for entry, _ in flatten(value)[0]]
-    keys = tuple(_key(entry, index) for index, entry in enumerate(entries))
+    keys = tuple(label_of(entry, index) for index, entry in enumerate(entries))
     return keys, all(isinstance(entry, pytree.GetAttrKey) for entry in entries)
 
 
-def _key(entry: object, index: int) -> Hashable:
-    if isinstance(entry, pytree.GetAttrKey):
-        return entry.name
-    return entry.key if isinstance(entry, pytree.MappingKey) else index
+def label_of(entry: Any, default: Any) -> Any:
+    """The key, index or field name in one step of a key path. A class may use steps of its own."""
+    return next((getattr(entry, a) for a in ("key", "idx", "name") if hasattr(entry, a)), default)
 
 
 def saved_context(cls: type, context: Any) -> Any:
@@ -97,3 +97,36 @@ def loaded_context(cls: type, saved: Any, find_member: Callable[[str, str], Any]
         return find_member(data["fqn"], data["name"]) if "__enum__" in data else data
 
     return json.loads(saved, object_hook=read)
+
+
+def leaf_paths(spec: pytree.TreeSpec) -> list[tuple[Any, ...]]:
+    """The key path of each leaf of a structure."""
+    if spec.is_leaf():
+        return [()]
+    keyed = zip(_keys(spec), spec.children(), strict=True)
+    return [(key, *path) for key, child in keyed for path in leaf_paths(child)]
+
+
+def _keys(spec: pytree.TreeSpec) -> list[Any]:
+    """The key of each child, or its position for a class that does not name its children."""
+    kind = pytree.SUPPORTED_NODES[spec.type]
+    indices = list(range(spec.num_children))
+    positions: list[Any] = list(map(pytree.SequenceKey, indices))
+    if kind.flatten_with_keys_fn is None:
+        return positions
+    try:
+        keyed, _ = kind.flatten_with_keys_fn(kind.unflatten_fn(indices, spec.context))
+    except Exception:  # The class's constructor wants real children.
+        return positions
+    return [key for key, _ in keyed] if len(keyed) == len(positions) else positions
+
+
+def is_builtin_node(cls: type) -> bool:
+    """Whether this is one of the containers that `dynamic_shapes` must mirror."""
+    return cls in pytree.BUILTIN_TYPES
+
+
+def with_keywords(call: pytree.TreeSpec, keywords: list[str]) -> pytree.TreeSpec:
+    """The structure of `(args, kwargs)`, with new names for the keyword arguments."""
+    args, kwargs = call.children()
+    return pytree.TreeSpec(tuple, None, [args, pytree.TreeSpec(dict, keywords, kwargs.children())])

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from exportkit._debug.draft.result import Frame
 from torch import fx, nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 import exportkit as ek
-from exportkit._debug.draft.result import Frame
 
 FOLDER = Path(__file__).parent
 sys.modules["stored_library"] = sys.modules[__name__]
