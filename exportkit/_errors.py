@@ -96,6 +96,19 @@ class GraphTypeError(GraphError, TypeError): ...
 class RegistrationTypeError(RegistrationError, TypeError): ...
 
 
+_ADVICE = {
+    "an ExportedProgram": "export the model first",
+    "an InputContract": "make one with InputContract.from_program or InputContract.from_file",
+}
+_TYPE_NAMES = {
+    "Module": "nn.Module",
+    "Callable": "function",
+    "Real": "number",
+    "Mapping": "dict",
+    "type": "class",
+}
+
+
 def require_type(
     name: str, value: object, *kinds: Any, advice: str = "", error: type[TypeError] = TypeError
 ) -> None:
@@ -103,10 +116,11 @@ def require_type(
     if not isinstance(value, kinds):
         wanted = " or ".join(_described(kind.__name__) for kind in kinds)
         message = f"{name} must be {wanted}, but got {_described(type(value).__name__)}"
+        advice = advice or _ADVICE.get(wanted, "")
         raise error(f"{message}; {advice}" if advice else message)
 
 
 def _described(type_name: str) -> str:
-    name = {"Module": "nn.Module", "Callable": "function"}.get(type_name, type_name)
+    name = _TYPE_NAMES.get(type_name, type_name)
     article = "an" if name.lower().startswith((*"aeiou", "nn.")) else "a"
     return "None" if name == "NoneType" else f"{article} {name}"

@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from exportkit._contract.contract import InputContract, plan_of
-from exportkit._errors import UnsupportedError
+from exportkit._errors import (
+    UnsupportedTypeError,
+    require_type,
+)
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -47,11 +50,7 @@ def inputs(
     from exportkit._contract.sample.calls import call_at, pins_of
     from exportkit._symbolic.search import MOST_STEPS
 
-    if not isinstance(contract, InputContract):
-        raise UnsupportedError(
-            f"expected an InputContract, got {type(contract).__name__}; make one with "
-            "InputContract.from_program(program)"
-        )
+    require_type("contract", contract, InputContract, error=UnsupportedTypeError)
     plan, pins = plan_of(contract), pins_of(sizes)
     search = plan.search
     search.pick(pins, lambda: 0, start=0)  # A refusal comes now, and not in the middle of a test.

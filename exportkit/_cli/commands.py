@@ -27,7 +27,7 @@ class _Refusal(click.ClickException):
     exit_code = 2
 
 
-class _Group(click.Group):
+class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -37,7 +37,7 @@ class _Group(click.Group):
             raise _Refusal(str(error)) from None
 
 
-@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(exportkit.__version__, prog_name="exportkit")
 def main() -> None:
     """Read and check the inputs of a program saved by torch.export.

@@ -18,7 +18,11 @@ from exportkit._contract.plan import Plan
 from exportkit._contract.spec import CODES, Spec
 from exportkit._contract.text import summary
 from exportkit._contract.views import InputView, input_spec
-from exportkit._errors import UnsupportedError, Violation
+from exportkit._errors import (
+    UnsupportedError,
+    Violation,
+    require_type,
+)
 from exportkit._stored import stored
 from exportkit._symbolic.intervals import DimRange, dim_range
 from exportkit._text import counted, listed
@@ -83,11 +87,7 @@ class InputContract:
         """
         from exportkit._contract.json.read import read_contract
 
-        if not isinstance(text, str | bytes):
-            raise TypeError(
-                f"expected the text of a contract file, got {type(text).__name__}; "
-                "from_file takes a path"
-            )
+        require_type("text", text, str, bytes, advice="from_file takes a path")
         return cls(read_contract(text))
 
     @classmethod
@@ -111,6 +111,7 @@ class InputContract:
         """
         from exportkit._contract.files import load
 
+        require_type("path", path, str, os.PathLike)
         return cls(with_options(load(path).spec, strict, ignore))
 
     def to_json(self) -> str:
@@ -226,6 +227,7 @@ def checker_of(contract: InputContract) -> Checker:
 
 
 def with_options(spec: Spec, strict: bool, ignore: Iterable[str]) -> Spec:
+    require_type("ignore", ignore, Iterable, advice="give a list of violation codes")
     codes = frozenset([ignore] if isinstance(ignore, str) else ignore)
     if unknown := sorted(map(repr, codes.difference(CODES))):
         raise UnsupportedError(f"cannot ignore {listed(unknown)}; the codes are {listed(CODES)}")

@@ -23,7 +23,7 @@ _LIBRARIES = {"torch", "exportkit", "sympy", "numpy", "typing_extensions", *sys.
 
 
 @dataclass(frozen=True)
-class Site:
+class CodePlace:
     """A point in the model's code. It holds no frame and no tensor."""
 
     stack: tuple[Frame, ...]
@@ -75,7 +75,7 @@ class Locator:
         own, _ = self._split(self._running())
         return own[-1][0] if own else None
 
-    def here(self) -> Site:
+    def here(self) -> CodePlace:
         site = self._site(self._running())
         self._lines.setdefault(site.line, len(self._lines))
         return site
@@ -84,7 +84,7 @@ class Locator:
         """A key that sorts findings by when their line first came up."""
         return self._lines.get((finding.filename, finding.lineno), -1)
 
-    def of_error(self, error: BaseException) -> Site:
+    def of_error(self, error: BaseException) -> CodePlace:
         return self._site(walk_tb(error.__traceback__))
 
     def _running(self) -> Iterator[tuple[FrameType, int]]:
@@ -107,12 +107,12 @@ class Locator:
         ]
         return [frames[i] for i in own], frames[own[-1] + 1 :] if own else []
 
-    def _site(self, frames: Iterable[tuple[FrameType, int]]) -> Site:
+    def _site(self, frames: Iterable[tuple[FrameType, int]]) -> CodePlace:
         own, below = self._split(frames)
         if not own:
             return definition(self.model)
         frame, lineno = own[-1]
-        return Site(
+        return CodePlace(
             stack=tuple(_frame(f.f_code, line) for f, line in own),
             code=frame.f_code,
             offset=frame.f_lasti,
@@ -128,14 +128,14 @@ class Locator:
         return {name: text for name, text in described.items() if text}
 
 
-def definition(model: torch.nn.Module) -> Site:
+def definition(model: torch.nn.Module) -> CodePlace:
     """The head of `forward`, for what belongs to no one line."""
     forward = inspect.unwrap(model.forward)
     code = getattr(getattr(forward, "func", forward), "__code__", definition.__code__)
     lineno = code.co_firstlineno
     while linecache.getline(code.co_filename, lineno).lstrip().startswith("@"):
         lineno += 1
-    return Site((_frame(code, lineno),), code, 0)
+    return CodePlace((_frame(code, lineno),), code, 0)
 
 
 def _is_own(frame: FrameType) -> bool:

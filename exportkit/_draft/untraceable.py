@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from exportkit._draft.result import Finding
-from exportkit._draft.stack import Site
+from exportkit._draft.stack import CodePlace
 
 _LONGEST_SUMMARY = 600
 
@@ -76,13 +76,13 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def of_error(error: BaseException, site: Site) -> Finding:
+def of_error(error: BaseException, site: CodePlace) -> Finding:
     text = f"{type(error).__name__}: {error}"
     advice = next((advice for sign, advice in _ADVICE.items() if sign in text), _GENERAL_ADVICE)
     return site.finding("untraceable", f"Tracing stopped at {summary(error)}", advice)
 
 
-def of_failed_op(error: BaseException, site: Site) -> Finding:
+def of_failed_op(error: BaseException, site: CodePlace) -> Finding:
     message = f"An op fails on the real values of the example, with {summary(error)}"
     advice = (
         "Mend the model or the example until it runs eagerly. If the model catches this error, "
@@ -91,7 +91,7 @@ def of_failed_op(error: BaseException, site: Site) -> Finding:
     return site.finding("untraceable", message, advice)
 
 
-def of_unchecked(site: Site) -> Finding:
+def of_unchecked(site: CodePlace) -> Finding:
     message = (
         "An op on this line reads a tensor's values by itself, so a program could not check what "
         "the draft assumed about them."
@@ -99,7 +99,7 @@ def of_unchecked(site: Site) -> Finding:
     return site.finding("untraceable", message, _READS_VALUES)
 
 
-def of_wrong_result(difference: str, site: Site) -> Finding:
+def of_wrong_result(difference: str, site: CodePlace) -> Finding:
     message = f"The traced program differs from the model on the example: {difference}."
     advice = (
         "Look for code that can tell a traced value from a real one: an `except` around a step "
@@ -110,6 +110,6 @@ def of_wrong_result(difference: str, site: Site) -> Finding:
     return site.finding("untraceable", message, advice)
 
 
-def of_violation(reason: str, site: Site) -> Finding:
+def of_violation(reason: str, site: CodePlace) -> Finding:
     advice = "Draft without dynamic_shapes, then make one dim at a time dynamic with Dim.AUTO."
     return site.finding("untraceable", f"torch refuses the dynamic shapes: {reason}", advice)

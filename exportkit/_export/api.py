@@ -11,7 +11,11 @@ from typing import Any
 import torch
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
-from exportkit._errors import UnsupportedError
+from exportkit._errors import (
+    InputTypeError,
+    UnsupportedTypeError,
+    require_type,
+)
 from exportkit._export.dynamic_shapes import shapes_by_parameter
 from exportkit._export.examples import independent_copy, refuse_unregistered
 from exportkit._export.flat_call import FlatCall
@@ -98,10 +102,9 @@ def prepared(
     dynamic_shapes: Any,
 ) -> Iterator[PreparedCall]:
     """Check the arguments of `export`, and put them in torch's terms. Trace inside the block."""
-    if not isinstance(model, torch.nn.Module):
-        raise UnsupportedError(
-            f"export takes an nn.Module, but got {type(model).__name__}; call it from a forward"
-        )
+    require_type(
+        "model", model, torch.nn.Module, advice="call it from a forward", error=UnsupportedTypeError
+    )
     args, kwargs = as_call(args, kwargs)
     signature = inspect.signature(model.forward)
     arguments = bind(signature, args, kwargs)
@@ -110,6 +113,8 @@ def prepared(
         # These know a tensor by its identity, so they must see the caller's own.
         builder: Any = dynamic_shapes
         dynamic_shapes = builder.dynamic_shapes(model, args, kwargs)
+    elif dynamic_shapes and not is_shapes_spec(dynamic_shapes):
+        require_type("dynamic_shapes", dynamic_shapes, Mapping, Sequence, error=InputTypeError)
     args, kwargs = independent_copy((args, kwargs))
     if is_shapes_spec(dynamic_shapes):
         yield PreparedCall(args, kwargs, dynamic_shapes, signature)

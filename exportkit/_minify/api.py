@@ -9,13 +9,19 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from tqdm import tqdm
 
-from exportkit._errors import InputError, UnsupportedError
+from exportkit._errors import (
+    InputError,
+    InputTypeError,
+    UnsupportedTypeError,
+    require_type,
+)
 from exportkit._minify.judge import Judge, OutOfBudgetError
 from exportkit._minify.predicates.api import BackendPredicate
 from exportkit._minify.result import Kind, MinifyResult
@@ -81,8 +87,10 @@ def minify(
         "max_step": max_step,
     }.items():
         _check_limit(name, limit)
-    if not callable(fails):
-        raise InputError("`fails` must be a function; the order is minify(subject, fails, args)")
+    advice = "the order is minify(subject, fails, args)"
+    require_type("fails", fails, Callable, advice=advice, error=InputTypeError)
+    require_type("on_reduce", on_reduce, Callable, NoneType)
+    require_type("offload_dir", offload_dir, str, os.PathLike, NoneType)
     start = _subject(subject, args, kwargs)
     if isinstance(fails, BackendPredicate):
         fails = fails.for_a_search()
@@ -109,21 +117,25 @@ def minify(
 def _check_limit(name: str, limit: object) -> None:
     kinds, wanted = (int | float, "number") if name == "max_seconds" else (int, "integer")
     if limit is not None and not (isinstance(limit, kinds) and limit > 0):
-        raise InputError(f"{name} must be a positive {wanted} or None, got {limit!r}")
+        error = InputError if isinstance(limit, kinds) else InputTypeError
+        raise error(f"{name} must be a positive {wanted} or None, got {limit!r}")
 
 
-def _subject(subject: object, args: Any, kwargs: Any) -> Subject:
+def _subject(subject: ExportedProgram | GraphModule, args: Any, kwargs: Any) -> Subject:
     call = (
         None if args is None and kwargs is None else as_call(() if args is None else args, kwargs)
     )
     if isinstance(subject, ExportedProgram):
         return ProgramSubject(subject, call)
-    if isinstance(subject, GraphModule):
-        return GraphSubject(subject, call)
-    raise UnsupportedError(
-        f"minify takes a GraphModule or an ExportedProgram, but got {type(subject).__name__}; "
-        "export the model first"
+    require_type(
+        "subject",
+        subject,
+        ExportedProgram,
+        GraphModule,
+        advice="export the model first",
+        error=UnsupportedTypeError,
     )
+    return GraphSubject(subject, call)
 
 
 @contextmanager

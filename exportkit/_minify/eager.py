@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 from exportkit._graph.run import NO_VALUE, call_node, run_nodes
 from exportkit._graph.walk import attributes_of
-from exportkit._minify.predicates.errors import Failure, outcome
+from exportkit._minify.predicates.errors import ErrorGist, outcome
 from exportkit._minify.values import Copier
 from exportkit._torch.generators import restoring_generators
 
@@ -33,7 +33,7 @@ class EagerRun:
     """
 
     def __init__(self, module: GraphModule, inputs: Mapping[str, Any]) -> None:
-        self.errors: set[Failure] = set()
+        self.errors: set[ErrorGist] = set()
         copier = Copier()
         given = {name: copier(value) for name, value in inputs.items()}
         attributes = {

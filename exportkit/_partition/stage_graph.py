@@ -11,7 +11,7 @@ from torch.fx import Graph, Node, map_arg
 from exportkit._graph.edit.split import copy_node
 from exportkit._graph.names import Namespace, is_usable
 from exportkit._partition.cuts import is_number
-from exportkit._partition.stage_plan import Plan, constant_of, is_arithmetic
+from exportkit._partition.stage_plan import StagePlan, constant_of, is_arithmetic
 from exportkit._tensors.strides import axis_order, expanded_axes, is_contiguous
 from exportkit._torch.shapes.fake import FakeTensorMode
 from exportkit._torch.shapes.symbols import (
@@ -33,7 +33,9 @@ class StageGraph:
         inputs: The placeholders of its user inputs.
     """
 
-    def __init__(self, plan: Plan, index: int, names: Sequence[str], mode: FakeTensorMode) -> None:
+    def __init__(
+        self, plan: StagePlan, index: int, names: Sequence[str], mode: FakeTensorMode
+    ) -> None:
         self.graph = Graph()
         self._plan, self._index, self._mode = plan, index, mode
         self._names = Namespace(names)

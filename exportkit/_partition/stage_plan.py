@@ -60,7 +60,7 @@ class Stage:
     updates: list[tuple[OutputSpec, Node]] = field(default_factory=list)
 
 
-class Plan:
+class StagePlan:
     """The stages of a program. Making one raises `GraphError` for a cut that cannot be made.
 
     Attributes:

@@ -10,11 +10,14 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from exportkit._errors import (
+    require_type,
+)
 from exportkit._graph.types.fake import detect_fake_mode
 from exportkit._partition.cuts import find_cuts, opened_at
 from exportkit._partition.stage_graph import StageGraph
 from exportkit._partition.stage_guards import guards_for
-from exportkit._partition.stage_plan import Plan, sizes_in
+from exportkit._partition.stage_plan import StagePlan, sizes_in
 from exportkit._program.rebuild import Interface, build_program, interface_of
 from exportkit._program.state.edits import copy_mutated_state_
 from exportkit._torch.shapes.fake import FakeTensorMode, fake_mode_of, unset_fake_temporarily
@@ -55,17 +58,15 @@ def split_program(
         GraphError: A name is unknown, or a cut would change what the program does, for instance
             because a mutated buffer is used on both sides.
     """
-    if not isinstance(program, ExportedProgram):
-        raise TypeError(
-            f"expected an ExportedProgram, got {type(program).__name__}. Export the model first, "
-            "or use split_sequential for a GraphModule."
-        )
+    advice = "export the model first, or use split_sequential for a GraphModule"
+    require_type("program", program, ExportedProgram, advice=advice)
+    require_type("at", at, Iterable, Callable)
     if not callable(at):
         at = [at] if isinstance(at, str) else list(at)
         if not all(isinstance(name, str) for name in at):
             raise TypeError(f"`at` takes submodule names or a function of a node, got {at!r}")
         program = opened_at(program, at)
-    plan = Plan(program, find_cuts(program, at))
+    plan = StagePlan(program, find_cuts(program, at))
     names = [node.name for node in program.graph.nodes]
     mode = detect_fake_mode(program) or FakeTensorMode()
     # The shape environment is the program's own, and must learn nothing from the new nodes.
@@ -74,7 +75,9 @@ def split_program(
     return tuple(_stage(program, plan, index, parts) for index, parts in enumerate(graphs))
 
 
-def _stage(program: ExportedProgram, plan: Plan, index: int, parts: StageGraph) -> ExportedProgram:
+def _stage(
+    program: ExportedProgram, plan: StagePlan, index: int, parts: StageGraph
+) -> ExportedProgram:
     whole = interface = interface_of(program)
     if index > 0:
         example = tuple(_example_like(node.meta["val"], program) for node in parts.inputs)

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from functools import partial
+from numbers import Real
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from exportkit._errors import (
+    require_type,
+)
 from exportkit._graph.calls import tensor_of
 from exportkit._graph.copy import copy_meta
 from exportkit._passes.framework.evaluation import MAX_GROWTH, Evaluator
@@ -44,6 +48,7 @@ def fold_constants(program: ExportedProgram, *, max_growth: int = MAX_GROWTH) ->
 
 def folding(max_growth: int) -> Step:
     """The step that folds constants within this limit."""
+    require_type("max_growth", max_growth, Real)
     if max_growth < 0:
         raise ValueError(f"max_growth is a number of bytes, so it cannot be {max_growth}")
     return partial(_fold_, max_growth=max_growth)

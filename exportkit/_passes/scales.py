@@ -9,7 +9,7 @@ from torch.fx import Node
 from exportkit._graph.calls import Ops, aten_ops, tensor_of
 from exportkit._graph.walk import arguments_of
 from exportkit._passes.batch_norm import BATCH_NORMS, fold_one_batch_norm_
-from exportkit._passes.framework.layers import Affine, Layer, LayerFolder, layer_of
+from exportkit._passes.framework.layers import Affine, LayerFolder, LinearLayer, layer_of
 from exportkit._passes.framework.scope import Scope
 
 
@@ -51,7 +51,7 @@ def _fold_arithmetic_(scope: Scope, folder: LayerFolder, node: Node) -> None:
         folder.fold_(layer, [node], [other, alpha], _LAYER_FIRST[node.target])
 
 
-def _is_per_channel(operand: Any, layer: Layer) -> bool:
+def _is_per_channel(operand: Any, layer: LinearLayer) -> bool:
     value = tensor_of(operand)
     if value is None:
         return isinstance(operand, int | float)

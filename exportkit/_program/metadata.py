@@ -10,7 +10,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
-from exportkit._errors import GraphError
+from exportkit._errors import (
+    GraphError,
+    require_type,
+)
 from exportkit._graph.copy import copy_meta
 from exportkit._graph.types.fake import graph_module_of
 from exportkit._graph.walk import attribute_of, placeholders
@@ -85,6 +88,7 @@ def restore_metadata_(program: GraphModule | ExportedProgram, metadata: Metadata
     Raises:
         GraphError: `program` is a program's `graph_module`, which does not know its state's names.
     """
+    require_type("program", program, ExportedProgram, GraphModule)
     if not isinstance(metadata, Mapping) or not all(
         isinstance(meta, Mapping) for meta in metadata.values()
     ):

@@ -16,7 +16,10 @@ from torch.export.graph_signature import (
 )
 from torch.fx import GraphModule, Node
 
-from exportkit._errors import GraphError
+from exportkit._errors import (
+    GraphError,
+    require_type,
+)
 from exportkit._graph.names import identifier, is_usable, rename_placeholders_
 from exportkit._graph.walk import placeholders
 from exportkit._program.arguments import input_paths, repair_arguments_
@@ -116,8 +119,7 @@ def path_name(argument: str, path: Iterable[Any]) -> str:
 
 
 def _overrides(specs: Mapping[Node, InputSpec], names: Mapping[str, str]) -> dict[Node, str]:
-    if not isinstance(names, Mapping):
-        raise TypeError(f"names must map current names to wanted names, but is {names!r}")
+    require_type("names", names, Mapping, advice="map current names to wanted names")
     nodes = {node.name: node for node in specs}
     taken: set[str] = set()
     for current, wanted in names.items():

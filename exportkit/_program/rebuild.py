@@ -24,6 +24,9 @@ from torch.export.graph_signature import (
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
+from exportkit._errors import (
+    require_type,
+)
 from exportkit._graph.copy import copy_graph_module, module_around
 from exportkit._graph.types.recorded import forget_inputs_, symbolic_values
 from exportkit._graph.walk import all_nodes, outputs, placeholders
@@ -73,10 +76,7 @@ def copy_program(program: ExportedProgram) -> ExportedProgram:
     Returns:
         The copy.
     """
-    if not isinstance(program, ExportedProgram):
-        raise TypeError(
-            f"expected an ExportedProgram, got {type(program).__name__}. Export the model first."
-        )
+    require_type("program", program, ExportedProgram)
     signature = program.graph_signature
     result = with_parts(
         program,

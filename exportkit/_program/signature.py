@@ -26,7 +26,10 @@ from torch.export.graph_signature import (
 )
 from torch.fx import GraphModule, Node
 
-from exportkit._errors import GraphError
+from exportkit._errors import (
+    GraphError,
+    require_type,
+)
 from exportkit._graph.types.recorded import symbolic_values
 from exportkit._graph.types.retype import retyped
 from exportkit._graph.walk import (
@@ -75,6 +78,7 @@ def sync_signature_(program: ExportedProgram) -> None:
         GraphError: The graph is not valid, the edit would make a dynamic size static, or it changed
             how the program is called: it added or removed an output or a user input.
     """
+    require_type("program", program, ExportedProgram)
     finish_edit_(program, recheck=True)
 
 

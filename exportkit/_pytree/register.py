@@ -6,11 +6,16 @@ import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Iterable
-from typing import TypeVar, overload
+from types import NoneType
+from typing import Any, TypeVar, overload
 
 import torch
 
-from exportkit._errors import RegistrationError
+from exportkit._errors import (
+    RegistrationError,
+    RegistrationTypeError,
+    require_type,
+)
 from exportkit._pytree.fields import Fields
 from exportkit._pytree.unpickling import allow_unpickling
 from exportkit._pytree.unrolled import unroll
@@ -97,6 +102,7 @@ def register_dataclass(
         RegistrationError: `cls` is no dataclass, `static` names no field of it, another class
             holds one of its names, or it is registered already in another way.
     """
+    require_type("name", name, str, NoneType, error=RegistrationTypeError)
     static_names, former_names = _names("static", static), _names("aliases", aliases)
 
     def register(cls: type[T]) -> type[T]:
@@ -154,16 +160,14 @@ def _names(option: str, given: Iterable[str]) -> frozenset[str]:
     names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     for name in names:
         if not isinstance(name, str) or not name:
-            raise RegistrationError(f"{option} takes non-empty strings, but got {name!r}")
+            error = RegistrationError if isinstance(name, str) else RegistrationTypeError
+            raise error(f"{option} takes non-empty strings, but got {name!r}")
     return frozenset(names)
 
 
-def _check_class(cls: object) -> None:
-    if not isinstance(cls, type):
-        raise RegistrationError(
-            f"expected a dataclass, but got an instance of {type(cls).__name__}; pass the class "
-            "itself, and options by keyword"
-        )
+def _check_class(cls: type[Any]) -> None:
+    advice = "pass the class itself, and options by keyword"
+    require_type("cls", cls, type, advice=advice, error=RegistrationTypeError)
     undeclared = "__dataclass_fields__" not in vars(cls) and inspect.get_annotations(cls)
     if undeclared or not dataclasses.is_dataclass(cls):
         raise RegistrationError(

@@ -12,7 +12,14 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from exportkit._errors import InputError, UnsupportedError, Violation
+from exportkit._errors import (
+    InputError,
+    InputTypeError,
+    UnsupportedError,
+    UnsupportedTypeError,
+    Violation,
+    require_type,
+)
 from exportkit._pytree.binding import Binding
 from exportkit._torch.modules import uncompiled
 
@@ -41,10 +48,7 @@ def forward_signature(module: torch.nn.Module | ExportedProgram) -> Signature:
     """
     if isinstance(module, ExportedProgram):
         return _program_signature(module)
-    if not isinstance(module, torch.nn.Module):
-        raise UnsupportedError(
-            f"expected an nn.Module or an ExportedProgram, but got {type(module).__name__}"
-        )
+    require_type("module", module, torch.nn.Module, ExportedProgram, error=UnsupportedTypeError)
     module = uncompiled(module)
     if isinstance(module, torch.fx.GraphModule):
         _ = module.code  # A lazy GraphModule generates its forward only now.
@@ -84,16 +88,13 @@ def bind_inputs(
     return bind(forward_signature(module), *as_call(args, kwargs))
 
 
-def as_call(args: object, kwargs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def as_call(args: Any, kwargs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """`args` and `kwargs` as a user gave them, as a plain tuple and a plain dict."""
-    if not isinstance(args, tuple | list):
-        raise InputError(
-            f"args must be a tuple, but its type is {type(args).__name__}; write (x,) for one "
-            "argument, and give keyword arguments as kwargs"
-        )
+    advice = "write (x,) for one argument, and give keyword arguments as kwargs"
+    require_type("args", args, tuple, list, advice=advice, error=InputTypeError)
     kwargs = {} if kwargs is None else kwargs
     if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
-        raise InputError("kwargs must be a mapping whose keys are strings")
+        raise InputTypeError("kwargs must be a mapping whose keys are strings")
     return tuple(args), dict(kwargs)
 
 

@@ -16,7 +16,11 @@ from typing_extensions import Self
 
 from exportkit._contract import spec
 from exportkit._contract.contract import InputContract, plan_of
-from exportkit._errors import FormatError, InputError
+from exportkit._errors import (
+    FormatError,
+    InputError,
+    require_type,
+)
 from exportkit._graph.walk import placeholders
 from exportkit._program.state.edits import copies_of_mutated_state
 from exportkit._program.state.lookup import named_state
@@ -72,11 +76,8 @@ def checked_module(program: ExportedProgram, contract: InputContract | None = No
     Raises:
         GraphError: The contract is that of a program with other inputs.
     """
-    if contract is not None and not isinstance(contract, InputContract):
-        raise TypeError(
-            f"expected an InputContract, got {type(contract).__name__}; "
-            "read a stored one with InputContract.from_file"
-        )
+    if contract is not None:
+        require_type("contract", contract, InputContract)
     return CheckedModule(program, admission_for(program, contract))
 
 

@@ -11,7 +11,10 @@ from typing import Any
 
 import torch
 
-from exportkit._errors import UnsupportedError
+from exportkit._errors import (
+    UnsupportedError,
+    UnsupportedTypeError,
+)
 from exportkit._formats.type_names import plain_name
 from exportkit._text import listed, short_type, type_of
 from exportkit._torch.trees import nodes
@@ -38,7 +41,8 @@ class Tolerance:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
-                raise UnsupportedError(f"{name} must be a number of 0 or more, got {value!r}")
+                error = UnsupportedError if isinstance(value, int | float) else UnsupportedTypeError
+                raise error(f"{name} must be a number of 0 or more, got {value!r}")
 
 
 DEFAULT_TOLERANCE = Tolerance()

@@ -25,11 +25,11 @@ def intercepting(handler: Handler) -> Iterator[None]:
     """Have `handler(op, args, kwargs)` run each op of the block, those in control flow included."""
     # In torch 2.13, a function that `torch.compile` meets under a dispatch mode is never compiled
     # again. `torch.cond` compiles itself, and would be broken for the rest of the process.
-    with torch.compiler.set_stance("force_eager"), _Mode(handler):
+    with torch.compiler.set_stance("force_eager"), _InterceptingMode(handler):
         yield
 
 
-class _Mode(TorchDispatchMode):
+class _InterceptingMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, handler: Handler) -> None:

@@ -8,15 +8,19 @@ from tqdm import tqdm
 
 from exportkit._contract.contract import InputContract, plan_of
 from exportkit._contract.spec import TensorLeaf
-from exportkit._errors import UnsupportedError
+from exportkit._errors import (
+    UnsupportedError,
+    UnsupportedTypeError,
+    require_type,
+)
 from exportkit._symbolic.expressions import render
 from exportkit._symbolic.search import Sizes
 from exportkit._tensors.compare import Tolerance
-from exportkit._verify.explore import Budget, Exploration, Trial
+from exportkit._verify.explore import Budget, Exploration, SizeTrial
 from exportkit._verify.footprint import Footprint
 from exportkit._verify.narrow import narrowed, separating
 from exportkit._verify.result import Mismatch, VerifyResult
-from exportkit._verify.runs import Failure, Runs
+from exportkit._verify.runs import RunFailure, Runs
 
 _QUIET_SECONDS = 1
 
@@ -68,12 +72,12 @@ def verify(
         GraphError: The contract is that of a program with other inputs.
         InputError: The contract accepts no sizes.
     """
-    if not isinstance(model, nn.Module):
-        raise UnsupportedError(
-            f"expected an nn.Module, got {type(model).__name__}; call verify(model, program)"
-        )
+    require_type(
+        "model", model, nn.Module, advice="call verify(model, program)", error=UnsupportedTypeError
+    )
     tolerance, budget = Tolerance(rtol, atol), Budget(max_seconds, max_bytes, max_size)
     contract = InputContract.from_program(program) if contract is None else contract
+    require_type("contract", contract, InputContract)
     plan = plan_of(contract)
     if any(isinstance(leaf, TensorLeaf) and leaf.device == "meta" for leaf in plan.leaves.values()):
         raise UnsupportedError(
@@ -87,7 +91,7 @@ def verify(
     # With `disable=None`, there is a bar on a terminal only.
     with tqdm(desc="verify", unit=" sizes", disable=None, leave=False, delay=_QUIET_SECONDS) as bar:
 
-        def failure_at(sizes: Sizes) -> Failure | None:
+        def failure_at(sizes: Sizes) -> RunFailure | None:
             bar.set_postfix({dim: str(size) for dim, size in sizes.items()}, refresh=False)
             bar.update()
             return runs.failure_at(sizes) or (on_example if sizes == example else None)
@@ -115,7 +119,7 @@ def verify(
 
 
 def _conclude(
-    trials: list[Trial], contract: InputContract
+    trials: list[SizeTrial], contract: InputContract
 ) -> tuple[tuple[Mismatch, ...], InputContract]:
     agreed = [trial.sizes for trial in trials if trial.failure is None]
     failed = [(trial.sizes, trial.failure) for trial in trials if trial.failure is not None]

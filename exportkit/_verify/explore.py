@@ -14,9 +14,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from exportkit._contract.plan import Plan
-from exportkit._errors import UnsupportedError
+from exportkit._errors import (
+    UnsupportedError,
+    UnsupportedTypeError,
+)
 from exportkit._symbolic.search import Sizes
-from exportkit._verify.runs import Failure
+from exportkit._verify.runs import RunFailure
 
 # A size one past a power of two is the first to fail for most tables.
 _LONG_STRIDES = [3, 4, *(2**k + 1 for k in range(3, 62, 2))]
@@ -38,13 +41,14 @@ class Budget:
         for name, value in vars(self).items():
             kind, noun = (int, "an int") if name == "max_size" else (int | float, "a number")
             if not (isinstance(value, kind) and value >= 0):
-                raise UnsupportedError(f"{name} must be {noun} of 0 or more, got {value!r}")
+                error = UnsupportedError if isinstance(value, kind) else UnsupportedTypeError
+                raise error(f"{name} must be {noun} of 0 or more, got {value!r}")
 
 
 @dataclass(frozen=True)
-class Trial:
+class SizeTrial:
     sizes: Sizes
-    failure: Failure | None
+    failure: RunFailure | None
     seconds: float
     bytes: int
 
@@ -53,7 +57,7 @@ class Trial:
 class _Line:
     tops: dict[str, int]
     """The dims that move, and the size at which each stops."""
-    trials: dict[int, Trial] = field(default_factory=dict)
+    trials: dict[int, SizeTrial] = field(default_factory=dict)
     others: Sizes = field(default_factory=dict)
     """Where the other dims stay, if not at the example."""
     rungs: list[int] = field(default_factory=list)
@@ -96,10 +100,10 @@ class Exploration:
         self,
         plan: Plan,
         budget: Budget,
-        failure_at: Callable[[Sizes], Failure | None],
+        failure_at: Callable[[Sizes], RunFailure | None],
         bytes_at: Callable[[Sizes], int],
     ) -> None:
-        self.trials: dict[tuple[int, ...], Trial] = {}
+        self.trials: dict[tuple[int, ...], SizeTrial] = {}
         self.cut_short: dict[str, str] = {}
         self.at_max_size: tuple[str, ...] = ()
         self._ranges = plan.ranges
@@ -226,7 +230,7 @@ class Exploration:
             line.trials[position] = trial
         return trial is not None
 
-    def _trial(self, moved: Sizes, like: Trial, share: float) -> Trial | None:
+    def _trial(self, moved: Sizes, like: SizeTrial, share: float) -> SizeTrial | None:
         """Run at the valid sizes nearest to these. `like` is a run that foretells the time."""
         sizes = self._nearest(moved)
         if sizes is None:
@@ -245,10 +249,10 @@ class Exploration:
         except MemoryError:
             raise _OverBudget("max_bytes") from None
 
-    def _measure(self, sizes: Sizes, needed: int) -> Trial:
+    def _measure(self, sizes: Sizes, needed: int) -> SizeTrial:
         started = time.monotonic()
         failure = self._failure_at(sizes)
-        trial = Trial(sizes, failure, time.monotonic() - started, needed)
+        trial = SizeTrial(sizes, failure, time.monotonic() - started, needed)
         self.trials[tuple(sizes.values())] = trial
         return trial
 

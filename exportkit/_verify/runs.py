@@ -36,7 +36,7 @@ _SEEDS = 4
 
 
 @dataclass(frozen=True)
-class Failure:
+class RunFailure:
     path: str | None
     error: float | None
     message: str
@@ -58,7 +58,7 @@ class _Call:
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class _RunRecord:
     """What one side did.
 
     Attributes:
@@ -118,7 +118,7 @@ class Runs:
             for name in state.shared:
                 find_attribute(self._module, name).copy_(find_attribute(model, name))
 
-    def failure_at(self, sizes: Sizes) -> Failure | None:
+    def failure_at(self, sizes: Sizes) -> RunFailure | None:
         """Raises `MemoryError` if the machine cannot hold a run."""
         call = _Call(sizes, seed=_SEEDS + sum(map(abs, sizes.values())) % 1000)
         expected = self._run(self._model, call)
@@ -128,7 +128,7 @@ class Runs:
                 call, expected = cautious, again
         return self._failure(call, expected)
 
-    def failure_on_example(self, sizes: Sizes) -> Failure | None:
+    def failure_on_example(self, sizes: Sizes) -> RunFailure | None:
         """Try the example's own values, which `failure_at` varies, under a few seeds."""
         for seed in range(_SEEDS):
             call = _Call(sizes, seed, cautious=True)
@@ -144,12 +144,12 @@ class Runs:
         self._state.put_back_parameters()
         return found
 
-    def _failure(self, call: _Call, expected: _Outcome) -> Failure | None:
+    def _failure(self, call: _Call, expected: _RunRecord) -> RunFailure | None:
         actual = self._run(self._module, call)
         if actual.raised or expected.raised:
             if call.twice and actual.raised and expected.raised:
                 return None  # The first call may have filled a cache.
-            return Failure(None, None, _raised(actual.raised, expected.raised))
+            return RunFailure(None, None, _raised(actual.raised, expected.raised))
         differences = self._differences(actual, expected)
         if actual.drew or expected.drew:
             differences = self._beyond_chance(call, differences)
@@ -188,14 +188,14 @@ class Runs:
                 return self._differences(actual, expected)
         return differences
 
-    def _differences(self, actual: _Outcome, expected: _Outcome) -> list[Difference]:
+    def _differences(self, actual: _RunRecord, expected: _RunRecord) -> list[Difference]:
         return [
             *compare(actual.output, expected.output, self._tolerance),
             *actual.arguments.differences(expected.arguments, self._tolerance),
             *self._state.differences(actual.state, expected.state, self._tolerance),
         ]
 
-    def _run(self, module: nn.Module, call: _Call, steering: Steering | None = None) -> _Outcome:
+    def _run(self, module: nn.Module, call: _Call, steering: Steering | None = None) -> _RunRecord:
         with self._from_the_start(module, call.seed) as has_assigned:
             draws = Draws(steering or Steering(), call.seed)
             generators = generator_states()
@@ -214,11 +214,11 @@ class Runs:
                     raise
                 except Exception as error:
                     first_line = clipped(str(error).strip().partition("\n")[0], 200)
-                    return _Outcome(f"{type(error).__name__}: {first_line}".removesuffix(": "))
+                    return _RunRecord(f"{type(error).__name__}: {first_line}".removesuffix(": "))
             left, state = arguments.left(), self._written(module)
             held = [find_attribute(module, name) for name in state]
             unused = draws.unused_by((leaves_by_path(output, ""), left.given, left.now, held))
-            return _Outcome(
+            return _RunRecord(
                 output=_kept(output, [*self._volatile[module], *held]),
                 arguments=left,
                 state=state,
@@ -252,11 +252,11 @@ class Runs:
             yield has_assigned
 
 
-def _worst(differences: list[Difference]) -> Failure:
+def _worst(differences: list[Difference]) -> RunFailure:
     worst = max(differences, key=lambda each: math.inf if each.error is None else each.error)
     others = [each.path for each in differences if each is not worst]
     also = f"; {listed(others)} {'differs' if len(others) == 1 else 'differ'} too" if others else ""
-    return Failure(worst.path, worst.error, f"{worst}{also}")
+    return RunFailure(worst.path, worst.error, f"{worst}{also}")
 
 
 def _places(root: nn.Module, objects: dict[str, Any]) -> list[tuple[nn.Module, str, Any]]:

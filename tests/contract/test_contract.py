@@ -131,8 +131,3 @@ def test_building_leaves_the_program_alone():
     before = str(program), len(environment.guards), dict(program.graph_module.meta)
     ek.checked_module(program, ek.InputContract.from_program(program, strict=True))
     assert (str(program), len(environment.guards), program.graph_module.meta) == before
-
-
-def test_a_module_is_not_a_program():
-    with pytest.raises(ek.UnsupportedError, match="expected an ExportedProgram, got Linear"):
-        ek.InputContract.from_program(torch.nn.Linear(1, 1))

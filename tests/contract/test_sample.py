@@ -228,7 +228,7 @@ def test_the_strategy_shrinks_to_the_smallest_failing_sizes():
 
 
 def test_the_strategy_needs_a_contract():
-    with pytest.raises(ek.UnsupportedError, match="got ExportedProgram"):
+    with pytest.raises(ek.UnsupportedError, match="got an ExportedProgram"):
         inputs(case("int")[3])
 
 

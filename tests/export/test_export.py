@@ -236,7 +236,7 @@ def test_mistakes_are_named():
         ek.export(torch.nn.ReLU())
     with pytest.raises(ek.InputError, match=r"write \(x,\)"):
         ek.export(torch.nn.ReLU(), torch.ones(1))
-    with pytest.raises(ek.UnsupportedError, match=r"takes an nn\.Module"):
+    with pytest.raises(ek.UnsupportedError, match=r"must be an nn\.Module"):
         ek.export(torch.relu, (torch.ones(1),))
 
 

@@ -65,7 +65,7 @@ def test_a_size_from_another_environment_is_a_mix():
 
 
 def test_a_plain_module_is_refused():
-    with pytest.raises(TypeError, match="got ReLU"):
+    with pytest.raises(TypeError, match="got a ReLU"):
         ek.detect_fake_mode(torch.nn.ReLU())
 
 

@@ -265,7 +265,7 @@ def test_nodes_that_are_no_calls_of_a_graph():
             ek.inline_node_(node)
     with pytest.raises(ek.GraphError, match="has no module"):
         ek.inline_node_(fx.Graph().call_module("f"))
-    with pytest.raises(TypeError, match="expected a GraphModule, got ReLU"):
+    with pytest.raises(TypeError, match="must be a GraphModule, but got a ReLU"):
         ek.inline_all_(nn.ReLU())
 
 

@@ -64,6 +64,6 @@ def test_refusals_and_a_node_for_itself_change_nothing():
     ]:
         with pytest.raises(ek.GraphError, match=message):
             ek.replace_node_(neg, new)
-    with pytest.raises(TypeError, match="got int"):
+    with pytest.raises(TypeError, match="got an int"):
         ek.replace_node_(neg, 1)
     assert str(module.graph) == before

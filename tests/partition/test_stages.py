@@ -406,7 +406,7 @@ def test_names_that_start_no_stage(named, names, message):
 
 
 def test_arguments_of_the_wrong_type(named):
-    with pytest.raises(TypeError, match="Export the model first"):
+    with pytest.raises(TypeError, match="export the model first"):
         ek.split_program(named[0], ["layers"])
     with pytest.raises(TypeError, match="submodule names"):
         ek.split_program(named[1], [1])

@@ -131,5 +131,5 @@ def test_autocast_in_the_program_is_kept_and_autocast_around_the_pass_is_ignored
 
 
 def test_a_model_is_refused():
-    with pytest.raises(TypeError, match="Export the model first"):
+    with pytest.raises(TypeError, match="export the model first"):
         ek.fold_constants(nn.Linear(1, 1))

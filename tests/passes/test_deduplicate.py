@@ -209,5 +209,5 @@ def test_preserved_signatures_of_layers_survive():
 
 @pytest.mark.parametrize("name", ["deduplicate_subgraphs", "inline_subgraphs"])
 def test_a_module_is_refused(name):
-    with pytest.raises(TypeError, match="expected an ExportedProgram, got Sequential"):
+    with pytest.raises(TypeError, match="an ExportedProgram, but got a Sequential"):
         getattr(ek, name)(stack())

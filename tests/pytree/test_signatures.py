@@ -100,7 +100,7 @@ def test_an_exported_program():
 
 @pytest.mark.parametrize("subject", [len, Add, torch.nn.ModuleList()])
 def test_what_has_no_forward(subject):
-    with pytest.raises(ek.UnsupportedError, match=r"expected an nn\.Module|has no forward"):
+    with pytest.raises(ek.UnsupportedError, match=r"must be an nn\.Module|has no forward"):
         ek.forward_signature(subject)
 
 

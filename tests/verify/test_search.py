@@ -15,7 +15,7 @@ from exportkit._symbolic.expressions import Condition, holds, render
 from exportkit._symbolic.parse import parse
 from exportkit._verify.explore import Budget, Exploration
 from exportkit._verify.narrow import narrowed, separating
-from exportkit._verify.runs import Failure
+from exportkit._verify.runs import RunFailure
 from tests.support.properties import examples
 
 
@@ -37,7 +37,7 @@ def explore(spec, truth, example):
 
     def failure_at(sizes):
         assert accepts(spec, sizes)
-        return None if eval(truth, {}, sizes) else Failure(None, None, "wrong")
+        return None if eval(truth, {}, sizes) else RunFailure(None, None, "wrong")
 
     exploration = Exploration(Plan(spec), Budget(600, 1, 5000), failure_at, lambda sizes: 0)
     exploration.run(example)

@@ -35,7 +35,11 @@ from exportkit._contract.spec import (
     Unsaved,
     ValueCounter,
 )
-from exportkit._errors import UnsupportedError
+from exportkit._errors import (
+    UnsupportedError,
+    UnsupportedTypeError,
+    require_type,
+)
 from exportkit._formats.type_names import MAPPINGS, SEQUENCES, plain_name
 from exportkit._graph.bodies import bodies_of
 from exportkit._program.dims import dim_names
@@ -57,10 +61,7 @@ from exportkit._torch.trees import nodes
 
 
 def read_program(program: ExportedProgram) -> Spec:
-    if not isinstance(program, ExportedProgram):
-        raise UnsupportedError(
-            f"expected an ExportedProgram, got {type(program).__name__}; export the model first"
-        )
+    require_type("program", program, ExportedProgram, error=UnsupportedTypeError)
     signature = program.module_call_graph[0].signature if program.module_call_graph else None
     if signature is None:
         raise UnsupportedError(

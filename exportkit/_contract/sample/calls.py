@@ -17,7 +17,13 @@ from exportkit._contract.check.spelling import Call
 from exportkit._contract.plan import Plan
 from exportkit._contract.sample.assemble import assemble
 from exportkit._contract.spec import ConstantLeaf, Leaf, NumberLeaf, ObjectLeaf, TensorLeaf
-from exportkit._errors import FormatError, InputError, UnsupportedError, Violation
+from exportkit._errors import (
+    FormatError,
+    InputError,
+    InputTypeError,
+    UnsupportedError,
+    Violation,
+)
 from exportkit._formats import constants
 from exportkit._symbolic.expressions import UNDEFINED, Expr, evaluate, render, symbols
 from exportkit._symbolic.search import MOST_STEPS, Sizes
@@ -177,4 +183,4 @@ def _whole(value: Any, name: str) -> int:
 
 def _wrong_type(name: str, expected: str, value: object) -> InputError:
     message = f"{name} must be {expected}, got {reprlib.repr(value)}"
-    return InputError(message, [Violation("type", "", None, expected, value, message)])
+    return InputTypeError(message, [Violation("type", "", None, expected, value, message)])

@@ -11,7 +11,7 @@ from typing import Any
 import sympy
 import torch
 
-from exportkit._draft.stack import Site
+from exportkit._draft.stack import CodePlace
 from exportkit._torch.shapes.symbols import (
     SYMBOLIC,
 )
@@ -39,7 +39,7 @@ class Origin:
 @dataclass(frozen=True)
 class Assumption:
     condition: sympy.Basic
-    site: Site
+    site: CodePlace
     names: Names
     """How the user's code can spell the parts of the condition."""
     variables: dict[str, bool]
@@ -53,7 +53,7 @@ class Assumption:
         )
 
 
-def assumption(condition: sympy.Basic, site: Site, variables: Mapping[str, Any]) -> Assumption:
+def assumption(condition: sympy.Basic, site: CodePlace, variables: Mapping[str, Any]) -> Assumption:
     on_the_line_first = sorted(variables, key=lambda name: name not in site.shapes)
     names: Names = {}
     for variable in filter(str.isidentifier, on_the_line_first):

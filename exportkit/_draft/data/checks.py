@@ -26,7 +26,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class _Value:
+class _UserValue:
     """A part of a statement that gets a variable, so that it can be checked before it is used."""
 
     part: ast.expr
@@ -95,13 +95,13 @@ class CheckWriter:
         candidates = itertools.chain(["value"], (f"value_{n}" for n in itertools.count(2)))
         return next(name for name in candidates if name not in taken)
 
-    def _value(self, origin: Origin, assumed: Assumption) -> _Value | None:
+    def _value(self, origin: Origin, assumed: Assumption) -> _UserValue | None:
         statement = self._statement
         if statement is None:
             return None
         match statement.computed_at(assumed.site.offset):
             case ast.Call(ast.Name("len"), [tensor]) if assumed.fixes_a_symbol:
-                return _Value(tensor, tensor, ".shape[0]")
+                return _UserValue(tensor, tensor, ".shape[0]")
         if origin.code is not self._code:
             return None
         node = statement.computed_at(origin.offset)
@@ -111,21 +111,23 @@ class CheckWriter:
         # In `mask is not None and mask.any()` the second part cannot stand alone.
         shields = [e for e in statement.shields(value.part) if not self._has_variable(e)]
         if shields:
-            return _Value(value.part, ast.BoolOp(ast.And(), [*map(_bool, shields), value.assigned]))
+            return _UserValue(
+                value.part, ast.BoolOp(ast.And(), [*map(_bool, shields), value.assigned])
+            )
         return value
 
     def _has_variable(self, node: ast.expr) -> bool:
         return any(part in self._variables for part in ast.walk(node))
 
 
-def _truth_value(tested: ast.expr | None, node: ast.expr | None) -> _Value | None:
+def _truth_value(tested: ast.expr | None, node: ast.expr | None) -> _UserValue | None:
     if tested:
-        return _Value(tested, _truth(tested))
+        return _UserValue(tested, _truth(tested))
     if node and (tensor := comparisons.as_tensor(_affirmed(node))):
-        return _Value(node, _method(tensor, "item"))
+        return _UserValue(node, _method(tensor, "item"))
     match node:
         case ast.Call(ast.Name("bool"), [operand]):
-            return _Value(node, _truth(operand))
+            return _UserValue(node, _truth(operand))
     return None
 
 
@@ -141,16 +143,16 @@ def _use(name: str, part: ast.expr) -> ast.expr:
     return ast.Name(name) if _affirmed(part) is part else ast.UnaryOp(ast.Not(), ast.Name(name))
 
 
-def _number_value(node: ast.expr, axis: int | None) -> _Value | None:
+def _number_value(node: ast.expr, axis: int | None) -> _UserValue | None:
     if axis is not None:
-        return _Value(node, node, f"{'[0]' * _gives_indices(node)}.shape[{axis}]")
+        return _UserValue(node, node, f"{'[0]' * _gives_indices(node)}.shape[{axis}]")
     match node:
         case ast.Call(ast.Name("int" | "float" | "range"), [operand]):
-            return _Value(operand, _method(operand, "item"))
+            return _UserValue(operand, _method(operand, "item"))
         case ast.Call(ast.Attribute(_, "item")):
-            return _Value(node, node)
+            return _UserValue(node, node)
         case ast.Subscript(_, index) if not isinstance(index, ast.Tuple | ast.Slice):
-            return _Value(index, _method(index, "item"))
+            return _UserValue(index, _method(index, "item"))
     return None
 
 

@@ -15,7 +15,7 @@ from exportkit._draft.data.branches import as_cond
 from exportkit._draft.data.checks import Check, CheckWriter
 from exportkit._draft.result import Finding
 from exportkit._draft.source import Statement, line_range, takes_truth
-from exportkit._draft.stack import Site
+from exportkit._draft.stack import CodePlace
 
 
 def finding(assumptions: Sequence[Assumption], origins: Mapping[sympy.Symbol, Origin]) -> Finding:
@@ -77,7 +77,7 @@ def _rewrite_fix(statement: Statement | None, assumptions: Sequence[Assumption])
     return _BRANCH_ADVICE if is_branch else _NUMBER_ADVICE
 
 
-def _is_branch(site: Site, statement: Statement | None) -> bool:
+def _is_branch(site: CodePlace, statement: Statement | None) -> bool:
     """Whether Python asked for a truth value, not for a number."""
     match node := statement.computed_at(site.offset) if statement else None:
         case ast.Call(ast.Name("bool")):

@@ -11,7 +11,7 @@ import sympy
 from exportkit._draft.dims.solver import DimSolver, Form
 from exportkit._draft.kernels.formulas import linear
 from exportkit._draft.result import Finding
-from exportkit._draft.stack import Site
+from exportkit._draft.stack import CodePlace
 from exportkit._torch.shapes.declared_dims import DeclaredAxis
 from exportkit._torch.tracing.real_values import python_source
 
@@ -19,20 +19,20 @@ from exportkit._torch.tracing.real_values import python_source
 @dataclass(frozen=True)
 class Guard:
     condition: sympy.Basic
-    site: Site
+    site: CodePlace
 
 
 @dataclass(frozen=True)
 class Narrowing:
     """A guard that the declared dims do not satisfy."""
 
-    site: Site
+    site: CodePlace
     sentence: str
     axes: tuple[DeclaredAxis, ...] = ()
 
 
 def narrow(
-    axes: Sequence[DeclaredAxis], guards: Sequence[Guard], definition: Site
+    axes: Sequence[DeclaredAxis], guards: Sequence[Guard], definition: CodePlace
 ) -> tuple[list[Narrowing], dict[DeclaredAxis, Form]]:
     """The guards that narrow what the user asked for, and what is left of each axis."""
     solver = DimSolver(axes)

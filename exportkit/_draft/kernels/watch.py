@@ -13,7 +13,7 @@ from exportkit._draft.kernels.inference import Sizes, kernel_source, rules
 from exportkit._draft.kernels.probes import probe
 from exportkit._draft.kernels.samples import Sample, result_leaves, sample
 from exportkit._draft.result import Finding, Kind
-from exportkit._draft.stack import Site
+from exportkit._draft.stack import CodePlace
 from exportkit._draft.untraceable import summary
 from exportkit._errors import UnsupportedError
 from exportkit._torch.tracing.custom_ops import OpCall
@@ -34,9 +34,11 @@ class OpWatch:
     has_fake_kernel: bool
     samples: list[Sample] = field(default_factory=list)
     probed: set[Any] = field(default_factory=set)
-    faults: list[tuple[Site, list[str]]] = field(default_factory=list)
+    faults: list[tuple[CodePlace, list[str]]] = field(default_factory=list)
 
-    def result(self, call: OpCall, fake_kernel: Callable[[], Any], here: Callable[[], Site]) -> Any:
+    def result(
+        self, call: OpCall, fake_kernel: Callable[[], Any], here: Callable[[], CodePlace]
+    ) -> Any:
         """The fake result to trace on with."""
         with eager():
             seen = sample(call.by_name(call.real), call.result)

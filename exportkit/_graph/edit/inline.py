@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from inspect import Parameter, Signature
+from types import NoneType
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from exportkit._errors import GraphError
+from exportkit._errors import (
+    GraphError,
+    require_type,
+)
 from exportkit._graph.edit.replace import require_live
 from exportkit._graph.edit.splice import Splicer
 from exportkit._graph.walk import (
@@ -45,7 +49,7 @@ def inline_node_(node: Node) -> None:
         GraphError: The node does not call a graph module, its arguments do not fit, or the callee
             has hooks or code that its graph does not show. Nothing was changed.
     """
-    require_live(node)
+    require_live("node", node)
     owner = node.graph.owning_module
     if node.op != "call_module":
         raise GraphError(
@@ -86,11 +90,10 @@ def inline_all_(graph_module: GraphModule, where: Callable[[Node], object] | Non
     Raises:
         GraphError: One of the calls cannot be inlined. Nothing was changed.
     """
-    if not isinstance(graph_module, GraphModule):
-        raise TypeError(
-            f"expected a GraphModule, got {type(graph_module).__name__}. For an ExportedProgram, "
-            "use inline_subgraphs."
-        )
+    require_type(
+        "graph_module", graph_module, GraphModule, advice="inline_subgraphs takes a program"
+    )
+    require_type("where", where, Callable, NoneType)
     chosen: dict[GraphModule, dict[Node, GraphModule]] = {}
     _choose(graph_module, where, chosen, callers=())
     splicer = Splicer(graph_module)

@@ -8,7 +8,10 @@ from typing import Any
 
 from torch.fx import Graph, Node, map_arg
 
-from exportkit._errors import GraphError
+from exportkit._errors import (
+    GraphError,
+    require_type,
+)
 from exportkit._graph.copy import copy_meta
 from exportkit._graph.walk import (
     ancestors,
@@ -59,8 +62,8 @@ def replace_node_(old: Node, new: Node) -> None:
     Raises:
         GraphError: The nodes are not in one graph, or `new` comes after a node that would use it.
     """
-    for node in (old, new):
-        require_live(node)
+    for name, node in {"old": old, "new": new}.items():
+        require_live(name, node)
         if node.op == "output":
             raise GraphError("the output node is no value. To return another, set its args.")
     if old.graph is not new.graph:
@@ -95,10 +98,9 @@ def _made_for(new: Node, old: Node) -> set[Node]:
     return found
 
 
-def require_live(node: Node) -> None:
-    """Refuse anything but a node that is in a graph."""
-    if not isinstance(node, Node):
-        raise TypeError(f"expected a torch.fx.Node, got {type(node).__name__}")
+def require_live(name: str, node: Node) -> None:
+    """Refuse the argument with this name unless it is a node that is in a graph."""
+    require_type(name, node, Node)
     if is_erased(node):
         raise GraphError(f"node '{node.name}' was erased from its graph")
 

@@ -9,6 +9,9 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from exportkit import _stored
+from exportkit._errors import (
+    require_type,
+)
 from exportkit._graph.copy import copy_graph, copy_meta
 from exportkit._graph.edit.splice import holds_state
 from exportkit._graph.names import Namespace
@@ -46,11 +49,9 @@ def split_sequential(
     Returns:
         The new module. It reads the inputs and weights itself, and hands them to the parts.
     """
-    if not isinstance(graph_module, GraphModule):
-        raise TypeError(
-            f"expected a GraphModule, got {type(graph_module).__name__}. For an ExportedProgram, "
-            "pass program.module(), or use split_program."
-        )
+    advice = "for a program, pass its module() or use split_program"
+    require_type("graph_module", graph_module, GraphModule, advice=advice)
+    require_type("is_boundary", is_boundary, Callable)
     runs: list[list[Node]] = [[]]
     for node in graph_module.graph.nodes:
         if is_boundary(node):

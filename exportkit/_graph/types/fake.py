@@ -10,7 +10,10 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from exportkit._errors import GraphError
+from exportkit._errors import (
+    GraphError,
+    require_type,
+)
 from exportkit._graph.walk import all_nodes
 from exportkit._torch.shapes.fake import FakeTensorMode, fake_mode_of, mode_for
 from exportkit._torch.shapes.symbols import (
@@ -70,12 +73,8 @@ def detect_shape_env(source: GraphModule | ExportedProgram) -> ShapeEnv | None:
 
 def graph_module_of(source: GraphModule | ExportedProgram) -> GraphModule:
     """The graph module itself, or a program's."""
-    module = source.graph_module if isinstance(source, ExportedProgram) else source
-    if not isinstance(module, GraphModule):
-        raise TypeError(
-            f"expected a GraphModule or an ExportedProgram, got {type(source).__name__}"
-        )
-    return module
+    require_type("source", source, ExportedProgram, GraphModule)
+    return source.graph_module if isinstance(source, ExportedProgram) else source
 
 
 def _detect(module: GraphModule) -> tuple[FakeTensorMode | None, ShapeEnv | None]:

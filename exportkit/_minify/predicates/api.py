@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from types import NoneType
 from typing import Any
 
 import torch
@@ -13,11 +14,15 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from typing_extensions import Self
 
-from exportkit._errors import InputError
+from exportkit._errors import (
+    InputError,
+    InputTypeError,
+    require_type,
+)
 from exportkit._graph.types.fake import graph_module_of
 from exportkit._graph.walk import all_nodes, placeholders
 from exportkit._minify.eager import leaving_no_trace
-from exportkit._minify.predicates.errors import Failure, outcome
+from exportkit._minify.predicates.errors import ErrorGist, outcome
 from exportkit._minify.predicates.symptoms import Symptom, symptoms_of
 from exportkit._minify.symbols import shape_symbols
 from exportkit._minify.values import Copier
@@ -60,6 +65,7 @@ def raises_same_error(backend: Backend, *, match: str | None = None) -> Predicat
     Raises:
         InputError: `backend` is neither a function nor a known name, or `match` is malformed.
     """
+    require_type("match", match, str, re.Pattern, NoneType)
     try:
         pattern = None if match is None else re.compile(match)
     except re.error as error:
@@ -115,7 +121,7 @@ class BackendPredicate:
 
     def __post_init__(self) -> None:
         if not callable(self.backend) and self.backend not in torch.compiler.list_backends(()):
-            raise InputError(
+            raise (InputError if isinstance(self.backend, str) else InputTypeError)(
                 "backend must be a function (candidate, args) -> callable, or a name in "
                 f"torch.compiler.list_backends(), but got {self.backend!r}"
             )
@@ -136,7 +142,7 @@ class BackendPredicate:
 @dataclass
 class RaisesSameError(BackendPredicate):
     pattern: re.Pattern[str] | None
-    _first: Failure | None = field(default=None, init=False)
+    _first: ErrorGist | None = field(default=None, init=False)
 
     def __call__(self, candidate: Candidate, args: tuple[Any, ...]) -> bool:
         _, failure = outcome(self._run, candidate, args)

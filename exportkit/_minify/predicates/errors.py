@@ -12,7 +12,7 @@ _NUMBER = re.compile(r"\b(0x[0-9a-f]+|[su]?\d+)\b")
 
 
 @dataclass(frozen=True)
-class Failure:
+class ErrorGist:
     """What stays of an exception when the graph around its cause changes.
 
     Attributes:
@@ -36,7 +36,7 @@ class Failure:
         )
 
 
-def outcome(function: Callable[..., Any], *args: Any) -> tuple[Any, Failure | None]:
+def outcome(function: Callable[..., Any], *args: Any) -> tuple[Any, ErrorGist | None]:
     """What a call returns, or how it fails."""
     try:
         return function(*args), None
@@ -45,7 +45,7 @@ def outcome(function: Callable[..., Any], *args: Any) -> tuple[Any, Failure | No
         while (cause := _cause(chain[-1])) is not None and cause not in chain:
             chain.append(cause)
         text = "\n".join(f"{type(link).__name__}: {link}" for link in chain)
-        return None, Failure(type(chain[-1]), _gist(chain[-1]), text)
+        return None, ErrorGist(type(chain[-1]), _gist(chain[-1]), text)
 
 
 def _cause(error: BaseException) -> BaseException | None:

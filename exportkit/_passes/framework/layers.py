@@ -34,7 +34,7 @@ Affine = Callable[..., tuple[torch.Tensor | None, torch.Tensor | None]]
 
 
 @dataclass(frozen=True)
-class Layer:
+class LinearLayer:
     """A call that multiplies by a weight, and adds a bias if it has an argument for one.
 
     Attributes:
@@ -71,7 +71,7 @@ class Layer:
         return scale.reshape(*scale.shape, *[1] * (weight.ndim - scale.ndim))
 
 
-def layer_of(node: Any) -> Layer | None:
+def layer_of(node: Any) -> LinearLayer | None:
     """The layer that a node is, if it is one."""
     if tensor_of(node) is None:
         return None
@@ -83,14 +83,14 @@ def layer_of(node: Any) -> Layer | None:
     if op in CONVOLUTIONS:
         transposed = arguments.get("transposed", op in _TRANSPOSED)
         groups = arguments["groups"] if transposed else None
-        return Layer(node, weight, "bias", 1 - value.ndim, groups)
+        return LinearLayer(node, weight, "bias", 1 - value.ndim, groups)
     if value.ndim != 2:
         return None
     if op is _aten.linear.default:
-        return Layer(node, weight, "bias")
+        return LinearLayer(node, weight, "bias")
     if op is _aten.addmm.default and arguments["alpha"] == arguments["beta"] == 1:
-        return Layer(node, weight, "self", groups=1)
-    return Layer(node, weight, None, groups=1) if op in _PRODUCTS else None
+        return LinearLayer(node, weight, "self", groups=1)
+    return LinearLayer(node, weight, None, groups=1) if op in _PRODUCTS else None
 
 
 class LayerFolder:
@@ -107,7 +107,7 @@ class LayerFolder:
         return argument in self._evaluator.sources and self._sharing.is_settled(argument)
 
     def fold_(
-        self, layer: Layer, ops: Sequence[Node], operands: Sequence[Any], affine: Affine
+        self, layer: LinearLayer, ops: Sequence[Node], operands: Sequence[Any], affine: Affine
     ) -> None:
         """Have the layer give the result of the last of `ops`, and erase them, if that is safe.
 
@@ -143,7 +143,7 @@ class LayerFolder:
         self._evaluator.erase_unused_(nodes)
 
     def _new_arguments(
-        self, layer: Layer, inputs: list[Any], nodes: set[Node], affine: Affine
+        self, layer: LinearLayer, inputs: list[Any], nodes: set[Node], affine: Affine
     ) -> dict[str, Values] | None:
         found = dict(self._evaluator.values(nodes))
         if found.keys() != nodes:
@@ -156,7 +156,11 @@ class LayerFolder:
 
 
 def _folded(
-    layer: Layer, affine: Affine, weight: torch.Tensor, bias: torch.Tensor | None, *operands: Any
+    layer: LinearLayer,
+    affine: Affine,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    *operands: Any,
 ) -> dict[str, torch.Tensor]:
     """The weight and the bias, if they change, or nothing if the layer cannot hold them."""
     precise = torch.promote_types(weight.dtype, torch.float32)

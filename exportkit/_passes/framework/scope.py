@@ -140,7 +140,7 @@ class TopLevel(Scope):
             self.graph.erase_node(node)
 
 
-class _Body(Scope):
+class _BodyScope(Scope):
     """A graph that nodes of `parent` call. Without `sites` it has no constants and takes none."""
 
     def __init__(self, module: GraphModule, parent: Scope, sites: CallSites | None) -> None:
@@ -185,7 +185,7 @@ def _visit_(
         for body in sites.bodies:
             if body not in seen:
                 seen.add(body)
-                _visit_(_Body(body, scope, sites if editable else None), step, callers, seen)
+                _visit_(_BodyScope(body, scope, sites if editable else None), step, callers, seen)
         if editable:
             sites.remove_unused_(scope.constants.keys())
 

@@ -20,7 +20,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import CustomObjArgument, InputKind, InputSpec, TensorArgument
 from torch.fx import Node
 
-from exportkit._errors import GraphError
+from exportkit._errors import (
+    GraphError,
+    GraphTypeError,
+    require_type,
+)
 from exportkit._graph.names import Namespace
 from exportkit._graph.types.fake import detect_fake_mode
 from exportkit._program.naming import lifted_name
@@ -85,6 +89,7 @@ def add_state_(
         GraphError: The name is in use or clashes with a module or a weight, or the value does not
             suit the kind.
     """
+    require_type("name", name, str, error=GraphTypeError)
     (node,) = add_states_(program, [NewState(name, value, kind, persistent)])
     program.graph_module.recompile()
     return node
@@ -110,6 +115,7 @@ def set_state_(program: ExportedProgram, name: str, value: Any) -> None:
     Raises:
         GraphError: There is no such state, or the value differs in more than its contents.
     """
+    require_type("name", name, str, error=GraphTypeError)
     set_states_(program, {name: value})
 
 
@@ -131,6 +137,7 @@ def remove_state_(program: ExportedProgram, name: str) -> None:
     Raises:
         GraphError: There is no such state, or a node or an output still uses it.
     """
+    require_type("name", name, str, error=GraphTypeError)
     remove_states_(program, [name])
     program.graph_module.recompile()
 
@@ -242,16 +249,18 @@ def _kind(state: NewState) -> InputKind:
 
 def _checked(state: NewState) -> NewState:
     """The request with its value in the form that a program holds."""
+    require_type("kind", state.kind, str, error=GraphTypeError)
     if state.kind not in _INPUT_KINDS:
         raise GraphError(f"kind must be one of {list(_INPUT_KINDS)}, not {state.kind!r}")
     if not state.persistent and state.kind != "buffer":
         raise GraphError(f"persistent=False needs kind='buffer', not {state.kind!r}")
     subject, found = f"{state.kind} {state.name!r}", type_of(state.value)
     if state.kind != "object":
-        if not isinstance(state.value, torch.Tensor):
-            raise GraphError(f"{subject} must be a tensor, not {found}")
+        require_type(f"the value of {subject}", state.value, torch.Tensor, error=GraphTypeError)
     elif object_class(state.value) is None:
-        raise GraphError(f"{subject} must be of a class registered with torch, not {found}")
+        raise GraphTypeError(
+            f"the value of {subject} must be of a class registered with torch, not {found}"
+        )
     elif reason := why_not_addable(state.value):
         raise GraphError(f"cannot add {subject}: {reason}.")
     return replace(state, value=_as_held(state.value, parameter=state.kind == "parameter"))
@@ -326,7 +335,8 @@ def _summary(value: Any) -> str:
 def _replacement(name: str, old: Any, new: Any) -> Any:
     """`new`, laid out in memory as `old` is."""
     if _summary(new) != _summary(old):
-        raise GraphError(
+        error = GraphError if torch.is_tensor(new) == torch.is_tensor(old) else GraphTypeError
+        raise error(
             f"{name!r} is {_summary(old)}, but the new value is {_summary(new)}. To change that, "
             "add it under another name with add_state_, and rewrite the nodes that use it."
         )

@@ -12,7 +12,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
 
-from exportkit._errors import GraphError
+from exportkit._errors import (
+    GraphError,
+    require_type,
+)
 from exportkit._graph.effects.memory import Memory, is_plainly_written
 from exportkit._graph.walk import is_erased, placeholders
 from exportkit._text import type_of
@@ -82,8 +85,8 @@ def find_state(program: ExportedProgram, node: Node) -> State | None:
     Raises:
         GraphError: The node belongs to another graph, or the signature does not know it.
     """
-    if not isinstance(node, Node):
-        raise TypeError(f"expected a node, got {node!r}. To look up a name, use named_state.")
+    require_type("program", program, ExportedProgram)
+    require_type("node", node, Node, advice="to look up a name, use named_state")
     if node.graph is not program.graph or is_erased(node):
         raise GraphError(
             f"node '{node.name}' is not in this program's top-level graph: it was erased, or "
@@ -140,6 +143,7 @@ def memory_of(program: ExportedProgram) -> Memory:
 
 def input_specs(program: ExportedProgram) -> dict[Node, InputSpec]:
     """The spec of each placeholder, in order."""
+    require_type("program", program, ExportedProgram)
     nodes, specs = placeholders(program.graph), program.graph_signature.input_specs
     if len(nodes) != len(specs) or any(
         spec.arg.name not in (node.name, node.target, "")

@@ -8,7 +8,9 @@ import re
 from torch import nn
 from torch.export import ExportedProgram
 
-from exportkit._errors import GraphError
+from exportkit._errors import (
+    GraphError,
+)
 from exportkit._torch.spellings import MODULE_ATTRIBUTES
 
 _OF_ANY_MODULE = frozenset(dir(nn.Module()))
@@ -46,8 +48,6 @@ class StateNames:
         self._modules.update(_parents(name))
 
     def _problem(self, name: str) -> str | None:
-        if not isinstance(name, str):
-            return "it is not a string"
         first, *rest = parts = name.split(".")
         if not all(re.fullmatch(r"[\w-]+", part) and not keyword.iskeyword(part) for part in parts):
             return "each dotted part must be letters, digits, '_' or '-', and not a Python keyword"

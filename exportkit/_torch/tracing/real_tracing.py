@@ -64,12 +64,12 @@ def tracing_with_real_values(observer: Observer) -> Iterator[None]:
 
     Afterwards the fake mode and shape environment in the program are plain ones, with no values.
     """
-    modes: list[_Mode] = []
+    modes: list[_RealValueMode] = []
 
     def make_mode(**options: Any) -> FakeTensorMode:
         if modes:  # The model itself exports something.
             return FakeTensorMode(**options)
-        modes.append(_Mode(observer, **options))
+        modes.append(_RealValueMode(observer, **options))
         return modes[0]
 
     try:
@@ -89,7 +89,7 @@ def as_if_exporting() -> Iterator[None]:
 
 def is_op_boundary(frame: FrameType) -> bool:
     """Whether the frames below this one are the inside of an op."""
-    return frame.f_code is _Mode.dispatch.__code__
+    return frame.f_code is _RealValueMode.dispatch.__code__
 
 
 class _Env(ShapeEnv):
@@ -123,7 +123,7 @@ class _Env(ShapeEnv):
         return frame
 
 
-class _Mode(FakeTensorMode):
+class _RealValueMode(FakeTensorMode):
     supports_higher_order_operators = True
 
     def __init__(self, observer: Observer, *, shape_env: Any, **options: Any) -> None:
