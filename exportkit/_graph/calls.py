@@ -95,7 +95,7 @@ def with_first_result(node: Node) -> list[Node]:
     return [node, *(user for user in node.users if not user.users), *used]
 
 
-def both_decide_sizes(first: Node, second: Node) -> bool:
+def both_feed_data_sizes(first: Node, second: Node) -> bool:
     """Whether a data-dependent op reads each. Tracing fails if two of those come to share one."""
     return all(any(map(sizes_from_data, node.users)) for node in (first, second))
 

@@ -15,7 +15,7 @@ from exportkit._torch.spellings import UNRESERVED_NAMES
 _Key = TypeVar("_Key")
 
 
-def is_usable(name: str) -> bool:
+def is_safe_name(name: str) -> bool:
     """Whether generated code can have a variable of this name, and shadow nothing."""
     return name.isascii() and name.isidentifier() and not _is_shadowing(name)
 
@@ -47,7 +47,7 @@ class Namespace:
         """Claim many. Free names go first, so that a made-up suffix never displaces one."""
         names = {}
         for key, wish in wishes.items():
-            if is_usable(wish) and wish not in self._taken:
+            if is_safe_name(wish) and wish not in self._taken:
                 names[key] = self.claim(wish)
         return {key: names.get(key) or self.claim(wish) for key, wish in wishes.items()}
 

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from exportkit._graph.edit.split import copy_node
-from exportkit._graph.names import Namespace, is_usable
+from exportkit._graph.names import Namespace, is_safe_name
 from exportkit._partition.cuts import is_number
 from exportkit._partition.stage_plan import StagePlan, constant_of, is_arithmetic
 from exportkit._tensors.strides import axis_order, expanded_axes, is_contiguous
@@ -78,7 +78,7 @@ class StageGraph:
     def _receive(self) -> list[Node]:
         stage = self._plan.stages[self._index]
         for node in stage.received:
-            name = node.name if is_usable(node.name) else self._names.claim(node.name)
+            name = node.name if is_safe_name(node.name) else self._names.claim(node.name)
             self._received[node] = self._placeholder(name, self._dense(node.meta["val"]))
         carriers = [
             self._placeholder(self._names.claim("size"), self._carrier(size))

@@ -13,7 +13,7 @@ from exportkit._graph.calls import (
     READS_SHAPE_ONLY,
     aten_name,
     aten_ops,
-    both_decide_sizes,
+    both_feed_data_sizes,
     first_argument,
     replace_call_,
     same_layout,
@@ -90,7 +90,7 @@ class _NoOps:
         keeps_apart = leaves and node.target in _DROPOUTS
         # `module()` returns the buffer itself for an output that is also the buffer's update.
         both_returned = self._output in node.users and self._output in source.users
-        if not (keeps_apart or both_returned or both_decide_sizes(node, source)):
+        if not (keeps_apart or both_returned or both_feed_data_sizes(node, source)):
             replace_call_(node, source)
 
     def _is_alias(self, node: Node, source: Node) -> bool:

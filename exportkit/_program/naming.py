@@ -20,7 +20,7 @@ from exportkit._errors import (
     GraphError,
     require_type,
 )
-from exportkit._graph.names import identifier, is_usable, rename_placeholders_
+from exportkit._graph.names import identifier, is_safe_name, rename_placeholders_
 from exportkit._graph.walk import placeholders
 from exportkit._program.arguments import input_paths, repair_arguments_
 from exportkit._program.state.lookup import input_specs
@@ -126,7 +126,7 @@ def _overrides(specs: Mapping[Node, InputSpec], names: Mapping[str, str]) -> dic
         if current not in nodes:
             hint = did_you_mean(str(current), nodes, f"the choices are {listed(nodes)}")
             raise GraphError(f"no placeholder is named {current!r}; {hint}")
-        if not isinstance(wanted, str) or not is_usable(wanted):
+        if not isinstance(wanted, str) or not is_safe_name(wanted):
             raise GraphError(
                 f"cannot name {current!r} {wanted!r}. Choose an ASCII identifier that is not a "
                 "keyword, a builtin or a global of the generated code."

@@ -11,7 +11,7 @@ from torch import nn
 from torch.export import export
 from torch.fx import Graph, GraphModule, Interpreter
 
-from exportkit._graph.effects.memory import Memory, effects_of, is_plainly_written
+from exportkit._graph.effects.memory import Memory, effects_of, is_written_via_views
 from exportkit._graph.walk import placeholders
 from tests.support.programs import module_of
 from tests.support.properties import examples
@@ -113,7 +113,7 @@ def check(recipe, holds):
         assert holds(seen.shares(first, second), memory.may_share(first, second))
     for node in placeholders(module.graph):
         assert holds(node in seen.written, memory.is_written(node))
-        assert is_plainly_written(node) in (None, memory.is_written(node))
+        assert is_written_via_views(node) in (None, memory.is_written(node))
     assert all(map(memory.is_written, seen.written))
     for node in module.graph.nodes:
         assert holds(node in seen.random, memory.effects[node].random)
@@ -169,7 +169,7 @@ def test_exported_graphs_write_and_draw_as_predicted(forward):
     module = export(module_of(forward), inputs).graph_module
     seen, memory = Observer(module, *inputs), Memory(module.graph)
     for node in placeholders(module.graph):
-        assert is_plainly_written(node) in (None, memory.is_written(node))
+        assert is_written_via_views(node) in (None, memory.is_written(node))
         assert memory.is_written(node) == (node in seen.written)
     assert {node for node, effects in memory.effects.items() if effects.random} == seen.random
 
@@ -181,7 +181,7 @@ def test_a_loop_that_never_runs_returns_what_it_carries():
 
     graph = export(module_of(forward), (torch.ones(2), torch.ones(2))).graph
     assert [Memory(graph).is_written(node) for node in placeholders(graph)] == [True, False]
-    assert [is_plainly_written(node) for node in placeholders(graph)] == [None, False]
+    assert [is_written_via_views(node) for node in placeholders(graph)] == [None, False]
 
 
 def test_checks_and_prints_are_not_pure():

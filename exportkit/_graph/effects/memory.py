@@ -38,7 +38,7 @@ def effects_of(node: Node) -> Effects:
     return _effects(node, bodies_of(node), _Analyses())
 
 
-def is_plainly_written(start: Node) -> bool | None:
+def is_written_via_views(start: Node) -> bool | None:
     """What `Memory.is_written` says of an input, if the uses of its views show that. Else None."""
     views = [start]
     for view in views:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from exportkit._graph.bodies import bodies_of
-from exportkit._graph.calls import aten_name, both_decide_sizes, has_tag, writes_out
+from exportkit._graph.calls import aten_name, both_feed_data_sizes, has_tag, writes_out
 from exportkit._graph.effects.calls import READS_STORAGE
 from exportkit._graph.effects.memory import root_of
 from exportkit._graph.walk import placeholders
@@ -89,7 +89,7 @@ class Sharing:
             (leaves and (self.is_returned(new) or self.is_passed(new) or self.is_given(new)))
             or any(self.is_written_after(n, old) or self.is_reshaped(n) for n in (old, new))
             or any(map(self.is_read_raw, (old, new)))
-            or both_decide_sizes(old, new)
+            or both_feed_data_sizes(old, new)
         ):
             return False
         blocks = self._blocks([new, old])

@@ -16,7 +16,7 @@ from exportkit._errors import (
     GraphError,
     require_type,
 )
-from exportkit._graph.effects.memory import Memory, is_plainly_written
+from exportkit._graph.effects.memory import Memory, is_written_via_views
 from exportkit._graph.walk import is_erased, placeholders
 from exportkit._text import type_of
 from exportkit._torch.storage import is_tied, storage_key
@@ -183,7 +183,7 @@ def _is_mutated(program: ExportedProgram, node: Node, spec: InputSpec) -> bool:
     results = program.graph_signature.output_specs
     if any(result.kind in STATE_MUTATIONS and result.target == spec.target for result in results):
         return True
-    written = is_plainly_written(node)
+    written = is_written_via_views(node)
     held = chain(program.state_dict.values(), program.constants.values())
     if written is None or (not written and is_tied(value_of(program, spec), held)):
         return memory_of(program).is_written(node)
