@@ -18,11 +18,7 @@ from exportkit._contract.plan import Plan
 from exportkit._contract.spec import CODES, Spec
 from exportkit._contract.text import summary
 from exportkit._contract.views import InputView, input_spec
-from exportkit._errors import (
-    UnsupportedError,
-    Violation,
-    require_type,
-)
+from exportkit._errors import UnsupportedError, Violation, require_type
 from exportkit._stored import stored
 from exportkit._symbolic.intervals import DimRange, dim_range
 from exportkit._text import counted, listed
@@ -62,11 +58,19 @@ class InputContract:
     ) -> Self:
         """The contract of a live, loaded or decomposed program.
 
+        Examples:
+            >>> program = torch.export.export(torch.nn.Linear(8, 2), (torch.randn(4, 8),))
+            >>> contract = ek.InputContract.from_program(program, ignore=["device"])
+            >>> contract.check(torch.empty(4, 8, device="meta"))
+
         Args:
             program: The program, which is left as it is.
             strict: Also hold calls to the recorded order of dict keys, to the recorded strides,
                 and to the lower bound of 2 that torch assumes for a dynamic size.
             ignore: Violation codes to pass over, such as `"device"`.
+
+        Returns:
+            A contract that keeps no reference to the program.
 
         Raises:
             UnsupportedError: A condition on sizes cannot be understood, the inputs are past a
@@ -81,6 +85,14 @@ class InputContract:
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         """The contract that `to_json` wrote, in this or any earlier release.
+
+        Examples:
+            >>> program = torch.export.export(torch.nn.Linear(8, 2), (torch.randn(4, 8),))
+            >>> ek.InputContract.from_json(ek.InputContract.from_program(program).to_json())
+            <InputContract of 1 input and 0 dims>
+
+        Returns:
+            A contract with the same verdicts and messages as the one that was stored.
 
         Raises:
             FormatError: The text is damaged, of another kind, past a limit, or too new.
@@ -100,10 +112,19 @@ class InputContract:
         unpickled or executed, and neither torch nor the model's code is imported. That JSON does
         not say if two examples were one tensor, so such a contract never reports `aliased`.
 
+        Examples:
+            >>> program = torch.export.export(torch.nn.Linear(8, 2), (torch.randn(4, 8),))
+            >>> torch.export.save(program, "model.pt2")
+            >>> print(ek.InputContract.from_file("model.pt2").inputs["input"])
+            f32[4, 8]
+
         Args:
             path: The file. Its content decides how it is read, whatever its suffix.
             strict: As in `from_program`. A contract that was stored strict stays strict.
             ignore: Codes to pass over, besides those that were stored.
+
+        Returns:
+            The stored contract, or that of the saved program.
 
         Raises:
             FormatError: The file is damaged, of another kind, past a limit, or too new.
@@ -144,7 +165,19 @@ class InputContract:
         return MappingProxyType({name: dim_range(name, ranges[name]) for name in ranges})
 
     def check(self, /, *args: Any, **kwargs: Any) -> None:
-        """Refuse a call that the program cannot take, spelled as it is.
+        """Refuse a call that the program cannot take.
+
+        Each argument must come as it did at export, by position or by keyword and in the same
+        kinds of container. `bind` takes the other ways to write the same call.
+
+        Examples:
+            >>> program = torch.export.export(torch.nn.Linear(8, 2), (torch.randn(4, 8),))
+            >>> ek.InputContract.from_program(program).check(torch.randn(4, 9))
+            Traceback (most recent call last):
+            exportkit.InputError: 1 problem with the inputs
+            <BLANKLINE>
+              input: expected f32[4, 8], got f32[4, 9]
+                axis 1 is 9, but the program was exported with 8
 
         Raises:
             InputError: It lists every problem, in its text and in `violations`.
@@ -155,7 +188,14 @@ class InputContract:
                 raise explanation.error()
 
     def violations(self, /, *args: Any, **kwargs: Any) -> tuple[Violation, ...]:
-        """The problems that `check` would raise, which are none for a good call."""
+        """The problems that `check` would raise, which are none for a good call.
+
+        Examples:
+            >>> program = torch.export.export(torch.nn.Linear(8, 2), (torch.randn(4, 8),))
+            >>> contract = ek.InputContract.from_program(program)
+            >>> [found.code for found in contract.violations(torch.ones(4, 9, dtype=torch.int64))]
+            ['dtype', 'size']
+        """
         if self._accept(args, kwargs) is not None:
             return ()
         return self._checker.explain(args, kwargs).violations
@@ -165,6 +205,14 @@ class InputContract:
 
         An argument may come by position or by keyword, a list for a tuple, any mapping for a
         dict, and keys in any order. The caller's containers are not changed.
+
+        Examples:
+            >>> program = torch.export.export(torch.nn.ReLU(), (torch.ones(2),))
+            >>> ek.InputContract.from_program(program).bind(input=torch.zeros(2))
+            ((tensor([0., 0.]),), {})
+
+        Returns:
+            The `(args, kwargs)` with which to call the program.
 
         Raises:
             InputError: Something other than the spelling is wrong.
@@ -187,6 +235,9 @@ class InputContract:
         Args:
             sizes: The values of some dims, by name. The others are chosen, and stay small.
             seed: The same seed gives the same inputs. torch's global generator is not used.
+
+        Returns:
+            `(args, kwargs)`, spelled as the program was exported.
 
         Raises:
             ExportKitError: No inputs have these sizes. The message names the condition.
@@ -222,7 +273,7 @@ def plan_of(contract: InputContract) -> Plan:
 
 
 def checker_of(contract: InputContract) -> Checker:
-    """What holds calls to the contract."""
+    """The object that checks calls against the contract."""
     return contract._checker
 
 

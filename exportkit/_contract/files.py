@@ -1,4 +1,4 @@
-"""Opening a file of either kind. Its content says which, and its name does not matter."""
+"""Opening a contract file or an archive. Its content says which, and its name does not matter."""
 
 from __future__ import annotations
 
@@ -37,5 +37,5 @@ def _load(file: IO[bytes]) -> Loaded:
     if not file.seekable():
         raise FormatError("an archive cannot be read from a pipe; save it to a file first")
     spec, unread = read_saved_program(read_model_json(file))
-    # Passing through a contract file holds an archive to the same schema and the same sense.
+    # Writing and reading the spec subjects an archive to all the checks that a contract file gets.
     return Loaded(read_contract(write_contract(spec)), unread)

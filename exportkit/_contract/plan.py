@@ -75,8 +75,8 @@ class Plan:
     def enforced_steps(self) -> list[CheckStep]:
         """The steps for a check that only says yes or no, without what the spec ignores.
 
-        Later steps cannot do without the structure, types and ranks, nor without the size from
-        which a dim is solved. Those stay, so the explainer decides on a call that fails them.
+        Later steps depend on the structure, the types, the ranks and the sizes from which dims are
+        solved. Those steps stay even if ignored, and the explainer judges a call that fails one.
         """
         return [kept for kept in map(self._enforced, self.steps) if kept is not None]
 
@@ -137,7 +137,7 @@ def _range(dim: Dimension, strict: bool) -> Interval:
 
 
 def _code(step: CheckStep) -> str | None:
-    """The violation code of a step that no later step rests on."""
+    """The violation code of a step that can be left out, as no later step depends on it."""
     match step:
         case HasAttribute(name=code) | Condition(code=code):
             return code

@@ -28,14 +28,14 @@ MOST_STEPS = 8
 """How many valid sizes above its smallest a picked dim may lie."""
 
 _INT64 = 2**63 - 1
-# The characters of conditions that one search may evaluate, which is what its time follows.
+# A search gives up after evaluating this many characters of conditions, a measure of its time.
 _MAX_WORK = 1_000_000
 _PROBES_PER_VALUE = 64
 
 
 @dataclass(frozen=True)
 class _Test:
-    """A condition, with what the search would otherwise work out again and again."""
+    """A condition with its dims and its text, which are worked out once."""
 
     expr: Expr
     code: str
@@ -145,7 +145,7 @@ class _GroupSearch:
     """One search for the sizes of one group.
 
     Attributes:
-        box: The box of the last run, less the ends at which it found that no sizes are valid.
+        box: The box of the last run, narrowed to where valid sizes may lie.
     """
 
     def __init__(self, wanted: Mapping[str, int]) -> None:
@@ -157,7 +157,10 @@ class _GroupSearch:
         self._failed: dict[str, _Test] = {}
 
     def run(self, box: _Box, tests: Sequence[_Test], narrowed: str | None = None) -> Sizes | None:
-        """A dim may have endless values that all fail, so each gets a few tries and then more.
+        """Valid sizes in the box, or None.
+
+        A dim may have endless values that all fail. So the search tries a few values of each dim,
+        and starts again with four times as many until it has an answer or runs out of work.
 
         Args:
             narrowed: The one dim in which `box` differs from that of an earlier search, if any.
@@ -216,7 +219,7 @@ class _GroupSearch:
         return False
 
     def _shaved(self, box: _Box, tests: Sequence[_Test], narrowed: str | None) -> _Box:
-        """The box without ends that cannot hold, so that `a >= b >= c >= 999` starts at 999."""
+        """The box with impossible values cut off its ends: `a >= b >= 999` starts `a` at 999."""
         box = dict(box)
         own: dict[str, list[_Test]] = defaultdict(list)
         for test in tests:
@@ -242,7 +245,7 @@ class _GroupSearch:
         return box
 
     def _inner_end(self, box: _Box, dim: str, end: int, other: int, tests: list[_Test]) -> int:
-        """Move `end` toward `other`, in strides that double while they hold nothing valid."""
+        """Move `end` toward `other`, past values that are sure to fail, in doubling strides."""
         direction, stride = 1 if other > end else -1, 1
         for _ in range(256):
             stride = min(stride, abs(other - end))

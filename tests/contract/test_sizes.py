@@ -1,5 +1,6 @@
 """Sizes, ranges and guards, from each of the places where torch records them."""
 
+import functools
 import itertools
 
 import pytest
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 from torch.export import Dim
 
 import exportkit as ek
+from exportkit._contract.contract import checker_of
+from exportkit._contract.spec import CODES
 from tests.contract.support import (
     DYNAMIC,
     FORMS,
@@ -289,3 +292,39 @@ def test_the_verdict_is_that_of_brute_force(condition, n, m, form):
     contract = ek.InputContract.from_program(program)
     for sizes in itertools.product(range(2, 10), repeat=2):
         assert (codes(contract, *vectors(*sizes)) == []) == (taken(*sizes) == taken(n, m))
+
+
+@functools.cache
+def program_with_every_kind_of_size():
+    def forward(self, a, b, c, scale):
+        return a.sum() + b.sum() + c.sum() * scale if a.shape[1] % 2 == 0 else None
+
+    n = Dim("n", min=2, max=4)
+    shapes = [{0: n, 1: Dim.AUTO}, {0: 2 * n}, {0: 3 * Dim("m", min=1, max=3)}, None]
+    return exported(forward, torch.ones(3, 4), torch.ones(6, 2), torch.ones(6), 2, shapes=shapes)
+
+
+@examples(300)
+@given(st.sets(st.sampled_from(CODES), max_size=4), st.data())
+def test_ignoring_codes_drops_their_violations_and_no_others(ignore, data):
+    def usually(good, *bad):
+        return data.draw(st.sampled_from([good] * 3 * len(bad) + list(bad)))
+
+    rows = usually(3, 2, 5)
+    call = (
+        torch.ones(rows, usually(4, 3), dtype=usually(torch.float32, torch.int64)),
+        torch.ones(usually((2 * rows, 2), (7, 2), (2 * rows, 3), (2 * rows,))),
+        torch.ones(usually(6, 4, 12), device=usually("cpu", "meta")),
+        usually(2, 3),
+    )
+    program = program_with_every_kind_of_size()
+    everything = problems(ek.InputContract.from_program(program), *call)
+    contract = ek.InputContract.from_program(program, ignore=ignore)
+    assert problems(contract, *call) == [each for each in everything if each[0] not in ignore]
+
+
+@pytest.mark.parametrize(("code", "rows", "other"), [("size", 3, 7), ("range", 5, 10)])
+def test_a_tolerated_call_does_not_need_the_explainer(code, rows, other):
+    contract = ek.InputContract.from_program(program_with_every_kind_of_size(), ignore=[code])
+    call = (torch.ones(rows, 4), torch.ones(other, 2), torch.ones(6), 2)
+    assert checker_of(contract).accept(call, {}) == call

@@ -14,7 +14,8 @@ class Checker:
     """Checks calls.
 
     Attributes:
-        accept: The generated check, which gives None for any call that needs a closer look.
+        accept: The generated check, which gives the graph's inputs, or None if the explainer must
+            judge the call.
     """
 
     def __init__(self, plan: Plan) -> None:

@@ -38,7 +38,7 @@ class Explanation:
     """What is wrong with one call. It goes on past a failed step, with the values that it has.
 
     Args:
-        any_spelling: Whether to pass over what `respell` would mend.
+        any_spelling: Whether to accept a keyword for a position, a list for a tuple and the like.
 
     Attributes:
         found: Every violation, ignored or not, in the order of the inputs.

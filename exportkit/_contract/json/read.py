@@ -1,4 +1,4 @@
-"""Reading a contract file: the schema checks its form, and this module its sense."""
+"""Reading a contract file: the schema checks its form, and this module that it is consistent."""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """From the conditions that torch records, in four places, to the dims and conditions of a spec.
 
-Live programs and archives both come through here, which is why their contracts agree.
+The four places are the shapes of the placeholders, `range_constraints`, the guard strings and the
+`_assert_scalar` nodes. Live programs and archives both come through here, which is why their
+contracts agree.
 """
 
 from __future__ import annotations
@@ -65,6 +67,8 @@ def make_spec(arguments: tuple[NamedArgument, ...], recorded: Recorded) -> Spec:
 
 
 class _System:
+    """The sizes, ranges and conditions of a program, while they are being simplified."""
+
     def __init__(self, arguments: tuple[NamedArgument, ...], recorded: Recorded) -> None:
         self._names = {s: name for s, name in recorded.names.items() if name.isidentifier()}
         self._formulas = {s: name for s, name in recorded.names.items() if s not in self._names}
@@ -133,7 +137,8 @@ class _System:
             if isinstance(value, Op) or name in self._in_formulas:
                 self._in_formulas.update(symbols(value))
             self._substitute(found)
-        # The rest describes how the example lay in memory, which binds no caller.
+        # A condition that still has a symbol of no input is about how the example lay in memory.
+        # Callers need not meet it.
         self._conditions = [
             condition
             for condition in self._conditions
@@ -157,7 +162,7 @@ class _System:
         return all(symbol in known for symbol in symbols(value))
 
     def settle_ranges(self) -> None:
-        """Give each symbol its range, and keep the part of other ranges that says more."""
+        """Give each symbol its range. A tighter range of a formula becomes a condition."""
         self._limits = {n: (0, math.inf) if n in self._in_tensors else ANY for n in self._symbols}
         for size, limits in self._ranges:
             if isinstance(size, str):
@@ -179,7 +184,10 @@ class _System:
         self._limits[name] = max(low, limits[0]), high if high < _NO_LIMIT else math.inf
 
     def _lower_hidden_root(self, size: Op, low: float) -> None:
-        """For `2*d` alone, torch records `d >= 2`; the range of `2*d` has what was asked for."""
+        """Recover the minimum of a dim that occurs only in a formula, such as `2*d`.
+
+        torch records `d >= 2` whatever the user asked for. The range of `2*d` has the true minimum.
+        """
         root, *others = symbols(size)
         if others or root in self._sizes or self._limits[root][0] != ASSUMED_MIN:
             return
@@ -189,12 +197,14 @@ class _System:
             self._assumed.discard(root)
 
     def _beyond(self, size: Op, limits: Interval) -> Iterator[Condition]:
+        """The bounds on a formula that the ranges of its symbols do not imply."""
         low, high = limits
         implied_low, implied_high = bounds(size, self._limits)
         if low > max(implied_low, -math.inf):
             yield Condition(apply(">=", size, low), "range")
         elif low >= 1:
-            # This bound relaxes along with those that it came from, but never admits size 0.
+            # The bound follows from those of the symbols, so it goes when their assumed minimum
+            # of 2 is lowered to 1. The size must still not become 0, as `n - 1` would.
             yield Condition(apply(">=", size, 1), "range")
         if high < implied_high:
             yield Condition(apply("<=", size, high), "range")
