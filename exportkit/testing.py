@@ -6,10 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from exportkit._contract.contract import InputContract, plan_of
-from exportkit._errors import (
-    UnsupportedTypeError,
-    require_type,
-)
+from exportkit._errors import UnsupportedTypeError, require_type
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -38,6 +35,9 @@ def inputs(
     Args:
         contract: The contract that every call passes.
         sizes: Dims to pin, by name.
+
+    Returns:
+        The strategy, for `hypothesis.given`.
 
     Raises:
         InputError: The sizes cannot be met.

@@ -1,28 +1,23 @@
-"""`verify`."""
+"""The public function `verify`, which joins the parts of this folder."""
 
 from __future__ import annotations
 
 from torch import nn
 from torch.export import ExportedProgram
-from tqdm import tqdm
 
 from exportkit._contract.contract import InputContract, plan_of
 from exportkit._contract.spec import TensorLeaf
-from exportkit._errors import (
-    UnsupportedError,
-    UnsupportedTypeError,
-    require_type,
-)
+from exportkit._errors import UnsupportedError, UnsupportedTypeError, require_type
+from exportkit._progress import progress_bar
 from exportkit._symbolic.expressions import render
 from exportkit._symbolic.search import Sizes
 from exportkit._tensors.compare import Tolerance
+from exportkit._verify.checks import AgreementCheck, RunFailure
 from exportkit._verify.explore import Budget, Exploration, SizeTrial
 from exportkit._verify.footprint import Footprint
-from exportkit._verify.narrow import narrowed, separating
+from exportkit._verify.narrow import narrowed_spec, separating_conditions
 from exportkit._verify.result import Mismatch, VerifyResult
-from exportkit._verify.runs import RunFailure, Runs
-
-_QUIET_SECONDS = 1
+from exportkit._verify.runs import Runs
 
 
 def verify(
@@ -32,9 +27,10 @@ def verify(
     contract: InputContract | None = None,
     rtol: float | None = None,
     atol: float | None = None,
-    max_seconds: float = 30,
+    max_seconds: float | None = 30,
     max_bytes: int = 2**30,
     max_size: int = 100_000,
+    progress: bool | None = None,
 ) -> VerifyResult:
     """Compare a program with its model at the sizes most likely to differ.
 
@@ -60,12 +56,15 @@ def verify(
         contract: The sizes to draw from. By default, `InputContract.from_program(program)`.
         rtol: The relative tolerance for floats. By default it follows each output's dtype.
         atol: The absolute tolerance. By default, `rtol` times the typical size of the values.
-        max_seconds: No run starts that is expected to end later than this.
+        max_seconds: No run starts that is expected to end later than this. None is no limit.
         max_bytes: No run starts whose tensors are estimated to need more, beside the weights.
         max_size: The largest size to try for a dim that has no upper bound.
+        progress: Whether to show the sizes that are being tried on standard error. By default they
+            are shown only on a terminal, once the search has taken a second.
 
     Returns:
-        The mismatches, a contract that refuses them, and how far the search went.
+        The mismatches, a contract that refuses them, and how far the search went. The result is
+        true if there is no mismatch.
 
     Raises:
         UnsupportedError: An option is out of range, or no inputs can be made for the program.
@@ -84,21 +83,21 @@ def verify(
             "the program takes meta tensors, which have no values to compare; export it with real "
             "weights and inputs"
         )
-    runs = Runs(model, program, contract, tolerance)
+    runs = Runs(model, program, contract)
+    check = AgreementCheck(runs, tolerance)
     search = plan.search
     example = search.nearest(runs.calls.example_sizes()) or search.pick({}, lambda: 0, start=1)
 
-    # With `disable=None`, there is a bar on a terminal only.
-    with tqdm(desc="verify", unit=" sizes", disable=None, leave=False, delay=_QUIET_SECONDS) as bar:
+    with progress_bar("verify", "sizes", progress) as bar:
 
         def failure_at(sizes: Sizes) -> RunFailure | None:
             bar.set_postfix({dim: str(size) for dim, size in sizes.items()}, refresh=False)
             bar.update()
-            return runs.failure_at(sizes) or (on_example if sizes == example else None)
+            return check.failure_at(sizes) or (on_example if sizes == example else None)
 
         exploration = Exploration(plan, budget, failure_at, Footprint(program, plan).bytes_at)
         try:
-            on_example = runs.failure_on_example(example)
+            on_example = check.failure_on_example(example)
             exploration.run(example)
             if runs.undo_unnoticed_writes():
                 exploration.repeat()  # Any of the runs may have made that write.
@@ -113,7 +112,7 @@ def verify(
         contract,
         tuple(trial.sizes for trial in trials),
         exploration.cut_short,
-        tuple(runs.random_outputs),
+        tuple(check.random_outputs),
         exploration.at_max_size,
     )
 
@@ -121,14 +120,17 @@ def verify(
 def _conclude(
     trials: list[SizeTrial], contract: InputContract
 ) -> tuple[tuple[Mismatch, ...], InputContract]:
+    """The mismatches, smallest first, and the contract narrowed to refuse them."""
     agreed = [trial.sizes for trial in trials if trial.failure is None]
     failed = [(trial.sizes, trial.failure) for trial in trials if trial.failure is not None]
     if not failed:
         return (), contract
     failed.sort(key=lambda pair: sum(map(abs, pair[0].values())))
-    tests = separating(agreed, [sizes for sizes, _ in failed], example=trials[0].sizes)
-    mismatches = tuple(
-        Mismatch(sizes, failure.path, failure.error, failure.message, render(test))
-        for (sizes, failure), test in zip(failed, tests, strict=True)
+    conditions = separating_conditions(
+        agreed, [sizes for sizes, _ in failed], example=trials[0].sizes
     )
-    return mismatches, InputContract(narrowed(plan_of(contract).spec, tests))
+    mismatches = tuple(
+        Mismatch(sizes, failure.path, failure.error, failure.message, render(condition))
+        for (sizes, failure), condition in zip(failed, conditions, strict=True)
+    )
+    return mismatches, InputContract(narrowed_spec(plan_of(contract).spec, conditions))

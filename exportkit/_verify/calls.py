@@ -1,4 +1,4 @@
-"""Calls at any sizes, with values that follow the program's example."""
+"""Making calls at any sizes, with values like those of the program's example."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ from exportkit._torch.shapes.fake import fake_mode_of
 
 # An additive mask blocks a position with -inf, or with a number at least this far below 0.
 _BLOCKED = -1e4
-_KINDS = ("type", "rank", "dtype")
+# The violations which show that a contract was made for another program.
+_MISFIT_CODES = ("type", "rank", "dtype")
 
 
-class Calls:
+class CallMaker:
     """Makes calls. Without an example, their values are those of `InputContract.sample`."""
 
     def __init__(self, program: ExportedProgram, contract: InputContract) -> None:
@@ -35,10 +36,11 @@ class Calls:
                 path: x for path, x in explanation.values.items() if path in self._plan.leaves
             }
             # A narrowed contract may refuse the example's sizes, which does no harm.
-            if unfit := [each for each in explanation.found if each.code in _KINDS]:
+            if unfit := [each for each in explanation.found if each.code in _MISFIT_CODES]:
                 raise GraphError(f"the contract does not fit the program's example: {unfit[0]}")
 
     def example_sizes(self) -> Sizes:
+        """The value of each dim in the example, or a small one if there is no example."""
         sizes: Sizes = {}
         for dim, (source, *_) in self._plan.sources.items():
             value, axis = self._example.get(source.site.path), source.site.axis
@@ -51,8 +53,8 @@ class Calls:
         """A new value for each path; the same sizes give equal values.
 
         Args:
-            cautious: For a model that refuses the usual values. Floats repeat the example too,
-                and integers that may index an axis that has shrunk are brought inside it.
+            cautious: Whether to keep close to the example, for a model that refuses random values.
+                Floats then repeat the example too, and possible indices are kept in range.
         """
         generator = torch.Generator().manual_seed(0)
         values = {
@@ -88,10 +90,11 @@ class Calls:
                 return _repeated(example, shape)
             return _varied(example, shape, generator)
         if cautious and example.dtype in (torch.int32, torch.int64):
-            example = self._inside_shrunk_axes(example, sizes)
+            example = self._wrapped_indices(example, sizes)
         return _repeated(example, shape)
 
-    def _inside_shrunk_axes(self, indices: torch.Tensor, sizes: Sizes) -> torch.Tensor:
+    def _wrapped_indices(self, indices: torch.Tensor, sizes: Sizes) -> torch.Tensor:
+        """Integers that fit an axis of the example, taken modulo its size if it is now smaller."""
         largest = int(indices.max())
         for path, leaf in self._plan.leaves.items():
             if isinstance(leaf, TensorLeaf) and path in self._example:
@@ -106,7 +109,7 @@ def _has_values(example: torch.Tensor) -> bool:
 
 
 def _is_mask(example: torch.Tensor) -> bool:
-    """Whether it mixes 0 with 1, or 0 with blocked positions."""
+    """Whether a float tensor looks like a mask: it holds 0 and 1, or 0 and blocked positions."""
     if example.is_complex():
         return False
     values = example.float()
@@ -124,7 +127,7 @@ def _repeated(example: torch.Tensor, shape: list[int]) -> torch.Tensor:
 
 
 def _varied(example: torch.Tensor, shape: list[int], generator: torch.Generator) -> torch.Tensor:
-    """Random values in the example's range. Repeats and all-zero examples would hide errors."""
+    """Random values in the example's range, since repeated or constant ones would hide errors."""
     if example.is_complex():
         return torch.view_as_complex(_varied(torch.view_as_real(example), [*shape, 2], generator))
     values = example.cpu().double()

@@ -1,8 +1,9 @@
 """Steering the random numbers of a run, so that a random model can be compared exactly.
 
-A draw is one call of an op that moves a default generator. One seed gives a model and its program
-the same draws, until a pass drops an unused draw, changes a memory layout or swaps one kernel for
-another. Runs whose draws are aligned get the same numbers even then.
+A draw is one call of an op that advances a default generator. Under one seed, a model and its
+program usually get the same numbers. That ends when a pass drops an unused draw, changes a memory
+layout or swaps one kernel for another. To align two runs is to seed each draw by its position among
+the draws that are used, which gives both runs the same numbers even then.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from exportkit._torch.tracing.real_values import storages_of
 from exportkit._torch.trees.pytree import pytree
 
 _aten = torch.ops.aten
-# The most draws of a run that get seeds which no other run has.
+# Each run has a block of this many seeds. Used draws take them from its start, others from its end.
 _SEEDS_PER_RUN = 2**20
 
 
@@ -29,10 +30,9 @@ class Steering:
     """What to do to the draws of a run.
 
     Attributes:
-        align: Give the n-th draw a seed of its own, and fill its result in the order of indices.
-        keep_all: Make every dropout keep all its elements. It can happen by chance, and it is the
-            outcome that hides the least.
-        unused: The numbers of the draws that are not counted when aligning.
+        align: Seed each draw by its position, and fill its result as if it were contiguous.
+        keep_all: Make every dropout keep all its elements, so that it cannot hide a wrong one.
+        unused: The indices of the draws that no result depends on. Aligning skips them.
     """
 
     align: bool = False
@@ -41,37 +41,37 @@ class Steering:
 
 
 class Draws:
-    """Runs the ops of one run, and follows which draws each tensor depends on.
+    """Runs each op of one run, steers its draws, and tracks which draws each tensor depends on.
 
-    Every draw has its own seed whatever is counted, so a wrong count can make two runs differ, but
-    cannot make them agree. Make it just before the run, once the generators are seeded.
+    No two draws of a run get the same seed. So a mistake about which are unused can make two runs
+    differ, but cannot make them agree. Make this just before the run, after seeding the generators.
 
     Attributes:
-        masks: The numbers of the draws that were dropout masks.
+        masks: The indices of the draws that were dropout masks.
     """
 
     def __init__(self, steering: Steering, seed: int) -> None:
         self.masks: set[int] = set()
         self._steering = steering
         self._first_seed = seed * _SEEDS_PER_RUN
-        self._made = 0
-        self._counted = 0
-        # A set of draws is an int with a bit for each.
+        self._draw_count = 0
+        self._used_count = 0
+        # The draws that each storage depends on, as an int with a bit for each draw.
         self._sources: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
-        self._in_python = 0
-        self._left = generator_states()
+        self._in_python = 0  # The draws behind the numbers that Python has read from tensors.
+        self._states_after_last_draw = generator_states()
 
     def __call__(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        schema, sources, number = schema_of(op), self._sources_of((args, kwargs)), self._made
+        schema, sources, number = schema_of(op), self._sources_of((args, kwargs)), self._draw_count
         if schema and schema.namespace == "aten" and not schema.seeded:
             result = op(*args, **kwargs)
         else:
-            if has_drawn_since(self._left):
-                # The model has set a generator itself. Aligning would hide that no program does.
+            if has_drawn_since(self._states_after_last_draw):
+                # The model has set a generator, which no program does. Aligning would hide that.
                 self._steering = replace(self._steering, align=False)
             result = self._draw(op, schema, args, kwargs)
-            self._left = generator_states()
-        if self._made > number:
+            self._states_after_last_draw = generator_states()
+        if self._draw_count > number:
             sources |= 1 << number
         if isinstance(result, bool | int | float):
             self._in_python |= sources
@@ -84,41 +84,43 @@ class Draws:
     def unused_by(self, results: Any) -> frozenset[int]:
         """The draws that neither these values nor the Python code depend on."""
         used = self._sources_of(results) | self._in_python
-        return frozenset(number for number in range(self._made) if not used >> number & 1)
+        return frozenset(number for number in range(self._draw_count) if not used >> number & 1)
 
     def _sources_of(self, values: Any) -> int:
         sources = 0
-        for storage in _storages(values) if self._made else ():
+        for storage in _storages(values) if self._draw_count else ():
             sources |= self._sources.get(storage, 0)
         return sources
 
     def _draw(
         self, op: Any, schema: Schema | None, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        """Run an op that may draw. Its own result is overwritten, and so keeps its layout."""
+        """Run an op that may draw. Steered numbers go into the result, which keeps its layout."""
         steering, given = self._steering, _by_name(schema, args, kwargs)
-        is_plain = schema is not None and schema.namespace == "aten"
-        dense = _dense_copies((args, kwargs)) if steering.align and is_plain else None
+        is_aten = schema is not None and schema.namespace == "aten"
+        dense = _contiguous_copies((args, kwargs)) if steering.align and is_aten else None
         self._seed()
         before = generator_states()
         result = op(*args, **kwargs)
-        kept = _share_kept(op, given)
+        kept = _keep_probability(op, given)
         if kept in (0, 1) or not has_drawn_since(before):
             return result
         self._seed()
         if kept is not None:
-            self.masks.add(self._made)
+            self.masks.add(self._draw_count)
             self._set_mask(result, given, kept)
         elif dense is not None:
-            _overwrite(result, op(*dense[0], **dense[1]))
-        self._counted += self._made not in steering.unused
-        self._made += 1
+            redrawn = op(*dense[0], **dense[1])
+            for target, value in zip(_tensors(result), _tensors(redrawn), strict=True):
+                target.copy_(value)
+        self._used_count += self._draw_count not in steering.unused
+        self._draw_count += 1
         return result
 
     def _seed(self) -> None:
         if self._steering.align:
-            is_unused = self._made in self._steering.unused
-            place = _SEEDS_PER_RUN - 1 - self._made if is_unused else self._counted
+            is_unused = self._draw_count in self._steering.unused
+            place = _SEEDS_PER_RUN - 1 - self._draw_count if is_unused else self._used_count
             seed_generators(self._first_seed + place)
 
     def _set_mask(self, result: Any, given: Mapping[str, Any], kept: float) -> None:
@@ -126,7 +128,7 @@ class Draws:
         if self._steering.keep_all:
             mask.fill_(1)
         elif self._steering.align:
-            # The rule of torch's decomposition of dropout into `rand_like`.
+            # torch makes the mask in this way when it decomposes dropout into `rand_like`.
             mask.copy_(torch.rand(mask.shape, dtype=torch.float32, device=mask.device) > 1 - kept)
         if mask is not result:
             result[0].copy_(given["input"] * mask / kept)
@@ -139,7 +141,7 @@ def _by_name(
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
-def _share_kept(op: Any, given: Mapping[str, Any]) -> float | None:
+def _keep_probability(op: Any, given: Mapping[str, Any]) -> float | None:
     """For the ops that dropout runs as, the chance that an element is kept."""
     if op is _aten.native_dropout.default:
         return 1 - float(given["p"])
@@ -155,15 +157,10 @@ def _storages(values: Any) -> Iterator[torch.UntypedStorage]:
         yield from storages_of(tensor)
 
 
-def _dense_copies(arguments: Any) -> Any:
-    """The arguments with contiguous tensors, or None if they have no others."""
+def _contiguous_copies(arguments: Any) -> Any:
+    """The arguments with a contiguous copy of each tensor, or None if all are contiguous."""
     if all(t.layout is not torch.strided or t.is_contiguous() for t in _tensors(arguments)):
         return None
     return pytree.tree_map_only(
         torch.Tensor, lambda t: t.clone(memory_format=torch.contiguous_format), arguments
     )
-
-
-def _overwrite(result: Any, values: Any) -> None:
-    for target, value in zip(_tensors(result), _tensors(values), strict=True):
-        target.copy_(value)

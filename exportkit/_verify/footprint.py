@@ -22,9 +22,7 @@ from exportkit._symbolic.expressions import UNDEFINED, evaluate
 from exportkit._symbolic.parse import parse
 from exportkit._symbolic.search import Sizes
 from exportkit._symbolic.solve import candidate, solve
-from exportkit._torch.shapes.symbols import (
-    expression,
-)
+from exportkit._torch.shapes.symbols import expression
 
 # The model's results are held while the program runs, and Python keeps locals past their last use.
 _OVERHEAD = 2
@@ -55,7 +53,7 @@ class Footprint:
     def bytes_at(self, sizes: Sizes) -> int:
         inputs = [[(expr, evaluate(own, sizes)) for expr, own in each] for each in self._inputs]
         known = _symbol_values([pair for each in inputs for pair in each])
-        # A size that depends on values, as after `nonzero`, is taken to be that of an input.
+        # A size that depends on values, as after `nonzero`, is taken to be the largest input's.
         guess = max((math.prod(size for _, size in each) for each in inputs), default=1)
 
         @cache
@@ -70,6 +68,7 @@ class Footprint:
 
 
 def _symbol_values(sizes: list[tuple[Any, int]]) -> dict[str, int]:
+    """The value of each of torch's symbols, from pairs of an expression and its value."""
     known = {expr.name: size for expr, size in sizes if expr.is_Symbol}
     for expr, size in sizes:
         match [symbol.name for symbol in expr.free_symbols if symbol.name not in known]:
@@ -79,6 +78,7 @@ def _symbol_values(sizes: list[tuple[Any, int]]) -> dict[str, int]:
 
 
 def _peak(graph: Graph, measure: _Measure) -> int:
+    """The most bytes that are alive at once while a graph runs."""
     alive: dict[Node, int] = {}
     total = peak = 0
     for node, spent in last_uses(graph.nodes):
@@ -96,13 +96,13 @@ def _scratch(node: Node, measure: _Measure) -> Iterator[int]:
     for body in bodies_of(node):
         yield _peak(body.module.graph, measure)
     if str(node.target).startswith(("aten.scaled_dot_product", "aten._scaled_dot_product")):
-        # Not every kernel can do without the matrix of scores.
+        # Some kernels of attention build the whole matrix of scores.
         query, key = (used.meta["val"] for used in flatten(node.args[:2]))
         yield _bytes((*query.shape[:-1], key.shape[-2]), query.dtype, measure)
 
 
 def _bytes(shape: tuple[Any, ...], dtype: torch.dtype, measure: _Measure) -> int:
     if all(isinstance(size, int) for size in shape):
-        return 0
+        return 0  # It does not grow with the dims.
     sizes = (size if isinstance(size, int) else measure(expression(size)) for size in shape)
     return math.prod(sizes) * dtype.itemsize

@@ -1,4 +1,7 @@
-"""Finding few and simple conditions that every size that agreed meets, and none that failed."""
+"""Narrowing a contract: finding simple conditions that refuse the sizes that failed.
+
+Every size that agreed must meet them. A test is such a condition, as an expression over the dims.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +14,15 @@ from exportkit._symbolic.expressions import Condition, Expr, Op, apply, evaluate
 from exportkit._symbolic.search import Sizes
 
 
-def separating(agreed: Sequence[Sizes], failed: Sequence[Sizes], example: Sizes) -> list[Expr]:
+def separating_conditions(
+    agreed: Sequence[Sizes], failed: Sequence[Sizes], example: Sizes
+) -> list[Expr]:
     """For each of `failed`, a condition that it breaks and that all of `agreed` meet."""
     if not agreed:
         return [False for _ in failed]
     ranges = [test for dim in example for test in _limits(dim, agreed)]
     chosen: list[Expr] = []
-    # A size inside every range comes first: what explains it may explain the others too.
+    # Failures that no bound on one dim explains come first, as their tests may cover the others.
     for sizes in sorted(failed, key=lambda sizes: bool(_broken(ranges, sizes))):
         if _broken(chosen, sizes):
             continue
@@ -31,7 +36,7 @@ def separating(agreed: Sequence[Sizes], failed: Sequence[Sizes], example: Sizes)
     return [_broken(chosen, sizes)[0] for sizes in failed]
 
 
-def narrowed(spec: Spec, tests: Sequence[Expr]) -> Spec:
+def narrowed_spec(spec: Spec, tests: Sequence[Expr]) -> Spec:
     """The spec with these conditions. A bound on one dim goes into its range."""
     dims = {dim.name: dim for dim in spec.dims}
     conditions, ignore = list(spec.conditions), set(spec.ignore)
@@ -56,19 +61,24 @@ def _broken(tests: Iterable[Expr], sizes: Sizes) -> list[Expr]:
 
 
 def _limits(measure: Expr, agreed: Sequence[Sizes]) -> tuple[Expr, Expr]:
+    """The tightest lower and upper bounds on an expression that all of `agreed` meet."""
     values = [evaluate(measure, sizes) for sizes in agreed]
     return apply(">=", measure, min(values)), apply("<=", measure, max(values))
 
 
 def _candidates(failed: Sizes, moved: list[str], agreed: Sequence[Sizes]) -> Iterator[Expr]:
-    """Conditions that may explain a failure inside every range, the most modest first."""
+    """Tests for a failure that no bound on one dim explains. Those that refuse least come first.
+
+    Args:
+        moved: The dims in which `failed` differs from the example.
+    """
     for dim in moved:
         yield apply("!=", dim, failed[dim])
         below = max(sizes[dim] for sizes in agreed if sizes[dim] <= failed[dim])
         above = min(sizes[dim] for sizes in agreed if sizes[dim] >= failed[dim])
         yield apply("or", apply("<=", dim, below), apply(">=", dim, above))
     if len(moved) == 1:
-        # It failed with the other dims at their usual sizes, so it is kept only where it agreed.
+        # Accept this size of the dim only with those sizes of the other dims at which it agreed.
         other_size = apply("!=", moved[0], failed[moved[0]])
         same = [sizes for sizes in agreed if not holds(other_size, sizes)]
         for dim in failed if same else ():

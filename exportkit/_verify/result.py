@@ -88,7 +88,7 @@ class VerifyResult:
         kinds: dict[Hashable, dict[str, list[Mismatch]]] = defaultdict(lambda: defaultdict(list))
         for mismatch in self.mismatches:
             kinds[_kind(mismatch)][mismatch.condition].append(mismatch)
-        # Every kind is shown, before any is shown again under another condition.
+        # Each kind of mismatch is shown once. If there is room, it is shown for each condition.
         groups = [next(iter(kind.values())) for kind in kinds.values()]
         further = [group for kind in kinds.values() for group in list(kind.values())[1:]]
         room = max(MAX_SHOWN - len(groups), 0)
@@ -118,7 +118,7 @@ class VerifyResult:
 
 
 def _kind(mismatch: Mismatch) -> Hashable:
-    """The place, and what is wrong there without the numbers that change with the sizes."""
+    """What mismatches of one kind share: the path, and the problem without its numbers."""
     if mismatch.error is None:
         return mismatch.path, re.sub(r"-?\d+", "", mismatch.message.partition("; ")[0])
     return mismatch.path, math.isinf(mismatch.error)

@@ -13,9 +13,9 @@ from exportkit._contract.plan import Plan, ranges_of
 from exportkit._contract.spec import Dimension, NamedArgument, Spec, TensorLeaf
 from exportkit._symbolic.expressions import Condition, holds, render
 from exportkit._symbolic.parse import parse
+from exportkit._verify.checks import RunFailure
 from exportkit._verify.explore import Budget, Exploration
-from exportkit._verify.narrow import narrowed, separating
-from exportkit._verify.runs import RunFailure
+from exportkit._verify.narrow import narrowed_spec, separating_conditions
 from tests.support.properties import examples
 
 
@@ -44,7 +44,7 @@ def explore(spec, truth, example):
     trials = exploration.trials.values()
     agreed = [trial.sizes for trial in trials if not trial.failure]
     failed = [trial.sizes for trial in trials if trial.failure]
-    return separating(agreed, failed, example), trials
+    return separating_conditions(agreed, failed, example), trials
 
 
 @examples(50)
@@ -53,7 +53,7 @@ def test_limits_are_exact(low, high, step):
     spec = spec_of("n", f"n % {step} == 0")
     truth = f"{low * step} <= n < {(high + 1) * step}"
     tests, trials = explore(spec, truth, {"n": 6 * step})
-    assert ranges_of(narrowed(spec, tests)) == {"n": (low * step, high * step)}
+    assert ranges_of(narrowed_spec(spec, tests)) == {"n": (low * step, high * step)}
     assert len(trials) < 50
 
 
@@ -73,7 +73,7 @@ def test_limits_are_exact(low, high, step):
 )
 def test_the_narrowed_contract_is_the_truth(truth, example):
     tests, _ = explore(spec_of("ab"), truth, example)
-    spec = narrowed(spec_of("ab"), tests)
+    spec = narrowed_spec(spec_of("ab"), tests)
     for a, b in itertools.product(range(41), repeat=2):
         sizes = {"a": a, "b": b}
         assert accepts(spec, sizes) == eval(truth, {}, sizes), (sizes, set(map(render, tests)))
@@ -84,7 +84,9 @@ def test_the_narrowed_contract_is_the_truth(truth, example):
 def test_any_verdicts_are_told_apart(verdicts):
     points = [(dict(zip("abc", point, strict=True)), ok) for point, ok in verdicts.items()]
     agreed, failed = ([sizes for sizes, ok in points if ok is side] for side in (True, False))
-    spec = narrowed(spec_of("abc"), separating(agreed, failed, example=points[0][0]))
+    spec = narrowed_spec(
+        spec_of("abc"), separating_conditions(agreed, failed, example=points[0][0])
+    )
     assert [accepts(spec, sizes) for sizes, _ in points] == list(verdicts.values())
 
 

@@ -336,6 +336,32 @@ def test_a_long_run_shows_a_bar_on_a_terminal_only(terminal, monkeypatch):
     assert ("verify: " in stream.getvalue()) == terminal
 
 
+@pytest.mark.parametrize("terminal", [True, False])
+@pytest.mark.parametrize("progress", [True, False])
+def test_progress_decides_whether_there_is_a_bar(progress, terminal, monkeypatch):
+    model, program = pair(first_two, torch.randn(4, 3))
+    delays = [0.2 if progress else 1.1]  # Long enough for a redraw, or for the default bar.
+    model.register_forward_pre_hook(lambda *_: time.sleep(delays.pop() if delays else 0))
+    stream = io.StringIO()
+    stream.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", stream)
+    ek.verify(model, program, max_size=5, progress=progress)
+    shown = stream.getvalue()
+    assert ("verify: 1 sizes" in shown and "n=4" in shown) if progress else shown == ""
+
+
+def test_without_a_time_limit_a_slow_model_is_searched_to_the_end(monkeypatch):
+    model, program = pair(first_two, torch.randn(4, 3))
+    everything = verify(model, program)
+    calls = []  # Each call of the model seems to take a minute.
+    model.register_forward_pre_hook(lambda *_: calls.append(None))
+    monkeypatch.setattr(time, "monotonic", lambda: 60.0 * len(calls))
+    assert ek.verify(model, program, max_size=200).cut_short == {"n": "max_seconds"}
+    result = verify(model, program, max_seconds=None)
+    assert (result.tried, result.cut_short) == (everything.tried, {})
+    assert conditions(result) == {"n >= 2"}
+
+
 def test_misuse():
     model, program = pair(first_two, torch.randn(4, 3))
     with pytest.raises(ek.UnsupportedError, match=r"call verify\(model, program\)"):
@@ -348,6 +374,9 @@ def test_misuse():
     for option in ("max_seconds", "max_bytes", "max_size", "rtol"):
         with pytest.raises(ek.UnsupportedError, match=f"{option} must be .* of 0 or more"):
             ek.verify(model, program, **{option: -1})
+    for option in ("max_bytes", "max_size"):
+        with pytest.raises(TypeError, match=f"{option} must be .* got None"):
+            ek.verify(model, program, **{option: None})
 
 
 def test_gpt2_has_a_position_limit_that_export_does_not_record():
