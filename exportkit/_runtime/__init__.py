@@ -1,1 +1,5 @@
-"""Running a program behind its contract."""
+"""Running a program only on calls that its contract accepts.
+
+`module` puts the pieces together: `call_check` checks a call, `layers` holds the weights, and
+`runner` runs the graph.
+"""

@@ -1,4 +1,9 @@
-"""Doing what `to` does to weights that a model shares, and to the graph that reads them."""
+"""Applying a conversion to a checked module's weights, contract and graph.
+
+A *conversion* is the function that `to`, `half` or a similar method applies to each tensor.
+`nn.Module` applies it to parameters in place. A checked module shares its parameters with the
+model, so the functions here make new objects instead.
+"""
 
 from __future__ import annotations
 
@@ -22,13 +27,14 @@ from exportkit._torch.operators import higher_order_name
 from exportkit._torch.storage import storage_key
 from exportkit._torch.transforms import is_type_assertion
 
-Kind: TypeAlias = tuple[torch.device, torch.dtype]
+TensorKind: TypeAlias = tuple[torch.device, torch.dtype]
 Devices: TypeAlias = Mapping[torch.device, torch.device]
+"""The new device for each device that a conversion changes. `Dtypes` is the same for dtypes."""
 Dtypes: TypeAlias = Mapping[torch.dtype, torch.dtype]
 
 
-def changes(kinds: Iterable[Kind], conversion: Conversion) -> tuple[Devices, Dtypes]:
-    """The devices and dtypes that the conversion changes in tensors of these kinds, and to what."""
+def changed_kinds(kinds: Iterable[TensorKind], conversion: Conversion) -> tuple[Devices, Dtypes]:
+    """The devices and dtypes that a conversion changes, found by trying it on empty tensors."""
     devices, dtypes = {}, {}
     for device, dtype in kinds:
         try:
@@ -43,7 +49,7 @@ def changes(kinds: Iterable[Kind], conversion: Conversion) -> tuple[Devices, Dty
 
 
 def tied_views(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """The groups of different tensors that lie in one storage."""
+    """Each group of two or more distinct tensors that share one storage."""
     groups: dict[int, dict[int, torch.Tensor]] = defaultdict(dict)
     for tensor in tensors:
         if type(tensor) in (torch.Tensor, nn.Parameter) and not tensor.is_quantized:
@@ -51,8 +57,14 @@ def tied_views(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
     return [list(group.values()) for group in groups.values() if len(group) > 1]
 
 
-def converted(tensors: list[torch.Tensor], conversion: Conversion) -> dict[int, torch.Tensor]:
-    """The new tensor for the `id` of each. Views stay tied, and no old tensor changes."""
+def converted_tensors(
+    tensors: list[torch.Tensor], conversion: Conversion
+) -> dict[int, torch.Tensor]:
+    """The converted form of each tensor, by the tensor's `id`. The old tensors do not change.
+
+    Views of one storage become views of one converted storage, so they still see each other's
+    writes.
+    """
     data: dict[int, torch.Tensor] = {}
     with torch.inference_mode(False), torch.no_grad():
         for first, *others in tied_views(tensors):
@@ -75,6 +87,8 @@ def converted(tensors: list[torch.Tensor], conversion: Conversion) -> dict[int, 
 
 
 def converted_spec(inputs: spec.Spec, devices: Devices, dtypes: Dtypes) -> spec.Spec:
+    """A spec whose tensors have the new devices and dtypes."""
+
     def convert(leaf: spec.Leaf) -> spec.Leaf:
         if not isinstance(leaf, spec.TensorLeaf):
             return leaf
@@ -85,12 +99,12 @@ def converted_spec(inputs: spec.Spec, devices: Devices, dtypes: Dtypes) -> spec.
     return replace(inputs, arguments=spec.map_leaves(inputs.arguments, convert))
 
 
-def kind_of(leaf: spec.TensorLeaf) -> Kind:
+def kind_of(leaf: spec.TensorLeaf) -> TensorKind:
     return torch_value("device", leaf.device), torch_value("dtype", leaf.dtype)
 
 
 def moved_graph(module: GraphModule, devices: Devices) -> GraphModule:
-    """A direct module that has the new devices where this one has the old."""
+    """A copy of a runner's graph module that names the new devices in place of the old ones."""
     types = {old.type: new.type for old, new in devices.items()}
 
     def move(value: object) -> object:
@@ -105,12 +119,14 @@ def moved_graph(module: GraphModule, devices: Devices) -> GraphModule:
         copy = copies[node]
         copy.meta = dict(node.meta)
         kwargs = dict(copy.kwargs)
-        if isinstance(name := kwargs.get("device"), str):  # As `move_to_device_pass` leaves it.
+        # torch's `move_to_device_pass` writes devices as strings.
+        if isinstance(name := kwargs.get("device"), str):
             kwargs["device"] = torch.device(name)
         args = list(copy.args)
         if copy.target is torch.ops.aten.to.device and isinstance(args[1], str):
             args[1] = torch.device(args[1])
-        if is_type_assertion(copy):  # Autocast may give other dtypes on the new device.
+        # Autocast may give other dtypes on the new device, so the assertion is left empty.
+        if is_type_assertion(copy):
             args, kwargs = args[:1], {}
         if higher_order_name(copy.target) == "wrap_with_autocast":
             target = types.get(str(args[0]), str(args[0]))

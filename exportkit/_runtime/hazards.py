@@ -1,14 +1,21 @@
-"""Telling whether a copy of an input, made for its strides, would change what a call does.
+"""Deciding whether it is safe to run a graph on a copy of an input that has other strides.
 
-Most ops do not care about strides. A *hazard* is a node that does. It is one of three kinds:
+Most ops give the same result for any strides. A *hazard* is a node that does not. There are three
+kinds:
 
-- `SHARES`: a `reshape` or the like, which gives a view for some strides and a copy for others,
-  with a later write that is seen through it only if it is a view.
-- `COPIED`: the same, where it copied the example and was then decomposed into a clone and a view.
+- `SHARES`: a `reshape` or similar op, which returns a view for some strides and a copy for others,
+  where a later write makes the difference visible.
+- `COPIED`: such an op that copied the example input, and was then decomposed into `clone` and
+  `view`. For the caller's strides, the model might not have copied.
 - `READS`: an op whose result depends on the strides themselves, such as `as_strided`.
 
-Hazards are found once. If a call needs a copy, the ops that lead to them are run on fake tensors,
-with the caller's strides and with the copy's, and each hazard must then do the same.
+Hazards are found once for each program. When a call needs a copy, the ops that lead to them run
+twice on fake tensors, with the caller's strides and with the copy's. The copy is safe if each
+hazard behaves the same in both runs.
+
+`run_decompositions` *functionalizes* a graph: it replaces each in-place op with one that returns a
+new value. A write through a view then appears as three steps: view the tensor, compute the new
+value, and view that back to the tensor's shape.
 """
 
 from __future__ import annotations
@@ -25,12 +32,7 @@ from exportkit._graph.bodies import Body, bodies_of
 from exportkit._graph.calls import aten_name, reads_data
 from exportkit._graph.effects.memory import Memory
 from exportkit._graph.run import call_node, run_nodes
-from exportkit._graph.walk import (
-    ancestors,
-    arguments_of,
-    flatten,
-    placeholders,
-)
+from exportkit._graph.walk import ancestors, arguments_of, flatten, placeholders
 from exportkit._torch.operators import higher_order_name
 from exportkit._torch.origins import (
     called_function,
@@ -42,7 +44,7 @@ from exportkit._torch.shapes.fake import fake_like, mode_for
 from exportkit._torch.storage import storage_key
 
 HAZARD = "hazard"
-"""The key under which a node of a direct module has its kind of hazard, in `meta`."""
+"""The key in `node.meta` under which the runner's graph stores the kind of a hazard."""
 
 SHARES, COPIED, READS = "shares", "copied", "reads"
 
@@ -88,23 +90,24 @@ def addressed_memory(graph: Graph, memory: Memory) -> set[Hashable]:
 def _hazards(
     graph: Graph, memory: Memory, inputs: set[Node], written_later: bool
 ) -> Iterator[tuple[Node, str]]:
-    """`written_later` says that the graph's caller may write what it returns."""
-    reached, callers = set(inputs), set(inputs)
+    """Each hazard with its kind. `written_later` says that the graph's results may be written."""
+    reached = set(inputs)  # The values whose strides may depend on those of the inputs.
+    same_as_input = set(inputs)
     for node in graph.nodes:
         if reached.isdisjoint(node.all_input_nodes) or node.target in _ALWAYS_CONTIGUOUS:
             continue
         reached.add(node)
         name = aten_name(node)
-        if name.endswith("_") and node.all_input_nodes[0] in callers:
-            callers.add(node)  # An in-place op returns the caller's own tensor.
-        if _reads_strides(node) or (name in _RESHAPES_IN_PLACE and node in callers):
+        if name.endswith("_") and node.all_input_nodes[0] in same_as_input:
+            same_as_input.add(node)  # An in-place op returns the tensor that it was given.
+        if _reads_strides(node) or (name in _RESHAPES_IN_PLACE and node in same_as_input):
             yield node, READS
         elif _may_copy(node) and _carries_a_write(node, memory, written_later):
             yield node, SHARES
         elif name in _VIEWS and _is_a_written_copy(node, memory):
             yield node, COPIED
         elif name in _VIEWS and comes_from_a_write(node):
-            yield from ((view, SHARES) for view in _undone_by(node, memory))
+            yield from ((view, SHARES) for view in _written_views(node, memory))
         for body in bodies_of(node):
             later = written_later or any(writer > node for writer in memory.writers(node))
             inner = body.module.graph
@@ -112,20 +115,26 @@ def _hazards(
 
 
 def _may_copy(node: Node) -> bool:
+    """Whether the op returns a view for some strides and a copy for others."""
     if aten_name(node) == "to":
         return any(isinstance(a, torch.memory_format) for a in flatten((node.args, node.kwargs)))
     return aten_name(node) in _VIEW_OR_COPY
 
 
 def _reads_strides(node: Node) -> bool:
-    """The `as_strided` that a decomposition makes is right for the copy, and so is no hazard."""
+    """Whether this op depends on strides or addresses in a way that the model can see.
+
+    Decomposing an op such as `diagonal` also gives an `as_strided`. That one is right for the copy,
+    and is a hazard only if it takes part in a write.
+    """
     if aten_name(node) not in {*_BY_ADDRESS, "sym_stride", "sym_storage_offset"}:
         return False
     function = called_function(node)
-    asked_for = not function or "stride" in function or function == "storage_offset"
-    asked_for = asked_for or is_from_a_block(node)
-    remade = _is_remade(node) and any(map(comes_from_a_write, node.all_input_nodes))
-    return asked_for or comes_from_a_write(node) or remade
+    origin_is_unknown = not function or is_from_a_block(node)
+    if origin_is_unknown or "stride" in function or function == "storage_offset":
+        return True
+    follows_a_write = _is_remade(node) and any(map(comes_from_a_write, node.all_input_nodes))
+    return comes_from_a_write(node) or follows_a_write
 
 
 def _carries_a_write(view: Node, memory: Memory, written_later: bool) -> bool:
@@ -134,12 +143,12 @@ def _carries_a_write(view: Node, memory: Memory, written_later: bool) -> bool:
     if not writers and not written_later:
         return False
     sharing = [node for node in view.graph.nodes if memory.may_share(node, view)]
-    results = {view}
+    results = {view}  # The view and its own views. The rest of that memory is its source.
     for node in sharing:
         if node > view and not results.isdisjoint(memory.effects[node].aliases):
             results.add(node)
     sources = set(sharing) - results
-    outside = any(node.op in ("placeholder", "get_attr") for node in sources)
+    outlives_graph = any(node.op in ("placeholder", "get_attr") for node in sources)
     if written_later and memory.is_returned(view):
         return True
 
@@ -147,19 +156,19 @@ def _carries_a_write(view: Node, memory: Memory, written_later: bool) -> bool:
         return any(user >= start and reads_data(user) for node in nodes for user in node.users)
 
     return any(
-        outside or is_read(sources, writer)
+        outlives_graph or is_read(sources, writer)
         if memory.effects[writer].mutates & results
         else is_read(results, writer)
         for writer in writers
     )
 
 
-def _undone_by(view: Node, memory: Memory) -> Iterator[Node]:
-    """The views that were written through, if `view` shapes the new value as their source was.
+def _written_views(view: Node, memory: Memory) -> Iterator[Node]:
+    """The views that the model wrote through, if `view` is the last step of a functionalized write.
 
-    That is how functionalizing spells such a write: view, compute, and view back.
+    If the new value is only viewed again in the shape that was written, nothing reads the tensor
+    behind it, so it does not matter whether the write reached that tensor.
     """
-    # The source was a temporary if it is only viewed again as it was before.
     again = (u for u in view.users if aten_name(u) in _VIEWS and from_one_call(u, view))
     if sum(_shape(user) == _shape(view.args[0]) for user in again) == len(view.users):
         return
@@ -167,8 +176,8 @@ def _undone_by(view: Node, memory: Memory) -> Iterator[Node]:
     while pending:
         node = pending.pop()
         aliases = memory.effects[node].aliases
-        is_undone = aten_name(node) in _VIEWS and _shape(node.args[0]) == _shape(view)
-        if is_undone and node is not view:
+        is_first_step = aten_name(node) in _VIEWS and _shape(node.args[0]) == _shape(view)
+        if is_first_step and node is not view:
             yield node
         operands = node.all_input_nodes if from_one_call(node, view) else aliases
         pending += [operand for operand in operands if operand not in seen]
@@ -176,7 +185,11 @@ def _undone_by(view: Node, memory: Memory) -> Iterator[Node]:
 
 
 def _is_a_written_copy(view: Node, memory: Memory) -> bool:
-    """Whether this ends a decomposed `reshape` that copied a live tensor and is written."""
+    """Whether this is a `COPIED` hazard.
+
+    That is the `view` after the `clone` of a decomposed `reshape`, where the model wrote to the
+    result, and the original is an input or is read afterwards.
+    """
     copy = view.all_input_nodes[0]
     if aten_name(copy) != "clone" or called_function(copy) not in _VIEW_OR_COPY - {"contiguous"}:
         return False
@@ -191,18 +204,25 @@ def _is_a_written_copy(view: Node, memory: Memory) -> bool:
 
 
 def _shape(node: Any) -> str:
-    """As text, because comparing symbolic sizes would add guards."""
+    """A node's shape as text, because comparing symbolic sizes would add guards."""
     return str(getattr(node.meta.get("val"), "shape", None))
 
 
 def _is_remade(view: Node) -> bool:
-    """After a write, functionalizing makes a view again and puts it down to the op that uses it."""
+    """Whether functionalizing added this view, to replace one whose source had been written.
+
+    torch labels such a view with the function that uses it, not with the one that first made it.
+    """
     function = called_function(view).strip("_")
     return any(aten_name(user) == function or user.op == "output" for user in view.users)
 
 
-def behaviour(graph: Graph, operands: Sequence[Any]) -> list[Any] | None:
-    """What each hazard of a direct module's graph does, or None if that cannot be found."""
+def hazard_outcomes(graph: Graph, operands: Sequence[Any]) -> list[Any] | None:
+    """What each hazard of a runner's graph does on these operands, or None if that is not known.
+
+    A `READS` hazard gives the strides and offset that it sees, and the others give whether their
+    result is a view.
+    """
     mode = mode_for(ShapeEnv())
     seen: list[Any] = []
     sources: dict[Node, Any] = {}
@@ -210,7 +230,8 @@ def behaviour(graph: Graph, operands: Sequence[Any]) -> list[Any] | None:
     def fake(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return fake_like(value, mode)
-        return value if isinstance(value, int | float | str) else None  # An object could change.
+        # A custom object is left out, because an op could change its real state.
+        return value if isinstance(value, int | float | str) else None
 
     def run(graph: Graph, operands: Sequence[Any], whole: bool) -> Any:
         given = dict(zip(placeholders(graph), operands, strict=True))
@@ -246,7 +267,7 @@ def _has_hazard(node: Node) -> bool:
 
 
 def _followed_bodies(node: Node) -> tuple[Body, ...]:
-    """The bodies to run in place of the node. The last one gives results like the node's own."""
+    """The bodies to run once each in place of the node. The last one supplies the results."""
     bodies = bodies_of(node)
     if higher_order_name(node.target) == "while_loop" or not any(body.loop for body in bodies):
         return bodies
@@ -277,9 +298,11 @@ def _call(node: Node, values: Mapping[Node, Any], sources: dict[Node, Any], seen
         strides = [
             int(n) for n, size in zip(args[0].stride(), args[0].shape, strict=True) if size != 1
         ]
-        offset_matters = aten_name(node) == "sym_storage_offset" or _names_an_offset(node)
+        names_an_offset = arguments_of(node).get("storage_offset") is not None
+        offset_matters = names_an_offset or aten_name(node) == "sym_storage_offset"
         seen.append((strides, args[0].storage_offset() if offset_matters else None))
-    # Where a view fails, the model either called `reshape`, or `contiguous`, which is not recorded.
+    # `view` may fail for the caller's strides. The model did not, because it called `reshape`, or
+    # a `contiguous` that did nothing to the example and so is not in the graph.
     function: Any = node.target
     if aten_name(node) in _VIEWS and isinstance(args[1], list | tuple):
         function = torch.reshape
@@ -287,7 +310,3 @@ def _call(node: Node, values: Mapping[Node, Any], sources: dict[Node, Any], seen
     if node.meta.get(HAZARD) in (SHARES, COPIED):
         seen.append(storage_key(result) == storage_key(args[0]))
     return result
-
-
-def _names_an_offset(node: Node) -> bool:
-    return arguments_of(node).get("storage_offset") is not None

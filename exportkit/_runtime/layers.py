@@ -1,13 +1,14 @@
-"""The modules in which a checked module keeps its weights, under the model's names.
+"""The modules in which a checked module keeps its weights, under the names that the model uses.
 
-They run nothing, so they refuse whatever would have made the model run something else.
+They only hold weights, because the graph runs all the ops. So they refuse any change that would
+have made the model run other ops, such as `eval()` on a dropout, a hook, or a different layer.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 from weakref import WeakSet
 
 import torch
@@ -15,7 +16,13 @@ from torch import nn
 from typing_extensions import Self
 
 from exportkit._errors import UnsupportedError
-from exportkit._runtime.conversion import Devices, Dtypes, changes, converted
+from exportkit._runtime.conversion import (
+    Devices,
+    Dtypes,
+    TensorKind,
+    changed_kinds,
+    converted_tensors,
+)
 from exportkit._runtime.records import Records
 from exportkit._runtime.replacement import differences
 from exportkit._stored import stored
@@ -33,14 +40,18 @@ from exportkit._torch.modules import (
 
 
 class Holder(Convertible):
-    """The root or a layer. It adds no attribute whose name a model is likely to use."""
+    """The base class of a checked module and of its layers.
+
+    A model's weights and submodules can have any name, so every attribute that is added here begins
+    with `_exportkit`, and helpers are functions and not methods.
+    """
 
     _exportkit_path: str
     _exportkit_records: Records
     _exportkit_shared: Mapping[int, WeakSet[Holder]] = {}
-    """The holders of each parameter that is the model's own, by its `id`. A copy has none."""
+    """The holders of each parameter that is shared with the model, by `id`. Copies share none."""
     _exportkit_values: Mapping[str, torch.Tensor] = {}
-    """The values of its constants while these are on the meta device."""
+    """The values of its constants, kept while the constants are on the meta device."""
 
     def __init__(self, path: str, records: Records) -> None:
         super().__init__()
@@ -73,17 +84,18 @@ class Holder(Convertible):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):
-            _require_fit(self, name, value)
+            _require_same_ops(self, name, value)
         super().__setattr__(name, value)
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
         if isinstance(module, nn.Module):
-            _require_fit(self, name, module)
+            _require_same_ops(self, name, module)
         super().add_module(name, module)
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        # `prune.remove` goes on to give this parameter new data, which must not reach the model.
+        # `prune.remove` deletes `weight`, then assigns to `weight_orig.data`. If the model shares
+        # that parameter, every holder gets a new one first, so that the model is not pruned too.
         old = own_tensors(self).get(f"{name}_orig")
         if old is not None and (holders := self._exportkit_shared.get(id(old))):
             new = nn.Parameter(old.data, old.requires_grad)
@@ -97,13 +109,12 @@ class Holder(Convertible):
         return state
 
     def _exportkit_convert(self, conversion: Conversion, recurse: bool) -> None:
-        kinds = {(each.device, each.dtype) for each in weights_below(self)}
-        convert_weights_(self, conversion, recurse, *changes(kinds, conversion))
+        convert_weights_(self, conversion, recurse, *changed_kinds(weight_kinds(self), conversion))
 
 
 @stored
 class Layer(Holder):
-    """Stands for one submodule of the model."""
+    """Holds the weights of one submodule of the model."""
 
     def register_forward_pre_hook(self, hook: Any, **options: Any) -> Any:
         if not isinstance(hook, WEIGHT_HOOKS):
@@ -128,12 +139,16 @@ def layer_at(root: Holder, path: str) -> Holder:
     parent = layer_at(root, parent_path)
     if not hasattr(parent, name):
         nn.Module.add_module(parent, name, Layer(path, root._exportkit_records))
-    layer: Any = parent.get_submodule(name)
-    return layer  # type: ignore[no-any-return]
+    return cast(Holder, parent.get_submodule(name))
 
 
 class WeightReader:
-    """Reads the weights with these qualified names from a checked module, as they are now."""
+    """Reads the current values of the weights with these qualified names, on every call.
+
+    Each layer gets a number, so that it is looked up once however many weights it has. The root is
+    number 0. A step is a layer, as its parent's number and its own name, and a place is a weight,
+    as its layer's number and its own name.
+    """
 
     def __init__(self, names: Sequence[str]) -> None:
         self._numbers = {"": 0}
@@ -153,14 +168,14 @@ class WeightReader:
         return self._read_slowly(root) if values is None else values
 
     def _read_slowly(self, root: Holder) -> list[Any]:
-        """For a module with a layer that was pruned, parametrized or replaced."""
+        """Read the weights where a layer was pruned, parametrized or replaced."""
         owners: list[nn.Module] = [root]
         for number, name in self._steps:
             parent = owners[number]
             owner = self._attribute(owners, number, name)
             if isinstance(parent, Holder) and not isinstance(owner, Layer):
-                _require_fit(parent, name, owner)  # It may have changed since it was set.
-            for hook in hooks_of(owner):
+                _require_same_ops(parent, name, owner)  # It may have changed since it was set.
+            for hook in hooks_of(owner):  # They are `WEIGHT_HOOKS`, which compute a weight.
                 hook(owner, ())
             owners.append(owner)
         return [self._attribute(owners, number, key) for number, key in self._places]
@@ -169,23 +184,27 @@ class WeightReader:
         try:
             return getattr(owners[number], name)
         except AttributeError as error:
-            path = _joined(list(self._numbers)[number], name)
+            path = qualified_name(list(self._numbers)[number], name)
             raise UnsupportedError(
                 f"the graph needs {path}, which is gone; set it again"
             ) from error
 
 
 def weights_below(root: nn.Module) -> Iterator[torch.Tensor]:
-    """The tensors that were parameters or buffers in the model."""
+    """The tensors at or below `root` that were parameters or buffers in the model."""
     for module in root.modules():
         constants = _constants_of(module)
         yield from (value for key, value in own_tensors(module).items() if key not in constants)
 
 
+def weight_kinds(root: nn.Module) -> frozenset[TensorKind]:
+    return frozenset((weight.device, weight.dtype) for weight in weights_below(root))
+
+
 def convert_weights_(
     root: Holder, conversion: Conversion, recurse: bool, devices: Devices, dtypes: Dtypes
 ) -> None:
-    """Give the holders new tensors. `nn.Module` would change the ones that the model shares."""
+    """Replace the weights with converted ones. The old ones, which the model shares, stay."""
     if dtypes and (reason := root._exportkit_records[""]["fixed_dtype"]):
         raise UnsupportedError(
             f"the program cannot be cast to {next(iter(dtypes.values()))}, as {reason}; cast the "
@@ -200,17 +219,20 @@ def convert_weights_(
         # A constant that the model kept on another device than its weights stays there.
         if key not in _constants_of(holder) or tensor.device in devices or tensor.dtype in dtypes
     ]
-    new = converted([tensor for _, _, tensor in places], conversion)
+    new = converted_tensors([tensor for _, _, tensor in places], conversion)
     for module in others:
         convert_(module, conversion)
     for holder, key, tensor in places:
         holder_of(holder, key)[key] = new[id(tensor)]
         if key in _constants_of(holder) and new[id(tensor)] is not tensor:
-            _keep_value_(holder, key, tensor, new[id(tensor)])
+            _keep_constant_(holder, key, tensor, new[id(tensor)])
 
 
-def _keep_value_(holder: Holder, key: str, old: torch.Tensor, new: torch.Tensor) -> None:
-    """A constant is in no `state_dict`, so nothing else could fill it after `to_empty`."""
+def _keep_constant_(holder: Holder, key: str, old: torch.Tensor, new: torch.Tensor) -> None:
+    """Carry the value of a constant through `to("meta")` and `to_empty`.
+
+    A constant is not in the `state_dict`, so the user has no way to load its value again.
+    """
     values = holder._exportkit_values = dict(holder._exportkit_values)
     value = values.pop(key, old)
     if new.is_meta:
@@ -226,7 +248,7 @@ def _constants_of(module: nn.Module) -> Sequence[str]:
 
 
 def _below(root: Holder) -> tuple[list[Holder], list[nn.Module]]:
-    """The holders at or below `root`, and the outermost of the other modules."""
+    """The holders at or below `root`, and the modules that the user has attached to them."""
     holders, others = [root], []
     for holder in holders:
         for child in holder.children():
@@ -237,22 +259,24 @@ def _below(root: Holder) -> tuple[list[Holder], list[nn.Module]]:
     return holders, others
 
 
-def _joined(path: str, name: str) -> str:
+def qualified_name(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def _require_fit(parent: Holder, name: str, module: nn.Module) -> None:
-    """Refuse a module in the place of one of the model's, unless only its weights differ."""
-    path, records = _joined(parent._exportkit_path, name), parent._exportkit_records
+def _require_same_ops(parent: Holder, name: str, module: nn.Module) -> None:
+    """Refuse to let `module` replace a layer of the model, unless only its weights differ."""
+    path, records = qualified_name(parent._exportkit_path, name), parent._exportkit_records
     if path not in records:
         return
     if not isinstance(module, nn.Module):
         reason: str | None = f"{path} is not a module"
     elif isinstance(module, Layer):
-        same = _subtree(module._exportkit_records, module._exportkit_path) == _subtree(
-            records, path
+        new = _subtree(module._exportkit_records, module._exportkit_path)
+        reason = (
+            None
+            if new == _subtree(records, path)
+            else f"{path} ran other ops than the new layer did"
         )
-        reason = None if same else f"{path} ran other ops than the new layer did"
     else:
         reason = next(differences(module, path, records), None)
     if reason is not None:
@@ -263,5 +287,6 @@ def _require_fit(parent: Holder, name: str, module: nn.Module) -> None:
 
 
 def _subtree(records: Records, path: str) -> dict[str, Any]:
+    """The records of a layer and of those below it, by their paths from that layer."""
     below = (name for name in records if name == path or name.startswith(f"{path}."))
     return {name[len(path) :]: records[name] for name in below}

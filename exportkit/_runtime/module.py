@@ -16,25 +16,28 @@ from typing_extensions import Self
 
 from exportkit._contract import spec
 from exportkit._contract.contract import InputContract, plan_of
-from exportkit._errors import (
-    FormatError,
-    InputError,
-    require_type,
-)
-from exportkit._graph.walk import placeholders
+from exportkit._errors import FormatError, InputError, require_type
 from exportkit._program.state.edits import copies_of_mutated_state
 from exportkit._program.state.lookup import named_state
-from exportkit._runtime.admission import Admission, admission_for
-from exportkit._runtime.conversion import Devices, Dtypes, Kind, changes, kind_of, tied_views
+from exportkit._runtime.call_check import CallCheck, call_check_for
+from exportkit._runtime.conversion import (
+    Devices,
+    Dtypes,
+    TensorKind,
+    changed_kinds,
+    kind_of,
+    tied_views,
+)
 from exportkit._runtime.layers import (
     Holder,
-    Layer,
     WeightReader,
     convert_weights_,
     layer_at,
+    weight_kinds,
     weights_below,
 )
-from exportkit._runtime.records import Records, record_graph_, record_of, record_weight_
+from exportkit._runtime.old_pickles import upgrade_layers_
+from exportkit._runtime.records import make_records
 from exportkit._runtime.runner import Runner
 from exportkit._stored import stored
 from exportkit._tensors.copy import TensorCopier
@@ -59,11 +62,12 @@ def checked_module(program: ExportedProgram, contract: InputContract | None = No
           input: expected f32[4, 8], got f64[4, 8]
             dtype is float64, but the program was exported with float32
 
-    It takes any spelling that `InputContract.bind` does, and any strides for which it can give
-    eager's result. `state_dict()` has the model's keys and gradients flow. Weights are shared with
-    the program, except those that the graph mutates: the module has its own copy of these, so
-    calling it never changes the program. It can be pickled, copied, moved, cast and pruned, and it
-    raises `UnsupportedError` for a change that its graph could not follow.
+    An argument may come by position or by keyword, as for `InputContract.bind`, and a tensor may
+    have any strides for which the module can give the model's result. `state_dict()` has the
+    model's keys, and gradients flow. Weights are shared with the program, except those that the
+    graph mutates: the module has its own copy of these, so calling it never changes the program.
+    The module can be pickled, copied, moved, cast and pruned. It raises `UnsupportedError` for a
+    change that its graph could not follow, such as `eval()` after an export in training mode.
 
     Args:
         program: The program to run. Later edits of its graph do not reach the module.
@@ -71,30 +75,34 @@ def checked_module(program: ExportedProgram, contract: InputContract | None = No
             ignores are ignored for both.
 
     Returns:
-        The module, which is called as the model is.
+        A module that takes the model's arguments and returns the model's result. For a call that
+        breaks the contract, it raises `InputError` and changes nothing.
 
     Raises:
-        GraphError: The contract is that of a program with other inputs.
+        GraphError: The contract was made for a program with other inputs.
+        UnsupportedError: The program has an input or a condition that no contract can express.
+        TypeError: `program` is not an `ExportedProgram`, or `contract` not an `InputContract`.
     """
     if contract is not None:
         require_type("contract", contract, InputContract)
-    return CheckedModule(program, admission_for(program, contract))
+    return CheckedModule(program, call_check_for(program, contract))
 
 
 @dataclass
 class _Parts:
-    """All of a checked module but its weights. Copies share it, so it is replaced, never changed.
+    """Everything in a checked module but its weights.
 
-    Not a tuple: exporting a module leaves it with copies of the containers that it holds.
+    Copies of the module share this object, so a change replaces it and never edits it. It is not a
+    named tuple, because exporting a module replaces the tuples that it holds with copies.
 
     Attributes:
         kinds: The devices and dtypes of the weights, or of the inputs if there are no weights.
-        before: The parts from before the first conversion, whose calls the model may still take.
+        before: The parts as they were before the first move or cast. See `_run_unconverted`.
     """
 
-    admission: Admission
+    check: CallCheck
     runner: Runner
-    kinds: frozenset[Kind]
+    kinds: frozenset[TensorKind]
     before: _Parts | None = None
     weights: WeightReader = field(init=False)
 
@@ -108,7 +116,7 @@ class _Parts:
         if not devices and not dtypes:
             return self
         return _Parts(
-            self.admission.converted(devices, dtypes),
+            self.check.converted(devices, dtypes),
             self.runner.moved(devices) if devices else self.runner,
             frozenset((devices.get(a, a), dtypes.get(b, b)) for a, b in self.kinds),
             self.before or self,
@@ -116,7 +124,7 @@ class _Parts:
 
     def as_data(self) -> dict[str, Any]:
         return {
-            "contracts": (self.admission.contract, self.admission.own),
+            "contracts": (self.check.contract, self.check.own),
             "runner": self.runner,
             "kinds": self.kinds,
             "before": self.before and self.before.as_data(),
@@ -125,48 +133,50 @@ class _Parts:
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> _Parts:
         before = data["before"] and cls.from_data(data["before"])
-        return cls(Admission(*data["contracts"]), data["runner"], data["kinds"], before)
+        return cls(CallCheck(*data["contracts"]), data["runner"], data["kinds"], before)
 
 
 @stored
 class CheckedModule(Holder):
-    def __init__(self, program: ExportedProgram, admission: Admission) -> None:
-        runner = Runner(program, spec.input_paths(plan_of(admission.contract).spec.arguments))
+    """The module that `checked_module` returns."""
+
+    _exportkit: _Parts
+
+    def __init__(self, program: ExportedProgram, check: CallCheck) -> None:
+        runner = Runner(program, spec.input_paths(plan_of(check.contract).spec.arguments))
         state = named_state(program)
         values = {**program.state_dict, **{name: entry.value for name, entry in state.items()}}
         values |= copies_of_mutated_state(program)
-        records: Records = {}
-        for entry in program.module_call_graph:
-            record_of(records, entry.fqn)
-        for name, value in values.items():
-            record_weight_(records, name, value, name in state and state[name].kind == "constant")
-        record_graph_(records, program.graph, {each.node: name for name, each in state.items()})
-        if "dtype" in plan_of(admission.contract).spec.ignore:
-            records[""]["fixed_dtype"] = None
+        records = make_records(
+            program.graph,
+            {entry.node: name for name, entry in state.items()},
+            layers=[entry.fqn for entry in program.module_call_graph],
+            weights=values,
+            constants={name for name, entry in state.items() if entry.kind == "constant"},
+        )
         super().__init__("", records)
         _add_state(self, program, values)
-        self._exportkit = _Parts(admission, runner, _kinds(self, admission))
+        _set_parts_(self, check, runner)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         parts = self._exportkit
-        inputs = parts.admission.accept(args, kwargs)
+        inputs = parts.check.accept(args, kwargs)
         if inputs is None:
             try:
-                inputs = parts.admission.flatten(args, kwargs)
+                inputs = parts.check.flatten(args, kwargs)
             except InputError as refusal:
-                return _run_as_before(self, refusal, args, kwargs)
+                return _run_unconverted(self, refusal, args, kwargs)
         if parts.runner.state_names:
             return parts.runner.run([*parts.weights.read(self), *inputs])
         return parts.runner.run([*inputs])
 
     def extra_repr(self) -> str:
-        return str(self._exportkit.admission.contract)
+        return str(self._exportkit.check.contract)
 
     def _exportkit_convert(self, conversion: Conversion, recurse: bool) -> None:
-        devices, dtypes = changes(self._exportkit.kinds, conversion)
-        has_weights = next(weights_below(self), None) is not None
-        if not has_weights and self._exportkit_records[""]["fixed_dtype"]:
-            dtypes = {}  # The cast does nothing to the model either.
+        devices, dtypes = changed_kinds(self._exportkit.kinds, conversion)
+        if self._exportkit_records[""]["fixed_dtype"] and not weight_kinds(self):
+            dtypes = {}  # A cast does nothing to a model without weights, so it is not refused.
         parts = self._exportkit.converted(devices, dtypes)
         convert_weights_(self, conversion, recurse, devices, dtypes)
         self._exportkit = parts
@@ -177,16 +187,17 @@ class CheckedModule(Holder):
             for tensor in group:
                 memo.setdefault(id(tensor), copier(tensor))
         result = memo[id(self)] = object.__new__(type(self))
-        with torch.inference_mode(False):  # Or the copy could never write its state outside it.
+        # A tensor that is made in inference mode cannot be mutated outside that mode.
+        with torch.inference_mode(False):
             vars(result).update(copy.deepcopy(super().__getstate__(), memo))
         return result
 
     def __getstate__(self) -> dict[str, Any]:
         extras = {
             "version": _PICKLE_VERSION,
-            # Plain pickle gives each tensor a storage of its own.
+            # Plain pickle gives each tensor a storage of its own, so loading ties these again.
             "ties": tied_views(_tensors(self)),
-            # The `map_location` of `torch.load` shows in where these arrive.
+            # Where these weights arrive tells us the `map_location` that `torch.load` was given.
             "devices": {weight.device: weight for weight in weights_below(self)},
         }
         return {**super().__getstate__(), "_exportkit": self._exportkit.as_data() | extras}
@@ -194,8 +205,9 @@ class CheckedModule(Holder):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         data = state["_exportkit"]
-        if isinstance(data, _Parts):
-            _upgrade_(self, vars(data)["contract"], data.runner)
+        if isinstance(data, _Parts):  # The first release pickled the object itself.
+            upgrade_layers_(self, data.runner.module.graph, data.runner.state_names)
+            _set_parts_(self, CallCheck(vars(data)["contract"], None), data.runner)
             return
         if data["version"] > _PICKLE_VERSION:
             raise FormatError(
@@ -210,23 +222,25 @@ class CheckedModule(Holder):
         self._exportkit = _Parts.from_data(data).converted(devices, {})
 
 
-def _run_as_before(
+def _run_unconverted(
     module: CheckedModule, refusal: InputError, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """Run a call with the dtypes and devices from before a conversion, or raise the refusal.
+    """Run a refused call as the module was before it was moved or cast, or raise the refusal.
 
-    The model would take it if it has no weights, or was given weights of the old kind again, as
-    `functional_call` does to a copy on the meta device. Some ops also mix dtypes.
+    A converted model still takes its old inputs in three cases: it has no weights, it is given
+    weights of the old kind again (as by `functional_call` on the meta device), or its ops accept
+    mixed dtypes. A failed attempt must leave no trace, so a graph that writes is not tried with
+    mixed dtypes.
     """
     parts = module._exportkit.before
     if parts is None:
         raise refusal
-    new_kinds = {(each.device, each.dtype) for each in weights_below(module)} - parts.kinds
+    new_kinds = weight_kinds(module) - parts.kinds
     moved = {device for device, _ in new_kinds} - {device for device, _ in parts.kinds}
     if moved or (new_kinds and parts.runner.writes):
         raise refusal
     try:
-        inputs = parts.admission.flatten(args, kwargs)
+        inputs = parts.check.flatten(args, kwargs)
         return parts.runner.run([*parts.weights.read(module), *inputs])
     except (InputError, RuntimeError):
         raise refusal from None
@@ -254,26 +268,10 @@ def _tensors(root: nn.Module) -> Iterable[torch.Tensor]:
     return (tensor for module in root.modules() for tensor in own_tensors(module).values())
 
 
-def _kinds(root: Holder, admission: Admission) -> frozenset[Kind]:
-    leaves = plan_of(admission.contract).leaves.values()
-    inputs = (kind_of(leaf) for leaf in leaves if isinstance(leaf, spec.TensorLeaf))
-    return frozenset((t.device, t.dtype) for t in weights_below(root)) or frozenset(inputs)
-
-
-def _upgrade_(root: CheckedModule, contract: InputContract, runner: Runner) -> None:
-    """Complete a module that the first release pickled, which kept no records."""
-    records: Records = {}
-    for path, module in root.named_modules():
-        record_of(records, path)
-        for key, tensor in own_tensors(module).items():
-            record_weight_(records, f"{path}.{key}".lstrip("."), tensor, is_constant=False)
-        if path and type(module) is nn.Module:
-            module.__class__ = Layer
-        if isinstance(module, Holder):
-            module._exportkit_path, module._exportkit_records = path, records
-    names = dict(zip(placeholders(runner.module.graph), runner.state_names, strict=False))
-    record_graph_(records, runner.module.graph, names)
-    if "dtype" in plan_of(contract).spec.ignore:
-        records[""]["fixed_dtype"] = None
-    admission = Admission(contract, None)
-    root._exportkit = _Parts(admission, runner, _kinds(root, admission))
+def _set_parts_(root: CheckedModule, check: CallCheck, runner: Runner) -> None:
+    """Finish a module that has its weights and records."""
+    plan = plan_of(check.contract)
+    if "dtype" in plan.spec.ignore:
+        root._exportkit_records[""]["fixed_dtype"] = None
+    inputs = (kind_of(leaf) for leaf in plan.leaves.values() if isinstance(leaf, spec.TensorLeaf))
+    root._exportkit = _Parts(check, runner, weight_kinds(root) or frozenset(inputs))

@@ -1,4 +1,9 @@
-"""Whether a new layer computes what the graph does, once the graph is given its weights."""
+"""Deciding whether a new layer may replace one of a checked module's layers.
+
+The graph never calls the new layer, and only reads its weights. That is right only if the new layer
+would have run the same ops as the old one, which is judged from the old one's record. A *setting*
+is a public attribute of a layer that is not a weight, such as `stride` or `eps`.
+"""
 
 from __future__ import annotations
 
@@ -10,19 +15,21 @@ from torch.nn.utils import parametrize
 
 from exportkit._graph.walk import flatten
 from exportkit._runtime.records import Record, Records
+from exportkit._text import full_name
 from exportkit._torch.modules import WEIGHT_HOOKS, hooks_of, own_tensors
 
-# The settings of torch's own layers that the weights show, or that cannot change the result.
+# Settings of torch's own layers that follow from the weights, or cannot change the result.
 _SHOWN_BY_WEIGHTS = {
     *("in_features", "in1_features", "in2_features", "out_features", "in_channels", "out_channels"),
     *("num_features", "num_channels", "num_parameters", "num_embeddings", "embedding_dim", "init"),
     *("affine", "elementwise_affine", "track_running_stats", "bias", "kernel_size"),
     *("input_size", "hidden_size", "proj_size", "mode", "inplace", "return_indices", "norm_type"),
 }
-# Those that matter only if one of the ops takes them.
+# Settings that have no effect unless the record shows an op that takes them as an argument.
 _IDLE_UNLESS_PASSED = {"transposed", "output_padding", "momentum", "p"}
-# Those that add an op when they do not have this value.
+# Settings that make a layer run one more op: the default value, and the op that any other adds.
 _ADDS_AN_OP = {"padding_mode": ("zeros", "pad"), "max_norm": (None, "renorm")}
+# The function that a layer called, for each op that decomposing leaves in its place.
 _DECOMPOSED = {
     "addmm": "linear",
     "mm": "linear",
@@ -37,20 +44,20 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 def differences(layer: nn.Module, path: str, records: Records) -> Iterator[str]:
     """Each reason why the graph may not compute what `layer` does, if that is put at `path`."""
     cls = parametrize.type_before_parametrizations(layer)
-    name = f"{cls.__module__}.{cls.__qualname__}"
+    name = full_name(cls)
     record = records.get(path)
     if record is None:
         yield f"the model had no {path}"
         return
     if record["type"] not in (None, name):
         yield f"{path} was a {record['type']}, and is now a {name}"
-    elif record["type"] is None and not _fits_without_a_type(layer, cls, record):
+    elif record["type"] is None and not _fits_without_a_type(cls, record):
         yield f"the graph does not show that {path} was a {name}"
     if not all(isinstance(hook, WEIGHT_HOOKS) for hook in hooks_of(layer)):
         yield f"{path} has a hook, which the graph would not call"
     yield from _weight_differences(layer, path, record)
-    yield from _setting_differences(layer, path, record, _is_torchs(cls))
-    if _has_modes(layer) and layer.training != bool(record["training_op"]):
+    yield from _setting_differences(layer, path, record, _is_built_in(cls))
+    if _depends_on_mode(layer) and layer.training != bool(record["training_op"]):
         mode = "eval" if layer.training else "train"
         yield f"{path} is not in the mode in which it was exported; call {mode}() on it"
     children = {name for name, _ in layer.named_modules(remove_duplicate=False) if name}
@@ -62,16 +69,20 @@ def differences(layer: nn.Module, path: str, records: Records) -> Iterator[str]:
             yield from differences(inner, f"{path}.{child}", records)
 
 
-def _is_torchs(cls: type) -> bool:
+def _is_built_in(cls: type) -> bool:
     return cls.__module__.startswith("torch.nn.modules.")
 
 
-def _fits_without_a_type(layer: nn.Module, cls: type, record: Record) -> bool:
-    """A layer that never ran, or one in a branch or block that is known by the op it called."""
+def _fits_without_a_type(cls: type, record: Record) -> bool:
+    """Whether a layer whose class was not recorded can be taken to have had this class.
+
+    A container such as `ModuleList` is never called, so it has no recorded class. Nor does a layer
+    in a branch, but torch names its layers after the function they call: `Conv2d` calls `conv2d`.
+    """
     if cls in _CONTAINERS:
         return True
     called = (_DECOMPOSED.get(name, name).replace("_", "") for name in record["functions"])
-    return _is_torchs(cls) and any(cls.__name__.lower().startswith(name) for name in called)
+    return _is_built_in(cls) and any(cls.__name__.lower().startswith(name) for name in called)
 
 
 def _weight_differences(layer: nn.Module, path: str, record: Record) -> Iterator[str]:
@@ -91,16 +102,17 @@ def _weight_differences(layer: nn.Module, path: str, record: Record) -> Iterator
 
 
 def _setting_differences(
-    layer: nn.Module, path: str, record: Record, is_torchs: bool
+    layer: nn.Module, path: str, record: Record, is_built_in: bool
 ) -> Iterator[str]:
     for name, value in vars(layer).items():
         if name.startswith("_") or name == "training" or name in record["weights"]:
             continue
-        if not (is_torchs and _is_recorded(name, value, record)):
+        if not (is_built_in and _is_recorded(name, value, record)):
             yield f"the graph does not show that {path}.{name} was {value!r:.80}"
 
 
 def _is_recorded(name: str, value: Any, record: Record) -> bool:
+    """Whether the record shows that the old layer had this setting, or that it cannot matter."""
     if name in _ADDS_AN_OP:
         default, op = _ADDS_AN_OP[name]
         return bool(value == default) and not any(op in each for each in record["functions"])
@@ -110,16 +122,13 @@ def _is_recorded(name: str, value: Any, record: Record) -> bool:
         return all(
             seen == wanted or len({*seen, *wanted}) == 1 for seen in record["settings"][name]
         )
-    return name in _IDLE_UNLESS_PASSED or (
-        name in _SHOWN_BY_WEIGHTS and _weights_show(name, record)
-    )
+    if name in ("kernel_size", "mode") and not record["weights"]:  # As in a pooling layer.
+        return False
+    return name in _IDLE_UNLESS_PASSED or name in _SHOWN_BY_WEIGHTS
 
 
-def _weights_show(name: str, record: Record) -> bool:
-    return name not in ("kernel_size", "mode") or bool(record["weights"])
-
-
-def _has_modes(layer: nn.Module) -> bool:
+def _depends_on_mode(layer: nn.Module) -> bool:
+    """Whether the layer itself computes something else after `eval()` than after `train()`."""
     if "Dropout" in type(layer).__name__:
         return bool(getattr(layer, "p", True))
     rate = getattr(layer, "dropout", None)

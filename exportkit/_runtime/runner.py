@@ -1,8 +1,17 @@
-"""Running a program's graph on checked inputs, with eager's treatment of strides and mutation."""
+"""Running a program's graph on checked inputs, so that strides and mutation act as in the model.
+
+The graph's views are valid only for the strides that it was traced with, so an input with other
+strides is copied first, and what the graph writes is copied back. A call for which that would give
+another result than the model's is refused.
+
+A call passes one list, which has the weights and then the user's inputs. A *slot* is an index in
+that list. `given` is the list as it was passed, and `operands` is the list that the graph runs on,
+in which some tensors are copies. An *update* is an output of a functionalized graph that holds the
+new value of a weight or an input.
+"""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -10,16 +19,22 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from typing_extensions import Self
 
 from exportkit._contract.text import report
 from exportkit._errors import InputError, UnsupportedError, Violation
 from exportkit._graph.calls import is_read
 from exportkit._graph.direct import as_data, direct_module, from_data
-from exportkit._graph.walk import attribute_of, outputs, placeholders
+from exportkit._graph.walk import outputs, placeholders
 from exportkit._program.state.lookup import MUTATIONS, memory_of
 from exportkit._runtime.conversion import Devices, moved_graph
-from exportkit._runtime.hazards import HAZARD, READS, addressed_memory, behaviour, find_hazards
+from exportkit._runtime.hazards import (
+    HAZARD,
+    READS,
+    addressed_memory,
+    find_hazards,
+    hazard_outcomes,
+)
+from exportkit._runtime.old_pickles import upgrade_graph_
 from exportkit._runtime.ties import are_equal, untie
 from exportkit._stored import stored
 from exportkit._tensors.overlap import overlapping, overlaps_itself
@@ -33,14 +48,28 @@ _REMEMBERED_LAYOUTS = 64
 
 @stored
 class Runner:
-    """Calls a private copy of the graph with `[*state, *inputs]`. It holds no weights.
+    """Runs its own copy of a program's graph. It holds no weights.
+
+    A runner is pickled as its attributes, so renaming one changes the format of saved modules.
 
     Args:
-        paths: The path of each of the user's inputs.
+        paths: The path of each of the user's inputs, for messages.
 
     Attributes:
         state_names: The qualified name of each weight that a call must be given.
-        module: The graph.
+        module: The copy of the graph.
+        _tokens: The operands by which a graph orders its effects. They come after the inputs.
+        _orders: The slot of each tensor input, with the order of its example's axes in memory.
+        _written: The slots of the inputs that the graph writes. `_written_state` has the weights'.
+        _safe_layouts: The sizes and strides of earlier calls for which copying proved safe.
+        _view_strides: The example's strides, for each input whose example had gaps or an offset.
+        _pinned: The example's offset and strides, for each such input that `as_strided` reads.
+            The graph has these numbers built in, so a call must have the same.
+        _from_start: The slots of the other inputs that `as_strided` reads, which need offset 0.
+        _ties: The pairs of slots whose weights must be equal.
+        _updates: For each update, its index among the outputs, the slot that it is written to, and
+            whether it may be a view of a tensor that another update overwrites.
+        _returned: The indices of the outputs that the caller gets.
     """
 
     def __init__(self, program: ExportedProgram, paths: Sequence[str]) -> None:
@@ -53,7 +82,7 @@ class Runner:
         self.state_names = [str(specs[node].target) for node in state]
         self._tokens = [torch.empty(0) for _ in tokens]
 
-        tensors = [node for node in inputs if _is_strided(node) and is_read(node)]
+        tensors = [node for node in inputs if _has_strides(node.meta.get("val")) and is_read(node)]
         self._paths = {slots[node]: path for node, path in zip(inputs, paths, strict=True)}
         self._orders = [(slots[node], axis_order(node.meta["val"])) for node in tensors]
         memory = memory_of(program)
@@ -70,7 +99,7 @@ class Runner:
         addressed = {slots[node] for node in tensors if not blocks.isdisjoint(memory.blocks(node))}
         views = {slots[n]: n.meta["val"] for n in tensors if not is_plain(n.meta["val"])}
         self._pinned = {slot: fixed_addressing(views[slot]) for slot in addressed & views.keys()}
-        # A model that calls `as_strided` itself means the caller's own offset.
+        # If the model itself called `as_strided`, it must see the offset of the caller's tensor.
         self._from_start = [] if READS in hazards.values() else sorted(addressed - views.keys())
         self._view_strides = {slot: fixed_addressing(view)[1:] for slot, view in views.items()}
 
@@ -85,7 +114,6 @@ class Runner:
 
         self.module = direct_module(program.graph_module, [*slots, *tokens], adjust)
 
-        # A functionalized graph returns the new value of what it mutates.
         by_name = {specs[node].target: node for node in state}
         inputs_by_name = {node.name: node for node in inputs}
         self._updates: list[tuple[int, int, bool]] = []
@@ -94,15 +122,11 @@ class Runner:
             if spec.kind in MUTATIONS:
                 is_input = spec.kind is OutputKind.USER_INPUT_MUTATION
                 target = (inputs_by_name if is_input else by_name)[str(spec.target)]
-                # One update may be a view of what another overwrites.
                 self._updates.append((index, slots[target], memory.is_written(results[index])))
             elif spec.kind is not OutputKind.TOKEN:
                 self._returned.append(index)
         self._structure = program.call_spec.out_spec
         self._one_output = self._structure.is_leaf()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "module": as_data(self.module), "_safe_layouts": set()}
@@ -111,8 +135,9 @@ class Runner:
         if "module" in state:
             vars(self).update(state, module=from_data(state["module"]))
             return
-        # The first release pickled fx's own form, and had no need of these.
-        self.module = _mended(state.pop("_module"))
+        # The first release pickled the graph module itself, and lacked these attributes.
+        self.module = state.pop("_module")
+        upgrade_graph_(self.module)
         self._written_state, self._from_start, self._ties, self._view_strides = [], [], [], {}
         self._has_hazards, self._safe_layouts = False, set()
         vars(self).update(state)
@@ -131,10 +156,10 @@ class Runner:
         return result
 
     def run(self, given: list[Any]) -> Any:
+        """The model's result for `[*weights, *inputs]`. Raises `InputError` if it would differ."""
         operands = given + self._tokens
         copied = False
         for slot, order in self._orders:
-            # The graph's views are only valid for the order of axes that the example had.
             operand = operands[slot] = in_order(given[slot], order)
             if operand is not given[slot]:
                 copied = True
@@ -146,7 +171,8 @@ class Runner:
             self._check_ties(given)
         if self._updates:
             self._refuse_overlap(given, operands)
-            # Autograd may save an operand, which the write-back must then leave alone.
+            # Autograd may save an operand for the backward pass, which fails if `_write_back` has
+            # changed that tensor since.
             for _, slot, _ in self._updates if torch.is_grad_enabled() else ():
                 operands[slot] = operands[slot].clone()
         modes = current_modes()
@@ -162,7 +188,7 @@ class Runner:
         return pytree.tree_unflatten([results[index] for index in self._returned], self._structure)
 
     def _keep_addresses(self, given: list[Any], operands: list[Any]) -> bool:
-        """`as_strided` has the example's addresses built in. Says whether any input is a copy."""
+        """Give `as_strided` the addresses that it expects. Returns whether any input is a copy."""
         for slot, wanted in self._pinned.items():
             actual = addressing(given[slot])
             if any(w not in (None, a) for w, a in zip(wanted, actual, strict=False)):
@@ -179,22 +205,19 @@ class Runner:
         return bool(self._copies(given, operands))
 
     def _copies(self, given: list[Any], operands: list[Any]) -> list[int]:
+        """The slots of the inputs that have been copied."""
         return [slot for slot, _ in self._orders if operands[slot] is not given[slot]]
 
     def _check_copies(self, given: list[Any], operands: list[Any]) -> None:
-        """Refuse a call that would do something else on the copies than eager does."""
+        """Refuse a call if the graph would do something else on the copies than the model does."""
         for slot, strides in self._view_strides.items():
             if self._has_hazards and given[slot].stride() == strides:
-                operands[slot] = given[slot]  # It lies as the example did.
+                operands[slot] = given[slot]  # It has the example's strides, so needs no copy.
         copies = self._copies(given, operands)
+        reason = "so elements that the program writes share memory"
+        self_overlapping = [s for s in copies if s in self._written and overlaps_itself(given[s])]
         _refuse(
-            [
-                self._layout_violation(
-                    slot, given, operands, "so elements that the program writes share memory"
-                )
-                for slot in copies
-                if slot in self._written and overlaps_itself(given[slot])
-            ]
+            [self._layout_violation(slot, given, operands, reason) for slot in self_overlapping]
         )
         if copies and self._has_hazards and not self._is_safe(given, operands):
             reason = (
@@ -202,7 +225,7 @@ class Runner:
                 "through a reshape, so a copy would not give the model's result"
             )
             _refuse([self._layout_violation(slot, given, operands, reason) for slot in copies])
-        if self.writes and not self._updates:
+        if self.writes and not self._updates:  # With updates, `run` checks every call for this.
             self._refuse_overlap(given, operands)
 
     def _layout_violation(
@@ -213,6 +236,7 @@ class Runner:
         return Violation("layout", self._paths[slot], None, wanted, actual, message)
 
     def _is_safe(self, given: list[Any], operands: list[Any]) -> bool:
+        """Whether each hazard does the same on the copies as on the caller's tensors."""
         layouts = tuple(
             (value.shape, addressing(value)) if _has_strides(value) else value
             for value in given[len(self.state_names) :]
@@ -220,8 +244,8 @@ class Runner:
         )
         if layouts in self._safe_layouts:
             return True
-        as_given = behaviour(self.module.graph, given + self._tokens)
-        if as_given is None or as_given != behaviour(self.module.graph, operands):
+        as_given = hazard_outcomes(self.module.graph, given + self._tokens)
+        if as_given is None or as_given != hazard_outcomes(self.module.graph, operands):
             return False
         if len(self._safe_layouts) >= _REMEMBERED_LAYOUTS:
             self._safe_layouts.clear()
@@ -238,22 +262,26 @@ class Runner:
                 )
 
     def _refuse_overlap(self, given: list[Any], operands: list[Any]) -> None:
-        """A write is seen through another input or a weight only if it is made in place."""
+        """Refuse an input that shares memory with a written tensor, if the write would be missed.
+
+        In the model, each of the two sees a write to the other at once. Here that holds only if
+        neither is copied and neither is written by an update.
+        """
         tensors = {slot: given[slot] for slot, _ in self._orders}
         inputs = [*tensors.values()]
-        # Dynamo cannot trace a look at the storage.
+        # Dynamo cannot trace `shares_storage`, so weights are left out under `torch.compile`.
         for slot in () if torch.compiler.is_dynamo_compiling() else self._written_state:
             if shares_storage(given[slot], inputs):
                 tensors[slot] = given[slot]
         if len(tensors) < 2 or not (self._written or len(tensors) > len(inputs)):
             return
-        detached = {*self._copies(given, operands), *(slot for _, slot, _ in self._updates)}
+        written_late = {*self._copies(given, operands), *(slot for _, slot, _ in self._updates)}
         writes = tensors.keys() & {*self._written, *self._written_state}
         violations = []
         for written, other in overlapping(tensors, writes):
-            if other not in self._paths:
+            if other not in self._paths:  # The violation is reported for the input, not the weight.
                 written, other = other, written
-            if other in self._paths and not detached.isdisjoint((written, other)):
+            if other in self._paths and not written_late.isdisjoint((written, other)):
                 name = self._paths.get(written) or f"the module's {self.state_names[written]}"
                 message = f"shares memory with {name}, which the program mutates; pass a clone"
                 path = self._paths[other]
@@ -263,6 +291,7 @@ class Runner:
         _refuse(violations)
 
     def _write_back(self, given: list[Any], operands: list[Any], results: Sequence[Any]) -> None:
+        """Copy the updates, and the copies that the graph wrote, into the caller's tensors."""
         new = {slot: operands[slot] for slot in self._written if operands[slot] is not given[slot]}
         for index, slot, is_view in self._updates:
             new[slot] = results[index].clone() if is_view else results[index]
@@ -279,30 +308,5 @@ def _refuse(violations: Sequence[Violation]) -> None:
         raise InputError(report(violations, {}), violations)
 
 
-def _is_strided(node: fx.Node) -> bool:
-    return _has_strides(node.meta.get("val"))
-
-
 def _has_strides(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided
-
-
-def _mended(module: fx.GraphModule) -> fx.GraphModule:
-    """A graph that fx has traced again while unpickling it, put right as far as it can be."""
-    graph = module.graph
-    folded = [n for n in graph.find_nodes(op="get_attr") if torch.is_tensor(attribute_of(n))]
-    if folded or any(node.op == "call_module" for node in graph.nodes):
-        warnings.warn(
-            "this checked module was pickled by exportkit's first release, whose pickles lose "
-            "autocast and no_grad blocks and fix the result of torch.rand and the like; make it "
-            "again from its program",
-            stacklevel=2,
-        )
-    for node in graph.nodes:
-        node.meta.clear()  # It may name classes that cannot be pickled.
-    for node in folded:  # The graph made this tensor on each call, and so may write it.
-        with graph.inserting_after(node):
-            fresh = graph.call_function(torch.ops.aten.clone.default, (node,))
-        node.replace_all_uses_with(fresh, delete_user_cb=lambda user, new=fresh: user is not new)
-    module.recompile()
-    return module

@@ -1,4 +1,8 @@
-"""Weights that had several names at export, and that may be given different values later."""
+"""Tied weights: one tensor that several layers hold, as an embedding and an output layer may.
+
+torch gives each name a placeholder, but makes every op read the same one of them. If the user later
+prunes or replaces one of the layers, each op must read the weight of its own layer.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +23,12 @@ _Pairs = list[tuple[fx.Node, fx.Node]]
 
 
 def untie(program: ExportedProgram, memory: Memory) -> tuple[dict[fx.Node, _Pairs], _Pairs]:
-    """Where a weight has several names, the graph reads one placeholder for them all.
+    """Work out which placeholder of a tied weight each op should read.
 
     Returns:
-        For each op that belongs to a layer with one of the names, the placeholder that it reads
-        and that of its own name. Then the pairs of placeholders that must go on being equal,
-        because some op cannot be told apart in this way.
+        First, for each op whose layer is known, pairs of the placeholder that it reads now and the
+        one that it should read. Second, the pairs of placeholders whose values must stay equal,
+        because one of them is mutated or is read by an op whose layer is not known.
     """
     groups: dict[int, dict[fx.Node, str]] = defaultdict(dict)
     for node, spec in state_specs(program).items():
@@ -47,6 +51,7 @@ def untie(program: ExportedProgram, memory: Memory) -> tuple[dict[fx.Node, _Pair
 
 
 def are_equal(first: Any, second: Any) -> bool:
+    """Whether two weights have the same values. One that the user has removed is None."""
     if first is None or second is None or first.device != second.device:
         return False
     return first.is_meta or view_key(first) == view_key(second) or torch.equal(first, second)

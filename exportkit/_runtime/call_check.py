@@ -1,4 +1,8 @@
-"""Holding a call to a contract that was passed in, and to the program's own as well."""
+"""Checking a call against a contract that the user passed in, and against the program's own.
+
+The user's contract may have been made for an older program. Checking both means that it can refuse
+a good call, but never lets a bad one through.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +21,14 @@ from exportkit._errors import GraphError, InputError
 from exportkit._runtime.conversion import Devices, Dtypes, converted_spec
 
 
-class Admission:
-    """Gives the graph's inputs for a call that meets both contracts.
+class CallCheck:
+    """Checks a call, and flattens its arguments into the inputs of the graph.
 
     Attributes:
-        own: The program's contract, or None if `contract` already holds a call to all of it.
-        accept: The generated checks, which give None for any call that needs a closer look.
+        contract: The user's contract, or the program's if the user gave none.
+        own: The program's contract, or None if `contract` refuses every call that it would.
+        accept: The quick, generated check. It returns the graph's inputs, or None if the call is
+            bad or is not spelled as at export. `flatten` then decides.
     """
 
     def __init__(self, contract: InputContract, own: InputContract | None) -> None:
@@ -30,7 +36,7 @@ class Admission:
         self.accept: Accept = checker_of(contract).accept if own is None else _both(contract, own)
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """The inputs for a call in any spelling. Raises `InputError`."""
+        """The graph's inputs for a call in any spelling. Raises `InputError` for a bad call."""
         inputs = checker_of(self.contract).flatten(args, kwargs)
         if self.own is None:
             return inputs
@@ -47,23 +53,25 @@ class Admission:
                 error.violations,
             ) from None
 
-    def converted(self, devices: Devices, dtypes: Dtypes) -> Admission:
+    def converted(self, devices: Devices, dtypes: Dtypes) -> CallCheck:
+        """The check for a module that was moved to these devices and cast to these dtypes."""
+
         def convert(contract: InputContract) -> InputContract:
             return InputContract(converted_spec(plan_of(contract).spec, devices, dtypes))
 
-        return Admission(convert(self.contract), self.own and convert(self.own))
+        return CallCheck(convert(self.contract), self.own and convert(self.own))
 
 
-def admission_for(program: ExportedProgram, contract: InputContract | None) -> Admission:
-    """Raises `GraphError` if the contract is that of a program with other inputs."""
+def call_check_for(program: ExportedProgram, contract: InputContract | None) -> CallCheck:
+    """The check for a program. Raises `GraphError` if the contract describes other inputs."""
     if contract is None:
-        return Admission(InputContract.from_program(program), None)
+        return CallCheck(InputContract.from_program(program), None)
     given, own = plan_of(contract).spec, read_program(program)
     _require_same_inputs(given, own)
     # A program that was loaded may not know the order of the model's parameters.
     names = own.positional_names or positional_order(given)
     own = replace(own, positional_names=names, ignore=given.ignore)
-    return Admission(contract, None if _is_as_narrow(given, own) else InputContract(own))
+    return CallCheck(contract, None if _is_as_narrow(given, own) else InputContract(own))
 
 
 def _both(first: InputContract, second: InputContract) -> Accept:
@@ -76,7 +84,7 @@ def _both(first: InputContract, second: InputContract) -> Accept:
 
 
 def _is_as_narrow(given: Spec, own: Spec) -> bool:
-    """Whether `given` is sure to refuse all that `own` does, so that one check will do."""
+    """Whether `given` is sure to refuse every call that `own` does, so that one check will do."""
     if given.arguments != own.arguments or positional_order(given) != positional_order(own):
         return False
     ranges = ranges_of(given)
@@ -88,7 +96,7 @@ def _is_as_narrow(given: Spec, own: Spec) -> bool:
 
 
 def _require_same_inputs(given: Spec, own: Spec) -> None:
-    given_inputs, own_inputs = _outline(given), _outline(own)
+    given_inputs, own_inputs = _input_labels(given), _input_labels(own)
     if given_inputs != own_inputs:
         padded = zip([*given_inputs, "nothing"], [*own_inputs, "nothing"], strict=False)
         theirs, ours = next(pair for pair in padded if pair[0] != pair[1])
@@ -98,7 +106,8 @@ def _require_same_inputs(given: Spec, own: Spec) -> None:
         )
 
 
-def _outline(spec: Spec) -> list[str]:
+def _input_labels(spec: Spec) -> list[str]:
+    """The path of each input, with its value if it is a constant."""
     return [
         f"{path}={describe(leaf)}" if isinstance(leaf, ConstantLeaf) else path
         for path, leaf in leaves(spec.arguments)
