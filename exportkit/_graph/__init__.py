@@ -1,1 +1,1 @@
-"""Tools for plain fx graphs."""
+"""Reading, copying, running and editing plain fx graphs. Whole programs belong in `_program`."""

@@ -1,4 +1,8 @@
-"""The graphs that a node calls, such as the branches of a `cond`, and what it passes to them."""
+"""The graphs that a node calls, and what it passes to them.
+
+A body is a graph that a node calls, such as a branch of a `cond` or the step of a `while_loop`. Its
+operands are the arguments of that node which feed the body's placeholders.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +23,13 @@ class Body:
 
     Attributes:
         module: The graph's module. Several nodes may call the same one.
-        operands: The caller's node or literal that feeds each placeholder, in the placeholders'
-            order, or None when the op's convention is unknown.
-        loop: Whether it runs many times. A placeholder then holds a slice of its operand or a
-            value carried from the last round, and the node's results are not the body's own.
-            Otherwise each placeholder is its operand, and the node returns what the body does.
-        carried: How many leading operands a loop carries. It may return them untouched.
+        operands: The caller's node or literal for each placeholder, in order. It is None if we do
+            not know how the op passes its operands.
+        loop: Whether the body runs many times. If so, a placeholder may hold a slice of its operand
+            or a result of the previous round, and the node's results are not those of one round.
+            If not, each placeholder holds its operand, and the node returns what the body returns.
+        carried: How many leading operands a loop replaces with the results of each round. A loop
+            that runs no round returns these operands themselves.
         sliced: The positions of the operands of which a loop passes one slice in each round.
     """
 
@@ -48,27 +53,24 @@ def bodies_of(node: Node) -> tuple[Body, ...]:
     if higher_order_name(node.target) is None:
         return ()
     function, args = unwrap_call(node)
-    name = higher_order_name(function) or ""
-    convention = CONVENTIONS.get(name)
-    operands = _operands(name, args)
-    loop = convention is not None and convention.loop
-    carried = len(flatten(args[convention.operands][0])) if convention and convention.carries else 0
-    attributes = [
-        argument
-        for argument in flatten((args, node.kwargs))
-        if isinstance(argument, Node) and argument.op == "get_attr"
-    ]
-    return tuple(
-        _body(module, operands, loop, carried, _sliced(name, args))
-        for module in map(_graph_module_at, attributes)
-        if module is not None
-    )
+    modules = _graph_modules_among((args, node.kwargs))
+    if (convention := CONVENTIONS.get(higher_order_name(function) or "")) is None:
+        return tuple(Body(module, None) for module in modules)
+    groups = args[convention.operands]
+    carried = len(flatten(groups[0])) if convention.carries else 0
+    operands, sliced = flatten(groups), range(0)
+    if convention.sliced is not None:
+        start = len(flatten(args[convention.operands.start : convention.sliced]))
+        repeated = flatten(args[convention.sliced]) if convention.pairs else []
+        operands = [*repeated, *operands]
+        sliced = range(start, start + len(repeated) + len(args[convention.sliced]))
+    return tuple(_body(module, operands, convention.loop, carried, sliced) for module in modules)
 
 
 def extra_operands(call: Node) -> list[Any] | None:
-    """The last operands of a call, which it hands to each body unchanged, or None if it has none.
+    """The trailing operands that a call passes unchanged to the last placeholders of each body.
 
-    Operands can be added to these and taken from them. They feed the last placeholders of a body.
+    A rewrite may add to these or remove some. The result is None if the op does not allow that.
     """
     if call.op == "call_module":
         return list(call.args)
@@ -80,7 +82,7 @@ def extra_operands(call: Node) -> list[Any] | None:
 
 
 def set_extra_operands_(call: Node, operands: Sequence[Any]) -> None:
-    """Replace what `extra_operands` gave. The caller gives the bodies placeholders to match."""
+    """Replace a call's `extra_operands`. The caller must give the bodies placeholders to match."""
     name = higher_order_name(call.target)
     place = slice(0, None) if name is None else CONVENTIONS[name].operands
     if place.stop is None:
@@ -90,40 +92,20 @@ def set_extra_operands_(call: Node, operands: Sequence[Any]) -> None:
         call.update_arg(place.stop - 1, sequence(operands))
 
 
-def receivers(call: Node, operand: Node) -> list[Node] | None:
-    """The placeholders that get an extra operand of a call, or None if it is passed in another way.
+def placeholders_fed_by(call: Node, operand: Node) -> list[Node] | None:
+    """The placeholder in each body that gets `operand`, if it is passed once, as an extra operand.
 
-    Unlike `bodies_of`, this does no Python work for each of the call's other operands.
+    Otherwise the result is None. This is faster than `bodies_of` for a call with many operands.
     """
     extra = extra_operands(call) if call.op == "call_function" else None
     if extra is None or extra.count(operand) != 1:
         return None
     place = CONVENTIONS[str(higher_order_name(call.target))].operands
     others = flatten(call.args[: place.start if place.stop is None else place.stop - 1])
-    named = (each for each in others if isinstance(each, Node) and each.op == "get_attr")
-    inputs = [placeholders(body.graph) for body in map(_graph_module_at, named) if body is not None]
+    inputs = [placeholders(body.graph) for body in _graph_modules_among(others)]
     if operand in others or min(map(len, inputs), default=0) < len(extra):
         return None
     return [each[extra.index(operand) - len(extra)] for each in inputs]
-
-
-def _operands(name: str, args: Sequence[Any]) -> list[Any] | None:
-    if name not in CONVENTIONS:
-        return None
-    if name == "associative_scan":  # Its body combines two slices of the same operands.
-        return flatten((args[1], args[CONVENTIONS[name].operands]))
-    return flatten(args[CONVENTIONS[name].operands])
-
-
-def _sliced(name: str, args: Sequence[Any]) -> range:
-    match name:
-        case "map_impl":
-            return range(len(args[1]))
-        case "associative_scan":
-            return range(2 * len(args[1]))
-        case "scan":
-            return range(len(args[1]), len(args[1]) + len(args[2]))
-    return range(0)
 
 
 def _body(
@@ -136,6 +118,13 @@ def _body(
     if operands is None or len(operands) != len(placeholders(module.graph)):
         return Body(module, None, loop)
     return Body(module, tuple(operands), loop, carried, sliced)
+
+
+def _graph_modules_among(arguments: Any) -> list[GraphModule]:
+    reads = (
+        each for each in flatten(arguments) if isinstance(each, Node) and each.op == "get_attr"
+    )
+    return [module for module in map(_graph_module_at, reads) if module is not None]
 
 
 def _graph_module_at(node: Node) -> GraphModule | None:

@@ -1,4 +1,4 @@
-"""Reading and editing one call of an ATen op."""
+"""Matching, reading and editing single calls of ATen ops, as rewrite rules need to."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Ops = frozenset[Callable[..., Any]]
 def aten_ops(*names: str) -> Ops:
     """The ATen overloads with these names, such as `"mul.Tensor"`, or `"relu"` for the default.
 
-    A rewrite matches these and never an op's name, because another overload of the same name may
+    A rewrite must match overloads and not op names, because another overload of the same op may
     write to an `out=` argument, or take other arguments.
     """
     parts = (name.partition(".") for name in names)
@@ -30,13 +30,13 @@ def aten_ops(*names: str) -> Ops:
 
 
 READS_SHAPE_ONLY = aten_ops("sym_size.int", "sym_numel")
-"""Ops that see neither the values nor the strides of a tensor."""
+"""The ops that read only the sizes of a tensor, and neither its elements nor its strides."""
 
 
 def aten_name(node: Node) -> str:
     """The name of the node's ATen op without its overload, or "" for any other node.
 
-    It is for ruling a node out. To pick a node for a rewrite, use `aten_ops`.
+    Use it to exclude nodes from a rewrite. To select nodes for one, use `aten_ops`.
     """
     schema = schema_of(node.target)
     return schema.name if schema is not None and schema.namespace == "aten" else ""
@@ -73,7 +73,7 @@ def tensor_of(argument: Any) -> torch.Tensor | None:
 
 
 def same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two fake tensors have one dtype, device, shape and strides."""
+    """Whether two fake tensors have the same dtype, device, shape and strides."""
     strides = example_sizes(first.stride())
     return (
         (first.dtype, first.device) == (second.dtype, second.device)
@@ -86,7 +86,10 @@ def same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def with_first_result(node: Node) -> list[Node]:
-    """The call, and the node that picks its first result. Nothing if other results are used."""
+    """The nodes that make up a call of which only the first result is used, or else an empty list.
+
+    Those are the call and its `getitem` nodes, if any. The last of them holds the first result.
+    """
     if tensor_of(node) is not None:
         return [node]
     used = [user for user in node.users if user.users]
@@ -96,19 +99,24 @@ def with_first_result(node: Node) -> list[Node]:
 
 
 def both_feed_data_sizes(first: Node, second: Node) -> bool:
-    """Whether a data-dependent op reads each. Tracing fails if two of those come to share one."""
+    """Whether each node is read by an op, such as `nonzero`, whose result's size depends on data.
+
+    Such nodes must not be merged, because torch fails to trace two of these ops on one tensor.
+    """
     return all(any(map(sizes_from_data, node.users)) for node in (first, second))
 
 
 def replace_call_(old: Node, new: Node) -> None:
+    """Make every user of `old` use `new`, and erase `old`, without any checks."""
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
 
 
 def is_read(node: Node) -> bool:
-    """Whether anything sees the values of a tensor, and not only its type."""
+    """Whether any user reads the elements of the node's tensor, and not only its type."""
     return any(map(reads_data, node.users))
 
 
 def reads_data(call: Node) -> bool:
+    """Whether the call may read the elements of its inputs, and not only their types."""
     return str(call.target) not in READS_NO_DATA

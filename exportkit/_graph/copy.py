@@ -8,9 +8,7 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, GraphModule
 
-from exportkit._graph.walk import (
-    attributes_of,
-)
+from exportkit._graph.walk import attributes_of
 from exportkit._torch.codegen import set_name_
 
 
@@ -20,12 +18,28 @@ def copy_graph_module(module: GraphModule) -> GraphModule:
     Nodes keep their names, and a body that several nodes share stays shared. Attributes that no
     node uses are left out.
     """
-    return _copy(module, {})
+    return module_around(copy_graph(module.graph), module)
 
 
-def module_around(graph: Graph, root: nn.Module) -> GraphModule:
-    """A module for `graph` with copies of the subgraphs that it names in `root`, and its `meta`."""
-    return _module_around(graph, root, {})
+def module_around(
+    graph: Graph, root: nn.Module, copies: dict[GraphModule, GraphModule] | None = None
+) -> GraphModule:
+    """A module for `graph` with the attributes and `meta` of `root`, and copies of its subgraphs.
+
+    `copies` has the subgraphs that were copied so far, so that each is copied only once.
+    """
+    copies = {} if copies is None else copies
+    attributes = attributes_of(graph.nodes, root)
+    for name, value in attributes.items():
+        if isinstance(value, GraphModule):
+            if value not in copies:
+                copies[value] = module_around(copy_graph(value.graph), value, copies)
+            attributes[name] = copies[value]
+    result = GraphModule(attributes, graph)
+    result.training = root.training
+    if isinstance(root, GraphModule):
+        result.meta = copy_meta(root.meta)
+    return result
 
 
 def copy_graph(graph: Graph) -> Graph:
@@ -48,23 +62,3 @@ def _copy_containers(value: Any) -> Any:
     if type(value) is list:
         return [_copy_containers(item) for item in value]
     return value
-
-
-def _copy(module: GraphModule, copies: dict[GraphModule, GraphModule]) -> GraphModule:
-    if module not in copies:
-        copies[module] = _module_around(copy_graph(module.graph), module, copies)
-    return copies[module]
-
-
-def _module_around(
-    graph: Graph, root: nn.Module, copies: dict[GraphModule, GraphModule]
-) -> GraphModule:
-    attributes = {
-        name: _copy(value, copies) if isinstance(value, GraphModule) else value
-        for name, value in attributes_of(graph.nodes, root).items()
-    }
-    result = GraphModule(attributes, graph)
-    result.training = root.training
-    if isinstance(root, GraphModule):
-        result.meta = copy_meta(root.meta)
-    return result

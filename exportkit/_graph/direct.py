@@ -1,4 +1,8 @@
-"""A copy of a graph module that is made only to be run, and its form as plain data."""
+"""Direct modules, and their form as plain data that can be pickled.
+
+A direct module is a copy of a graph module that is made only to be run. It has no metadata, and it
+calls the body of an `invoke_subgraph` directly, as a submodule.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +16,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from exportkit._errors import UnsupportedError
 from exportkit._formats import constants
-from exportkit._graph.walk import (
-    attribute_of,
-    attributes_of,
-    names_attribute,
-    placeholders,
-)
+from exportkit._graph.walk import attribute_of, attributes_of, names_attribute, placeholders
 from exportkit._torch.operators import higher_order_name, schema_of
 
 
@@ -28,15 +27,16 @@ def direct_module(
 ) -> GraphModule:
     """A copy without metadata, in which `invoke_subgraph` is a plain call of its body.
 
-    With grad enabled, torch traces the body of an `invoke_subgraph` again on every call.
+    That is faster because, with grad enabled, torch traces the body again on every call of the op.
 
     Args:
+        module: The module to copy.
         parameters: The placeholders, in the order in which the copy takes them.
-        adjust: May edit the copy of a node, or give it a `meta` of plain data. It is called with
-            each node of every graph but the placeholders, and with the copy of each node so far.
+        adjust: Called after each node other than a placeholder is copied, in subgraphs too. It gets
+            the node and the copies so far, and may edit the copy or give it a `meta` of plain data.
     """
     graph = Graph()
-    # The names are made up, as those that a model chose need not be valid here.
+    # The placeholders get new names, because those from the model may be invalid in Python code.
     copies = {
         node: graph.placeholder(f"input_{index}")
         for index, node in enumerate(parameters or placeholders(module.graph))
@@ -63,8 +63,8 @@ def direct_module(
 def as_data(module: GraphModule) -> dict[str, Any]:
     """A direct module in a form that pickles.
 
-    fx pickles source code, and traces that to load it. The trace runs every op that has no input
-    once and for all, drops autocast and `no_grad` blocks, and fails on control flow.
+    fx pickles a module as source code, and traces that code to load it. The trace turns each op
+    without inputs into a constant, drops autocast and `no_grad` blocks, and fails on control flow.
     """
     numbers = {node: number for number, node in enumerate(module.graph.nodes)}
     return {

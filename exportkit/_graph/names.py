@@ -1,9 +1,14 @@
-"""Names that are safe in a graph's generated code, and giving them to placeholders."""
+"""Making names that are safe in a graph's generated code, and giving them to placeholders.
+
+Each node becomes a variable of that code. A name is safe if it is an ASCII identifier that is no
+keyword, and that hides no builtin and no global which the code reads, such as `torch`.
+"""
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from torch.fx import GraphModule, Node
@@ -16,7 +21,7 @@ _Key = TypeVar("_Key")
 
 
 def is_safe_name(name: str) -> bool:
-    """Whether generated code can have a variable of this name, and shadow nothing."""
+    """Whether a variable of the generated code can have this name."""
     return name.isascii() and name.isidentifier() and not _is_shadowing(name)
 
 
@@ -27,29 +32,39 @@ def identifier(text: str) -> str:
     return name if name[:1].isidentifier() else f"_{name}"
 
 
+def numbered_names(wanted: str) -> Iterator[str]:
+    """The names to try for `wanted`, without end: `x`, then `x_1`, `x_2` and so on."""
+    base = identifier(wanted)
+    yield base
+    yield from (identifier(f"{base}_{number}") for number in itertools.count(1))
+
+
 class Namespace:
-    """Hands out usable names, each once, in constant amortized time."""
+    """Hands out safe names, each only once, in constant amortized time."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)
-        self._counts: dict[str, int] = {}
+        self._untried: dict[str, Iterator[str]] = {}
 
     def claim(self, wanted: str) -> str:
         """`wanted` as an identifier, with `_1`, `_2` and so on if it is reserved or taken."""
-        name = base = identifier(wanted)
-        while name in self._taken or _is_shadowing(name):
-            self._counts[base] = self._counts.get(base, 0) + 1
-            name = identifier(f"{base}_{self._counts[base]}")
+        name = identifier(wanted)
+        if not self._is_free(name):
+            untried = self._untried.setdefault(name, numbered_names(name))
+            name = next(filter(self._is_free, untried))
         self._taken.add(name)
         return name
 
     def claim_all(self, wishes: Mapping[_Key, str]) -> dict[_Key, str]:
-        """Claim many. Free names go first, so that a made-up suffix never displaces one."""
+        """Claim a name for each key. Free names go first, so that no suffixed name takes one."""
         names = {}
         for key, wish in wishes.items():
             if is_safe_name(wish) and wish not in self._taken:
                 names[key] = self.claim(wish)
         return {key: names.get(key) or self.claim(wish) for key, wish in wishes.items()}
+
+    def _is_free(self, name: str) -> bool:
+        return name not in self._taken and not _is_shadowing(name)
 
 
 def _is_shadowing(name: str) -> bool:
@@ -59,15 +74,16 @@ def _is_shadowing(name: str) -> bool:
 def rename_placeholders_(
     module: GraphModule, wanted: Mapping[Node, str], *, first: Collection[Node] = ()
 ) -> dict[str, str]:
-    """Name placeholders as near to `wanted` as can be, and those of bodies after their operands.
+    """Give placeholders the `wanted` names, and name those of bodies after their operands.
 
-    Another node is renamed only if its name is unusable or a placeholder takes it. The `first`
-    placeholders win a contested name, and then the earlier ones.
+    A wanted name that is unsafe or taken gets a suffix. If two placeholders want one name, those in
+    `first` win, and then the earlier one. Any other node is renamed only if its name is unsafe or a
+    placeholder takes it.
 
     Returns:
-        The new name for the old name of every node of the module's own graph.
+        A map from the old to the new name of every node in the module's own graph.
     """
-    renamed = _rename_(module, wanted, first)
+    renamed = _rename_nodes_(module, wanted, first)
     name_bodies_(module)
     return renamed
 
@@ -82,10 +98,12 @@ def name_bodies_(root: GraphModule) -> None:
                     seen.add(body.module)
                     modules.append(body.module)
                     feeds = body.feeds.items()
-                    _rename_(body.module, {p: o.name for p, o in feeds if isinstance(o, Node)}, ())
+                    _rename_nodes_(
+                        body.module, {p: o.name for p, o in feeds if isinstance(o, Node)}, ()
+                    )
 
 
-def _rename_(
+def _rename_nodes_(
     module: GraphModule, wanted: Mapping[Node, str], first: Collection[Node]
 ) -> dict[str, str]:
     namespace = Namespace()

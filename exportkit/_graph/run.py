@@ -1,7 +1,7 @@
 """Running nodes one by one, on real or fake values.
 
-`torch.fx.Interpreter` runs a whole graph and stops at the first error. Its users here run some of
-the nodes, and go on past one that fails.
+`torch.fx.Interpreter` runs a whole graph and stops at the first error. These functions can run
+just some of the nodes, and go on past one that fails.
 """
 
 from __future__ import annotations
@@ -20,10 +20,12 @@ NO_VALUE = object()
 def call_node(
     node: Node, value_of: Callable[[Node], Any], attribute: Callable[[Node], Any] = attribute_of
 ) -> Any:
-    """The result of any node but a placeholder, given the value of each of its inputs.
+    """Run any node other than a placeholder, and return its result.
 
     Args:
-        attribute: Gives what a `get_attr` or `call_module` node names.
+        node: The node.
+        value_of: Returns the value of one of its inputs.
+        attribute: Returns the attribute that a `get_attr` or `call_module` node names.
     """
     args, kwargs = map_arg((node.args, node.kwargs), value_of)
     match node.op, node.target:
@@ -39,11 +41,12 @@ def call_node(
 def run_nodes(
     nodes: Sequence[Node], run: Callable[[Node, dict[Node, Any]], Any]
 ) -> Iterator[tuple[Node, Any]]:
-    """Run these nodes in order, and give each with its value. No value outlives its last use.
+    """Run the nodes in order, and yield each with its value. A value is freed after its last use.
 
     Args:
-        run: Gives the value of a node from the values so far. If that is `NO_VALUE`, the node is
-            left out, and so is every node that needs it.
+        nodes: The nodes.
+        run: Returns the value of a node, given the values so far. If it returns `NO_VALUE`, the
+            node is skipped, and so is every node that depends on it.
     """
     values: dict[Node, Any] = {}
     for node, spent in last_uses(nodes):
@@ -58,7 +61,7 @@ def run_nodes(
 
 
 def last_uses(nodes: Iterable[Node]) -> Iterator[tuple[Node, list[Node]]]:
-    """Each node with the values that no later one reads, its own included."""
+    """Each node, with those of its inputs (and itself) that no later node reads."""
     nodes = list(nodes)
     last = {source: node for node in nodes for source in (*node.all_input_nodes, node)}
     for node in nodes:

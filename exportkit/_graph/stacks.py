@@ -1,7 +1,9 @@
-"""The `nn_module_stack` of a call, and of the nodes of a body that many modules share.
+"""The `nn_module_stack` of the nodes in a body that is shared by the calls of many modules.
 
-A call has the stack that is common to its region. A body's nodes have those of the first copy,
-as far as putting another call's stack in front gives that copy's own.
+A node's stack lists the module calls that were under way when it was traced. When repeated regions
+of a graph become calls of one body, each call gets the stack that its region's nodes have in
+common, and the body's nodes keep their stacks from the first region. `stack_in_call` combines the
+two, which gives back the stack that a node had in any of the regions.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ from itertools import takewhile
 
 from torch.fx import Node
 
-# A key for each module call, outermost first -> the module's path and class.
+# torch's key for each module call, outermost first, with the path and the class of the module.
 Stack = dict[str, tuple[str, str]]
 
 
@@ -27,7 +29,15 @@ def common_stack(nodes: Iterable[Node]) -> Stack:
 
 
 def body_stack(column: Sequence[Node], calls: Sequence[Stack]) -> Stack:
-    """The stack for the body's node that stands for this column, given the stacks of the calls."""
+    """The stack for one node of a shared body.
+
+    It is the stack from the first region, cut off at the depth from which `stack_in_call` would
+    give a wrong module for another region.
+
+    Args:
+        column: The node's counterpart in each region.
+        calls: The stack of the call that replaces each region.
+    """
     first = stack_of(column[0])
     depth = len(first)
     for node, call in zip(column, calls, strict=True):

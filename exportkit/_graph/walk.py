@@ -1,4 +1,4 @@
-"""Finding the parts of a graph: its subgraphs, inputs, outputs and attributes."""
+"""Finding the parts of a graph, such as its inputs and subgraphs, and what a node refers to."""
 
 from __future__ import annotations
 
@@ -48,22 +48,23 @@ def flatten(arguments: Any) -> list[Any]:
 
 
 def attribute_of(node: Node, root: nn.Module | None = None) -> Any:
-    """What a `get_attr` or `call_module` node names in `root`, by default its graph's module."""
+    """The attribute that a `get_attr` or `call_module` node names, in `root` or its own module."""
     owner = node.graph.owning_module if root is None else root
     return reduce(getattr, str(node.target).split("."), owner)
 
 
 def attributes_of(nodes: Iterable[Node], root: nn.Module | None = None) -> dict[str, Any]:
-    """What the `get_attr` and `call_module` nodes among these name, by qualified name."""
+    """The attributes that these nodes name, by qualified name. Other nodes are skipped."""
     return {str(node.target): attribute_of(node, root) for node in nodes if names_attribute(node)}
 
 
 def names_attribute(node: Node) -> bool:
+    """Whether the node's target is the qualified name of an attribute of the graph's module."""
     return node.op in ("get_attr", "call_module")
 
 
 def used_children(graph: Graph) -> set[str]:
-    """The attributes of a graph's module that a node names, or reaches into."""
+    """The first component of each qualified name that a node of the graph refers to."""
     return {str(node.target).partition(".")[0] for node in graph.nodes if names_attribute(node)}
 
 
@@ -96,6 +97,5 @@ def arguments_of(node: Node) -> dict[str, Any]:
 
     A node that calls no op has none.
     """
-    if (schema := schema_of(node.target)) is None:
-        return {}
-    return {**schema.defaults, **dict(zip(schema.defaults, node.args, strict=False)), **node.kwargs}
+    schema = schema_of(node.target)
+    return {} if schema is None else schema.bind(node.args, node.kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -33,8 +34,8 @@ class Schema:
         returns_nothing: Whether it has no result.
         takes_object: Whether an argument is a custom object.
         seeded: Whether it is tagged as drawing random numbers.
-        composite: Whether it is defined by the ops that it calls, so nothing holds it to the
-            aliasing that it declares.
+        composite: Whether it is implemented by calling other ops. torch does not check that such
+            an op keeps to the aliasing that it declares.
     """
 
     namespace: str
@@ -47,6 +48,10 @@ class Schema:
     takes_object: bool
     seeded: bool
     composite: bool
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Every argument of a call by name, in the declared order, with defaults filled in."""
+        return {**self.defaults, **dict(zip(self.defaults, args, strict=False)), **kwargs}
 
 
 def higher_order_name(target: object) -> str | None:

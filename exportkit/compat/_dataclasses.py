@@ -28,13 +28,17 @@ def register_dataclass_as_pytree_node(
 
     Args:
         cls: The dataclass.
-        flatten_fn: instance -> (children, context). By default the context is two lists: the
-            names of the children, and those of the fields that were left out for being None.
-        unflatten_fn: (children, context) -> instance.
+        flatten_fn: Returns the children and the context of an instance. The default context is two
+            lists: the names of the children, and of the fields that were left out for being None.
+        unflatten_fn: Builds an instance from children and a context.
         serialized_type_name: What saved programs call the class; by default `module.qualname`.
-        to_dumpable_context: context -> JSON data, for a context that is not JSON data itself.
+        to_dumpable_context: Turns a context into JSON data, if it is not JSON data already.
         from_dumpable_context: Its inverse.
         return_none_fields: Whether a field that is None is a child too.
+
+    Raises:
+        AssertionError: `cls` is not a dataclass.
+        ValueError: Only one of the two context functions is given, or another class has the name.
     """
     if not dataclasses.is_dataclass(cls):
         raise AssertionError(f"{cls} is not a dataclass; put @dataclass above its definition")
@@ -61,7 +65,7 @@ def _flatten(names: list[str], keep_none: bool, instance: object) -> tuple[list[
 
 
 def _unflatten(cls: type[Any], derived: set[str], children: Iterable[Any], context: Any) -> Any:
-    """Run `__init__`, which a class may count on, but keep no change that it makes to a field."""
+    """Run `__init__`, which the class may rely on, and then undo any change it made to a field."""
     names, nones = context
     values = {**dict.fromkeys(nones), **dict(zip(names, children, strict=True))}
     instance = cls(**{name: value for name, value in values.items() if name not in derived})

@@ -15,8 +15,8 @@ from exportkit.compat._errors import raising
 def _detect_fake_mode_from_gm(gm: GraphModule) -> FakeTensorMode | None:
     """The mode of the trace under way, else that of the graph, else the active one, else None.
 
-    Exporters' passes leave values of other modes on inner nodes, so those are read only when the
-    inputs do not settle it.
+    An exporter's passes may leave values of other modes on inner nodes. So those nodes are read
+    only if the placeholders have no mode, or several.
     """
     if traced := tracing_fake_mode():
         return traced

@@ -1,4 +1,7 @@
-"""Checking flat inputs against placeholders: ranks, constants, and sizes by the contract's plan."""
+"""Checking flat inputs against a graph's placeholders.
+
+Ranks and constants are compared here. Sizes are checked by the same code as those of a contract.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +20,7 @@ from exportkit._symbolic.expressions import Condition, apply, symbols
 from exportkit._symbolic.intervals import ASSUMED_MIN
 from exportkit._symbolic.parse import parse
 from exportkit._symbolic.solve import solve
-from exportkit._torch.shapes.symbols import (
-    expression,
-)
+from exportkit._torch.shapes.symbols import expression
 from exportkit._torch.trees.pytree import pytree
 
 
@@ -64,7 +65,7 @@ def _path(keys: tuple[Any, ...]) -> str:
 
 
 def _sizes(path: str, example: Any, value: Any) -> Iterator[tuple[str, Any, Any]]:
-    """The place, example and actual value of each size. Raises for any other difference."""
+    """The path, expected and actual value of each size. Any other mismatch raises an error."""
     if isinstance(example, torch.SymInt):
         yield path, example, value
     elif isinstance(example, int | float | str):
@@ -82,20 +83,20 @@ def _sizes(path: str, example: Any, value: Any) -> Iterator[tuple[str, Any, Any]
 
 @lru_cache(maxsize=128)
 def _plan(expected: tuple[tuple[str, Any], ...], ranges: tuple[tuple[Any, Any, Any], ...]) -> Plan:
-    """The plan for the sizes whose every symbol can be read from one of them."""
+    """A plan that checks the sizes, except those with a symbol that no size gives the value of."""
     sizes = {where: parse(sympy.srepr(size)) for where, size in expected}
-    alone = {size: symbols(size)[0] for size in sizes.values() if len(symbols(size)) == 1}
-    known = {name for size, name in alone.items() if solve(size, name) is not None}
+    single_dim = {size: symbols(size)[0] for size in sizes.values() if len(symbols(size)) == 1}
+    known = {name for size, name in single_dim.items() if solve(size, name) is not None}
     numbers = {
         where: NumberLeaf("int", size)
         for where, size in sizes.items()
         if known >= set(symbols(size))
     }
-    limits = {parse(sympy.srepr(size)): _enforced(low, high) for size, low, high in ranges}
+    limits = {parse(sympy.srepr(size)): _enforced_bounds(low, high) for size, low, high in ranges}
     dims = tuple(Dimension(name, *limits.get(name, (None, None))) for name in known)
     conditions = tuple(
         Condition(apply(relation, size, bound), "range")
-        for size in alone
+        for size in single_dim
         if size not in known
         for relation, bound in zip((">=", "<="), limits.get(size, ()), strict=False)
         if bound is not None
@@ -111,5 +112,5 @@ class _ByPath(ContainerNode):
         return str(key)
 
 
-def _enforced(low: Any, high: Any) -> tuple[int | None, int | None]:
+def _enforced_bounds(low: Any, high: Any) -> tuple[int | None, int | None]:
     return int(low) if low > ASSUMED_MIN else None, int(high) if high.is_Integer else None

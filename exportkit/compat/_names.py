@@ -1,4 +1,8 @@
-"""Naming placeholders, with the suffixes that torch would choose wherever those work."""
+"""Naming placeholders and other nodes as torch's exporter does.
+
+Callers count on the suffixes that torch chooses, so this module numbers names by torch's rules and
+not by those of `_graph.names.Namespace`.
+"""
 
 from __future__ import annotations
 
@@ -44,14 +48,14 @@ def placeholder_naming_pass(
 ) -> None:
     """Name the placeholders of a graph that was just traced from `mod` with these arguments.
 
-    The signature, the keys of custom objects in `constants` and subgraphs follow. If `mod` is a
-    graph module, each placeholder takes the `custom` tags of the node that it came from.
+    The signature, the subgraphs and the keys of custom objects in `constants` are updated to match.
+    If `mod` is a graph module, each placeholder takes the `custom` tags of the node that it is for.
     """
     specs = export_graph_signature.input_specs
     renamed: dict[str, str] = {}
     counts: dict[str, int] = {}
     taken: set[str] = set()
-    for old, wanted in _wishes(specs, _bind_signature_to_inputs(mod, fake_args, fake_kwargs)):
+    for old, wanted in _wanted_names(specs, _bind_signature_to_inputs(mod, fake_args, fake_kwargs)):
         if not is_workable(wanted):
             taken.add(wanted)
         _rename_without_collisions(renamed, counts, taken, old, wanted, is_placeholder=True)
@@ -84,12 +88,12 @@ def _rename_without_collisions(
     """Claim `name`, with the next free number if it is used, and record it for `orig_name`.
 
     Args:
-        name_map: Old name -> new name.
+        name_map: The new name for each old name so far.
         find_available: The highest number given out for each stem.
         used_names: The names that are claimed.
         orig_name: The key for `name_map`.
         name: The wanted name.
-        is_placeholder: Whether a number that ends `name` is a part of it, to be kept.
+        is_placeholder: If true, a used `x_1` becomes `x_1_1`. Otherwise it becomes `x_2`.
     """
     numbered = None if is_placeholder else _NUMBERED.match(name)
     stem = numbered["stem"] if numbered else name
@@ -105,8 +109,8 @@ def _rename_without_collisions(
     return name
 
 
-def _wishes(specs: list[InputSpec], arguments: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """The current and the wanted name of each input. The user's come first, to win a clash."""
+def _wanted_names(specs: list[InputSpec], arguments: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The current and the wanted name of each input. User inputs come first, to win any clash."""
     inputs = [spec.arg.name for spec in specs if spec.kind is InputKind.USER_INPUT]
     wanted = (
         path_name(argument, path)

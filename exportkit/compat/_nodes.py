@@ -37,7 +37,7 @@ def node_replace_(old_node: Node, new_node: Node) -> None:
     try:
         replace_node_(old_node, new_node)
     except GraphError:
-        # torch takes a node from another graph or a later place, and lets the caller mend that.
+        # torch accepts a node from another graph or a later place, for the caller to move.
         old_node.replace_all_uses_with(new_node, lambda user: user is not new_node)
         if not old_node.users:
             old_node.graph.erase_node(old_node)

@@ -1,4 +1,4 @@
-"""What an exporter carries from a module to the graph that it traces from it."""
+"""The metadata, constants and state that an exporter carries over when it traces a module again."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ _ABOUT_THE_VALUE = {"val", "tensor_meta"}
 
 
 def _collect_param_buffer_metadata(mod: GraphModule) -> dict[str, Any]:
-    """Qualified name -> a copy of the metadata of the node that reads that attribute.
+    """For each attribute's qualified name, a copy of the metadata of the node that reads it.
 
-    An attribute also takes the tracer's notes on the last op that uses it, such as `torch_fn`.
+    An attribute also gets the tracer's metadata, such as `torch_fn`, from the last op that uses it.
     """
     metadata: dict[str, Any] = {}
     for node in mod.graph.nodes:
@@ -56,12 +56,14 @@ def _populate_param_buffer_metadata_to_new_gm(
     for node in placeholders(gm.graph):
         if (name := names.get(str(node.target))) in params_buffers_to_node_meta:
             collected = copy_meta(params_buffers_to_node_meta[name])
-            fits = "val" not in node.meta or _kind(collected.get("val")) == _kind(node.meta["val"])
+            fits = "val" not in node.meta or _tensor_type(collected.get("val")) == _tensor_type(
+                node.meta["val"]
+            )
             skipped = _NOT_FOR_PLACEHOLDERS if fits else _NOT_FOR_PLACEHOLDERS | _ABOUT_THE_VALUE
             node.meta.update({k: value for k, value in collected.items() if k not in skipped})
 
 
-def _kind(value: object) -> object:
+def _tensor_type(value: object) -> object:
     if not isinstance(value, torch.Tensor):
         return None
     # Comparing symbolic sizes themselves would add guards.

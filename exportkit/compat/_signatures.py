@@ -1,4 +1,4 @@
-"""Naming the arguments of a call."""
+"""Binding the arguments of a call to the parameter names of a module's `forward`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _bind_signature_to_inputs(
 ) -> dict[str, Any]:
     """The positional arguments by parameter name, and then the keywords in the caller's order.
 
-    That is the order of a graph's inputs. Unlike `bind_inputs`, it takes a part of a call.
+    That is the order of a graph's inputs. Unlike `bind_inputs`, it allows missing arguments.
     """
     if isinstance(mod, torch.jit.ScriptModule):
         signature = _get_torch_jit_trace_forward_signature(mod)

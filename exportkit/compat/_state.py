@@ -1,4 +1,4 @@
-"""The state accessors.
+"""Finding the parameter, buffer or constant that a placeholder stands for.
 
 Unlike `find_state`, they go by a node's name alone. Exporters call them with the nodes of copies
 and partitions, and halfway through an edit of the signature.

@@ -282,3 +282,21 @@ def test_an_index_that_is_out_of_range_still_fails():
     assert module.graph.find_nodes(op="call_function", target=operator.getitem)
     with pytest.raises(IndexError):
         module(X)
+
+
+@pytest.mark.parametrize(
+    ("taken", "name"),
+    [((), "body"), (("body",), "callee_body"), (("body", "callee_body"), "callee_body_1")],
+)
+def test_an_inlined_body_gets_a_name_that_the_parent_does_not_use(taken, name):
+    body = torch.fx.symbolic_trace(lambda x: x.neg())
+    inner, outer = torch.fx.Graph(), torch.fx.Graph()
+    operands = (inner.placeholder("x"),)
+    wrap = torch.ops.higher_order.wrap_with_set_grad_enabled
+    inner.output(inner.call_function(wrap, (False, inner.get_attr("body"), *operands)))
+    outer.output(outer.call_module("callee", (outer.placeholder("x"),)))
+    parent = torch.fx.GraphModule({"callee": torch.fx.GraphModule({"body": body}, inner)}, outer)
+    vars(parent).update(dict.fromkeys(taken))
+    ek.inline_all_(parent)
+    assert dict(parent.named_children()) == {name: body}
+    assert parent(torch.ones(1)) == -1

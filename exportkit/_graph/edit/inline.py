@@ -1,4 +1,4 @@
-"""Inlining calls of graph modules."""
+"""Inlining calls of graph modules: choosing and checking the calls, and binding their arguments."""
 
 from __future__ import annotations
 
@@ -9,27 +9,20 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from exportkit._errors import (
-    GraphError,
-    require_type,
-)
+from exportkit._errors import GraphError, require_type
 from exportkit._graph.edit.replace import require_live
 from exportkit._graph.edit.splice import Splicer
-from exportkit._graph.walk import (
-    attribute_of,
-    names_attribute,
-    placeholders,
-)
+from exportkit._graph.walk import attribute_of, names_attribute, placeholders
 from exportkit._torch.codegen import has_custom_code, has_hooks, nested_call_of
 
-_KINDS = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_KIND_BY_STARS = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def inline_node_(node: Node) -> None:
     """Replace a call of a graph module with a copy of that module's graph.
 
     The callee is not changed, and its weights stay where they are, so `state_dict` keeps its keys.
-    It leaves the parent if it holds no state and no node names it any more.
+    It is removed from the parent if it holds no state and no node refers to it any more.
 
     Examples:
         >>> graph = torch.fx.Graph()
@@ -42,12 +35,13 @@ def inline_node_(node: Node) -> None:
         (['x', 'weight', 'linear', 'output'], ['layer.weight'])
 
     Args:
-        node: A `call_module` node. Each call generates the parent's code again, so use
-            `inline_all_` for many.
+        node: A `call_module` node. The parent's code is generated again each time, so use
+            `inline_all_` to inline many nodes.
 
     Raises:
         GraphError: The node does not call a graph module, its arguments do not fit, or the callee
             has hooks or code that its graph does not show. Nothing was changed.
+        TypeError: `node` is not a node.
     """
     require_live("node", node)
     owner = node.graph.owning_module
@@ -64,7 +58,7 @@ def inline_node_(node: Node) -> None:
             f"'{node.name}' calls a {type(callee).__name__}, which has no graph. Replace that "
             "module with its torch.fx.symbolic_trace first."
         )
-    _check(node, callee)
+    _require_inlinable(node, callee)
     splicer = Splicer(owner)
     splicer.splice(node, str(node.target), _operands(node, callee))
     splicer.finish()
@@ -84,18 +78,19 @@ def inline_all_(graph_module: GraphModule, where: Callable[[Node], object] | Non
 
     Args:
         graph_module: The module whose graph is edited.
-        where: Whether to inline a call. It is asked once for each, before anything is changed, so
-            it gets a nested call as a node of the callee's graph.
+        where: Whether to inline a call. It is called once for each call node, before anything is
+            changed. For a nested call it therefore gets the node in the callee's own graph.
 
     Raises:
         GraphError: One of the calls cannot be inlined. Nothing was changed.
+        TypeError: `graph_module` is not a graph module, or `where` is not callable.
     """
     require_type(
         "graph_module", graph_module, GraphModule, advice="inline_subgraphs takes a program"
     )
     require_type("where", where, Callable, NoneType)
     chosen: dict[GraphModule, dict[Node, GraphModule]] = {}
-    _choose(graph_module, where, chosen, callers=())
+    _choose_calls(graph_module, where, chosen, callers=())
     splicer = Splicer(graph_module)
     pending = list(reversed(chosen[graph_module].items()))
     while pending:
@@ -106,7 +101,7 @@ def inline_all_(graph_module: GraphModule, where: Callable[[Node], object] | Non
     splicer.finish()
 
 
-def _choose(
+def _choose_calls(
     module: GraphModule,
     where: Callable[[Node], object] | None,
     chosen: dict[GraphModule, dict[Node, GraphModule]],
@@ -119,10 +114,10 @@ def _choose(
         if isinstance(callee, GraphModule) and (where is None or where(node)):
             if callee in (*callers, module):
                 raise GraphError(f"'{node.name}' is a recursive call. Leave it out with `where`.")
-            _check(node, callee)
+            _require_inlinable(node, callee)
             calls[node] = callee
             if callee not in chosen:
-                _choose(callee, where, chosen, (*callers, module))
+                _choose_calls(callee, where, chosen, (*callers, module))
 
 
 def _callee(node: Node, owner: GraphModule) -> object:
@@ -132,7 +127,7 @@ def _callee(node: Node, owner: GraphModule) -> object:
         raise GraphError(f"'{node.name}' names '{node.target}', which its module lacks") from None
 
 
-def _check(node: Node, callee: GraphModule) -> None:
+def _require_inlinable(node: Node, callee: GraphModule) -> None:
     if callee.graph is node.graph:
         raise GraphError(f"'{node.name}' is a recursive call, so it cannot be inlined")
     if has_hooks(callee):
@@ -172,4 +167,4 @@ def _operands(node: Node, callee: GraphModule) -> list[Any]:
 
 
 def _parameter(spelling: str, default: Any = Parameter.empty) -> Parameter:
-    return Parameter(spelling.lstrip("*"), _KINDS[spelling.count("*")], default=default)
+    return Parameter(spelling.lstrip("*"), _KIND_BY_STARS[spelling.count("*")], default=default)

@@ -1,18 +1,21 @@
-"""Putting a copy of a callee's graph in the place of the node that calls it."""
+"""Splicing: putting a copy of a callee's graph in the place of the node that calls it.
+
+The callee is the graph module that is called, and the owner is the module that has the call.
+"""
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from torch import nn
 from torch.fx import GraphModule, Node, map_arg
 
 from exportkit._graph.copy import copy_meta
-from exportkit._graph.edit.replace import has_item, needs_variable, substitute_, variable
-from exportkit._graph.names import identifier
+from exportkit._graph.edit.substitute import as_argument, has_item, substitute_
+from exportkit._graph.names import identifier, numbered_names
 from exportkit._graph.walk import (
     attribute_of,
     find_attribute,
@@ -25,9 +28,9 @@ from exportkit._torch.codegen import nested_call_of, set_name_, tree_flatten_spe
 from exportkit._torch.spellings import IN_SPEC, OUT_SPEC
 from exportkit._torch.trees.pytree import pytree
 
-# Where a call came from. A copied node that does not say so itself takes the call's.
-_ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
-_PLAIN = (tuple, list, dict)
+# The metadata that says where a node came from. A copy that lacks a key takes it from the call.
+_ORIGIN_KEYS = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
+_BUILTIN_CONTAINERS = (tuple, list, dict)
 
 
 class Splicer:
@@ -39,10 +42,11 @@ class Splicer:
     def __init__(self, owner: GraphModule) -> None:
         self._owner = owner
         self._graph = owner.graph
-        # fx never frees a name, so it would rename a node after the `getitem` that stood for it.
+        # fx never reuses the name of an erased node, so we keep track of the names in use. That
+        # lets a copy take its name back from the `getitem` that stood for it in the owner.
         self._names = {node.name for node in self._graph.nodes}
         self._callees: set[str] = set()
-        self._waiting: dict[str, Node] = {}  # Copies, by the name that they could not have.
+        self._waiting: dict[str, Node] = {}  # Renamed copies, by the name of their original.
 
     def splice(self, node: Node, target: str, operands: Sequence[Any]) -> dict[Node, Any]:
         """Replace `node` with the graph of the module at `target`.
@@ -56,17 +60,19 @@ class Splicer:
             operands: A node, literal or container of them for each parameter of the callee.
 
         Returns:
-            What now stands for each node of the callee. For a call, that is its copy.
+            The node or literal in the owner for each node of the callee. For a call, it is a copy.
         """
         callee = self._owner.get_submodule(target)
         assert isinstance(callee, GraphModule)
         self._callees.add(target.partition(".")[0])
-        attributes = [used for used in node.all_input_nodes if _reads_module(used, self._owner)]
+        attributes = [
+            used for used in node.all_input_nodes if _reads_graph_module(used, self._owner)
+        ]
         previous = node.prev
         with self._graph.inserting_before(node):
-            values = self._inputs(callee, target, operands)
+            values = self._bind_placeholders(callee, target, operands)
             result, copies = self._copy_body(callee, target, values)
-            result = self._nested(result, callee, target)
+            result = self._unflatten_result(result, callee, target)
         self._inherit_meta(node, result, copies)
         new = previous.next
         while new is not node:
@@ -97,21 +103,22 @@ class Splicer:
         self._callees.clear()
         self._owner.recompile()
 
-    def _inputs(self, callee: GraphModule, target: str, operands: Sequence[Any]) -> dict[Node, Any]:
+    def _bind_placeholders(
+        self, callee: GraphModule, target: str, operands: Sequence[Any]
+    ) -> dict[Node, Any]:
+        """The value for each of the callee's placeholders, flattened as its `forward` would."""
         inputs = placeholders(callee.graph)
         if (call := nested_call_of(callee.graph)) is not None:
             packed = call.pack(list(operands))
-            leaves = _leaves(packed, call.in_spec)
+            leaves = _flatten_now(packed, call.in_spec)
             if leaves is None:
                 spec = self._graph.create_node("get_attr", f"{target}.{IN_SPEC}")
                 flat = self._graph.call_function(tree_flatten_spec, (packed, spec))
                 indices = range(len(inputs))
                 leaves = [self._graph.call_function(operator.getitem, (flat, i)) for i in indices]
             operands = leaves
-        return {n: self._spelled(value, n) for n, value in zip(inputs, operands, strict=True)}
-
-    def _spelled(self, value: Any, original: Node) -> Any:
-        return variable(self._graph, value) if needs_variable(value, original) else value
+        pairs = zip(inputs, operands, strict=True)
+        return {node: as_argument(value, node, self._graph) for node, value in pairs}
 
     def _copy_body(
         self, callee: GraphModule, target: str, values: dict[Node, Any]
@@ -125,7 +132,7 @@ class Splicer:
             if node.op == "output":
                 return args[0], copies
             if node.target is operator.getitem and has_item(*args):
-                values[node] = self._spelled(args[0][args[1]], node)
+                values[node] = as_argument(args[0][args[1]], node, self._graph)
                 continue
             named = names_attribute(node)
             function = self._path_to(node, callee, target) if named else node.target
@@ -134,17 +141,18 @@ class Splicer:
             values[node] = copies[node] = copy
         return None, copies
 
-    def _nested(self, result: Any, callee: GraphModule, target: str) -> Any:
+    def _unflatten_result(self, result: Any, callee: GraphModule, target: str) -> Any:
+        """The flat result in the structure in which the callee's `forward` returns it."""
         call = nested_call_of(callee.graph)
         if call is None or call.out_spec is None:
             return result
-        if isinstance(result, tuple | list) and _is_plain(call.out_spec):
+        if isinstance(result, tuple | list) and _has_builtin_containers(call.out_spec):
             return pytree.tree_unflatten(result, call.out_spec)
         spec = self._graph.create_node("get_attr", f"{target}.{OUT_SPEC}")
         return self._graph.call_function(pytree.tree_unflatten, (result, spec))
 
     def _path_to(self, node: Node, callee: GraphModule, target: str) -> str:
-        """The owner's name for what a node of the callee names. State stays where it is."""
+        """The qualified name in the owner of the attribute that a node of the callee names."""
         value, name = attribute_of(node, callee), str(node.target)
         if isinstance(value, nn.Module):
             steps = target.split(".")
@@ -153,21 +161,19 @@ class Splicer:
                 if find_attribute(self._owner, path) is value:
                     return path
             if node.op == "get_attr" and not holds_state(value):
-                return self._adopt(value, name, target)
+                return self._add_body(value, name, target)
         return f"{target}.{name}"
 
-    def _adopt(self, body: nn.Module, name: str, target: str) -> str:
+    def _add_body(self, body: nn.Module, name: str, target: str) -> str:
         """Make a higher-order op's body a child of the owner, which is where torch looks."""
-        long = identifier(f"{target}_{name}")
-        numbered = (f"{long}_{count}" for count in itertools.count(1))
-        names = itertools.chain((identifier(name), long), numbered)
+        names = chain([identifier(name)], numbered_names(f"{target}_{name}"))
         free = next(name for name in names if getattr(self._owner, name, body) is body)
         self._owner.add_module(free, body)
         return free
 
     @staticmethod
     def _inherit_meta(call: Node, result: Any, copies: dict[Node, Node]) -> None:
-        origin = {key: call.meta[key] for key in _ORIGIN if key in call.meta}
+        origin = {key: call.meta[key] for key in _ORIGIN_KEYS if key in call.meta}
         for copy in copies.values():
             if origin and copy.op != "get_attr":
                 copy.meta = {**copy_meta(origin), **copy.meta}
@@ -175,7 +181,7 @@ class Splicer:
                 copy.meta.setdefault("val", call.meta["val"])
 
     def _restore_names(self, renamed: dict[str, Node]) -> None:
-        """Give each node the name that it is filed under if that is free, and take it out."""
+        """Give each node its key as its name if that is free, and remove it from `renamed`."""
         for name in list(renamed):
             # Giving a node its name frees the one that it had, which another may be waiting for.
             while name in renamed and name not in self._names:
@@ -192,24 +198,26 @@ def holds_state(module: nn.Module) -> bool:
     return next(module.buffers(), None) is not None or bool(module.state_dict(keep_vars=True))
 
 
-def _reads_module(node: Node, owner: GraphModule) -> bool:
+def _reads_graph_module(node: Node, owner: GraphModule) -> bool:
     return node.op == "get_attr" and isinstance(attribute_of(node, owner), GraphModule)
 
 
-def _is_plain(spec: pytree.TreeSpec) -> bool:
-    return spec.is_leaf() or (spec.type in _PLAIN and all(map(_is_plain, spec.children())))
+def _has_builtin_containers(spec: pytree.TreeSpec) -> bool:
+    return spec.is_leaf() or (
+        spec.type in _BUILTIN_CONTAINERS and all(map(_has_builtin_containers, spec.children()))
+    )
 
 
-def _leaves(value: Any, spec: pytree.TreeSpec) -> list[Any] | None:
+def _flatten_now(value: Any, spec: pytree.TreeSpec) -> list[Any] | None:
     """`value` flattened by `spec`, or None if that has to wait until the graph runs."""
     if spec.is_leaf():
         return [value]
     keys = spec.context if spec.type is dict else range(spec.num_children)
-    if spec.type not in _PLAIN or not all(has_item(value, key) for key in keys):
+    if spec.type not in _BUILTIN_CONTAINERS or not all(has_item(value, key) for key in keys):
         return None
     leaves = []
     for key, child in zip(keys, spec.children(), strict=True):
-        if (found := _leaves(value[key], child)) is None:
+        if (found := _flatten_now(value[key], child)) is None:
             return None
         leaves += found
     return leaves

@@ -9,19 +9,13 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from exportkit import _stored
-from exportkit._errors import (
-    require_type,
-)
+from exportkit._errors import require_type
 from exportkit._graph.copy import copy_graph, copy_meta
 from exportkit._graph.edit.splice import holds_state
 from exportkit._graph.names import Namespace
-from exportkit._graph.walk import (
-    attribute_of,
-    attributes_of,
-)
+from exportkit._graph.types.fake import VALUE_KEYS
+from exportkit._graph.walk import attribute_of, attributes_of
 from exportkit._torch.codegen import copy_convention_, keep_calls_, module_like, set_name_
-
-_VALUE_KEYS = ("val", "example_value", "tensor_meta")
 
 
 def split_sequential(
@@ -44,10 +38,13 @@ def split_sequential(
 
     Args:
         graph_module: The module to split. It is not changed.
-        is_boundary: Whether a node starts a new part. It is asked once for each node, in order.
+        is_boundary: Whether a node starts a new part. It is called once for each node, in order.
 
     Returns:
         The new module. It reads the inputs and weights itself, and hands them to the parts.
+
+    Raises:
+        TypeError: `graph_module` is not a graph module, or `is_boundary` is not callable.
     """
     advice = "for a program, pass its module() or use split_program"
     require_type("graph_module", graph_module, GraphModule, advice=advice)
@@ -72,8 +69,8 @@ def split_sequential(
                 values[node] = copy_node(graph, node, values)
         if body:
             name = names.claim(f"submod_{index}")
-            parts[name], inputs, results = _part(body, graph_module)
-            values |= _call(graph, name, [values[node] for node in inputs], results)
+            parts[name], inputs, results = _make_part(body, graph_module)
+            values |= _call_part(graph, name, [values[node] for node in inputs], results)
     for output in graph_module.graph.find_nodes(op="output"):
         copy_node(graph, output, values)
 
@@ -99,7 +96,7 @@ def _belongs_in_part(node: Node, root: GraphModule) -> bool:
     return node.op not in ("placeholder", "output")
 
 
-def _part(body: list[Node], root: GraphModule) -> tuple[GraphModule, list[Node], list[Node]]:
+def _make_part(body: list[Node], root: GraphModule) -> tuple[GraphModule, list[Node], list[Node]]:
     """A module for these nodes, with the nodes whose values it takes and returns."""
     inside = set(body)
     used = dict.fromkeys(parent for node in body for parent in node.all_input_nodes)
@@ -108,12 +105,12 @@ def _part(body: list[Node], root: GraphModule) -> tuple[GraphModule, list[Node],
 
     graph = Graph()
     parameters = Namespace(node.name for node in body).claim_all({n: n.name for n in inputs})
-    values = {node: _stand_in(node, graph.placeholder(parameters[node])) for node in inputs}
+    values = {node: _typed_like(node, graph.placeholder(parameters[node])) for node in inputs}
     for node in body:
         values[node] = copy_node(graph, node, values)
     graph.output(values[results[0]] if len(results) == 1 else tuple(values[n] for n in results))
 
-    part = _disowned(_Part(attributes_of(body, root), graph))
+    part = _hide_state(_Part(attributes_of(body, root), graph))
     part.training = root.training
     if any(node.is_impure() for node in graph.nodes if node.op.startswith("call_")):
         keep_calls_(part)
@@ -121,21 +118,25 @@ def _part(body: list[Node], root: GraphModule) -> tuple[GraphModule, list[Node],
 
 
 class _Part(GraphModule):
-    """A part whose copies leave their state to the root too. fx would register it again."""
+    """A part that stays out of the `state_dict` when copied or pickled. See `_hide_state`."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> GraphModule:
-        return _disowned(super().__deepcopy__(memo))
+        return _hide_state(super().__deepcopy__(memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _stored.call, ("_unpickle_part", GraphModule(self, copy_graph(self.graph)))
 
 
 def unpickle_part(module: GraphModule) -> GraphModule:
-    return _disowned(_Part(module, module.graph))
+    """Rebuild a pickled part. Pickles refer to this function through `_stored`."""
+    return _hide_state(_Part(module, module.graph))
 
 
-def _disowned(part: GraphModule) -> GraphModule:
-    """Keep the modules that have state within reach, but in the root's `state_dict` alone."""
+def _hide_state(part: GraphModule) -> GraphModule:
+    """Turn the part's submodules that hold state into plain attributes.
+
+    The part can still call them, but their weights are listed only once, under the root's keys.
+    """
     for name, child in list(part.named_modules(remove_duplicate=False)):
         if name and "." not in name and holds_state(child):
             delattr(part, name)
@@ -143,23 +144,26 @@ def _disowned(part: GraphModule) -> GraphModule:
     return part
 
 
-def _call(graph: Graph, name: str, operands: list[Node], results: list[Node]) -> dict[Node, Node]:
+def _call_part(
+    graph: Graph, name: str, operands: list[Node], results: list[Node]
+) -> dict[Node, Node]:
     """Add a call of a part, and return the node that holds each of its results."""
     call = graph.create_node("call_module", name, tuple(operands), name=name)
     if len(results) == 1:
-        return {results[0]: _stand_in(results[0], call)}
-    for key in ("val", "example_value"):
+        return {results[0]: _typed_like(results[0], call)}
+    for key in VALUE_KEYS:
         if all(key in node.meta for node in results) and (results or key == "val"):
             call.meta[key] = tuple(node.meta[key] for node in results)
     return {
-        node: _stand_in(
+        node: _typed_like(
             node, graph.create_node("call_function", operator.getitem, (call, i), name=node.name)
         )
         for i, node in enumerate(results)
     }
 
 
-def _stand_in(original: Node, node: Node) -> Node:
-    """Describe `node` as holding the value of `original`."""
-    node.meta = {key: original.meta[key] for key in _VALUE_KEYS if key in original.meta}
+def _typed_like(original: Node, node: Node) -> Node:
+    """Give `node` the recorded type of `original`, and return it."""
+    keys = (*VALUE_KEYS, "tensor_meta")
+    node.meta = {key: original.meta[key] for key in keys if key in original.meta}
     return node

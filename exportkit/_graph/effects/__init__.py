@@ -1,1 +1,1 @@
-"""What nodes do besides computing a result: writing, aliasing, drawing and asserting."""
+"""What nodes do besides computing a result: mutating, aliasing, using randomness, asserting."""

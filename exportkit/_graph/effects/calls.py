@@ -1,4 +1,8 @@
-"""The effects of one call that has no body. `effects.py` is the way in."""
+"""The effects of a single call of an op or a Python function, worked out from its schema.
+
+The tables here correct the schemas that leave an effect out. To ask about a node, which may also
+call bodies, use `memory.effects_of`.
+"""
 
 from __future__ import annotations
 
@@ -19,22 +23,20 @@ from exportkit._torch.operators import (
     schema_of,
     switches_mode,
 )
-from exportkit._torch.shapes.symbols import (
-    SYMBOLIC,
-)
+from exportkit._torch.shapes.symbols import SYMBOLIC
 
 
 @dataclass(frozen=True)
 class Effects:
-    """What a node may do besides computing its result. Each field errs towards yes.
+    """What a node may do besides computing its result. When in doubt, a field says that it does.
 
     Attributes:
         mutates: The inputs whose values, shape or strides it may change.
         aliases: The inputs with which its result may share memory.
         random: It may draw random numbers, so two equal calls may differ.
-        asserts: It is there to raise when a condition fails.
-        effectful: It may do something that no tensor shows, so it must stay, and stay in order:
-            printing, using a token or a custom object, switching a mode, or anything unknown.
+        asserts: Its purpose is to raise an error when a condition fails.
+        effectful: It may have a side effect other than on tensors, so it must not be removed or
+            reordered. It may print, use a token or a custom object, switch a mode, or be unknown.
         switches_mode: It may change the grad, autocast or functorch mode of later nodes.
     """
 
@@ -47,7 +49,7 @@ class Effects:
 
     @property
     def pure(self) -> bool:
-        """Whether its result is all that it gives, and depends on its inputs alone."""
+        """Whether the node has no side effect, and its result depends on its inputs alone."""
         return not (self.mutates or self.random or self.asserts or self.effectful)
 
     def __or__(self, other: Effects) -> Effects:
@@ -65,11 +67,17 @@ _ARITHMETIC = frozenset(
         *(torch.sym_not, torch.sym_sum, vars(torch)["sym_sqrt"]),
     }
 )
-# The ops of other libraries often draw random numbers without the tag that says so.
+# The libraries that tag all their random ops. An op of any other library counts as random.
 _TAGGED_NAMESPACES = {"aten", "prims", "quantized", "quantized_decomposed"}
 _COLLECTIVE_NAMESPACES = {"c10d", "c10d_functional", "_c10d_functional", "_dtensor"}
 DROPOUTS = {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"}
-_CHECKS = ("_assert", "_functional_assert", "_linalg_check", "_validate", "sym_constrain_range")
+_ASSERTION_PREFIXES = (
+    "_assert",
+    "_functional_assert",
+    "_linalg_check",
+    "_validate",
+    "sym_constrain_range",
+)
 
 # ATen ops that may return an argument, or a view of one, though their schemas do not say so.
 _RETURNS_FIRST_ARGUMENT = {
@@ -84,7 +92,8 @@ _RETURNS_ANY_ARGUMENT = {
     *("set_", "set_data", "histogramdd", "_pack_padded_sequence", "_pad_packed_sequence"),
 }
 
-# ATen ops that update running statistics without saying so, and the flag that turns that on.
+# ATen ops that update running statistics, though their schemas do not say so. Each has the name of
+# the argument that turns the update on, or "" if it always happens.
 _UPDATES_STATISTICS = {
     "batch_norm": "training",
     "native_batch_norm": "training",
@@ -124,8 +133,7 @@ def unknown_effects(arguments: Any) -> Effects:
 def call_effects(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Effects:
     """The effects of `function(*args, **kwargs)`, where the arguments may be nodes."""
     if (schema := schema_of(function)) is not None and not schema.takes_object:
-        arguments = {**schema.defaults, **dict(zip(schema.defaults, args, strict=False)), **kwargs}
-        effects = _operator_effects(schema, arguments)
+        effects = _operator_effects(schema, schema.bind(args, kwargs))
         return replace(effects, effectful=True) if has_registered_effect(function) else effects
     if function is operator.getitem:
         return Effects(aliases=memory_inputs(args[0]))
@@ -143,33 +151,36 @@ def call_effects(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 
 def _operator_effects(schema: Schema, arguments: dict[str, Any]) -> Effects:
-    asserts = schema.namespace == "aten" and schema.name.startswith(_CHECKS)
+    asserts = schema.namespace == "aten" and schema.name.startswith(_ASSERTION_PREFIXES)
     return Effects(
-        mutates=memory_inputs([arguments[name] for name in _written(schema, arguments)]),
-        aliases=memory_inputs([arguments[name] for name in _returned(schema, arguments)]),
-        random=schema.namespace not in _TAGGED_NAMESPACES or _draws(schema, arguments),
+        mutates=memory_inputs([arguments[name] for name in _written_arguments(schema, arguments)]),
+        aliases=memory_inputs([arguments[name] for name in _aliased_arguments(schema, arguments)]),
+        random=schema.namespace not in _TAGGED_NAMESPACES
+        or _draws_random_numbers(schema, arguments),
         asserts=asserts,
         effectful=schema.namespace in _COLLECTIVE_NAMESPACES
         or (schema.returns_nothing and not schema.written and not asserts),
     )
 
 
-def _written(schema: Schema, arguments: dict[str, Any]) -> Sequence[str]:
+def _written_arguments(schema: Schema, arguments: dict[str, Any]) -> Sequence[str]:
     if schema.namespace == "c10d":
         return list(arguments)
     if schema.namespace != "aten":
         return schema.written
     if schema.name in _UPDATES_STATISTICS and arguments.get(_UPDATES_STATISTICS[schema.name], True):
         return (*schema.written, "running_mean", "running_var")
-    idle_dropout = schema.name.removesuffix("_") in DROPOUTS and not _draws(schema, arguments)
+    idle_dropout = schema.name.removesuffix("_") in DROPOUTS and not _draws_random_numbers(
+        schema, arguments
+    )
     return () if idle_dropout or schema.name == "detach_" else schema.written
 
 
-def _returned(schema: Schema, arguments: dict[str, Any]) -> Sequence[str]:
+def _aliased_arguments(schema: Schema, arguments: dict[str, Any]) -> Sequence[str]:
     if schema.namespace != "aten":
         undeclared = schema.composite or schema.namespace in _COLLECTIVE_NAMESPACES
         return list(arguments) if undeclared else schema.returned
-    if schema.name in ("to", "type_as") and _converts(arguments):
+    if schema.name in ("to", "type_as") and _is_sure_to_copy(arguments):
         return ()
     if schema.name in _RETURNS_FIRST_ARGUMENT:
         return (next(iter(arguments)), *schema.returned)
@@ -180,7 +191,7 @@ def _returned(schema: Schema, arguments: dict[str, Any]) -> Sequence[str]:
     return schema.returned
 
 
-def _converts(arguments: dict[str, Any]) -> bool:
+def _is_sure_to_copy(arguments: dict[str, Any]) -> bool:
     """Whether a call of `to` or `type_as` is sure to make a copy."""
     before = _dtype(arguments["self"])
     after = arguments.get("dtype") or _dtype(arguments.get("other"))
@@ -192,7 +203,7 @@ def _dtype(argument: Any) -> object:
     return getattr(argument.meta.get("val"), "dtype", None) if isinstance(argument, Node) else None
 
 
-def _draws(schema: Schema, arguments: dict[str, Any]) -> bool:
+def _draws_random_numbers(schema: Schema, arguments: dict[str, Any]) -> bool:
     if not schema.seeded or any(arguments.get(flag) is False for flag in ("train", "training")):
         return False
     rates = ("p",) if schema.name.removesuffix("_") in DROPOUTS else ("dropout_p", "dropout")

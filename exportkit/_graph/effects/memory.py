@@ -1,7 +1,8 @@
-"""What a node mutates and aliases, and which nodes of a graph share memory.
+"""Alias analysis: which nodes of a graph may share memory, and which memory may be written.
 
-Every answer errs towards yes. "Memory" is a whole storage, so two disjoint slices of one tensor
-share it. Autograd history is not memory: `detach_` only aliases its input.
+When in doubt, the answer is yes. "Memory" means a whole storage, so two disjoint slices of one
+tensor share it. Autograd history is not memory, so `detach_` aliases its input and writes nothing.
+A block is a set of values that may share memory. Blocks are kept in a union-find structure.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from exportkit._graph.bodies import Body, bodies_of, receivers
+from exportkit._graph.bodies import Body, bodies_of, placeholders_fed_by
 from exportkit._graph.effects.calls import (
     Effects,
     call_effects,
@@ -35,17 +36,21 @@ def effects_of(node: Node) -> Effects:
 
     To ask about many nodes of a graph, use `Memory(graph).effects`, which reads each body once.
     """
-    return _effects(node, bodies_of(node), _Analyses())
+    return _effects(node, bodies_of(node), _BodyAnalyses())
 
 
 def is_written_via_views(start: Node) -> bool | None:
-    """What `Memory.is_written` says of an input, if the uses of its views show that. Else None."""
+    """Whether a placeholder is written, judging only by its uses and those of its views.
+
+    This is a shortcut for `Memory.is_written` that does not read the whole graph. It returns None
+    if the value may alias another or is returned from a body, as only `Memory` can tell then.
+    """
     views = [start]
     for view in views:
         for user in view.users:
             if user.op == "output" and view.graph is not start.graph:
                 return None
-            if (inner := receivers(user, view)) is not None:
+            if (inner := placeholders_fed_by(user, view)) is not None:
                 views += inner
                 continue
             effects = effects_of(user)
@@ -61,14 +66,14 @@ def is_written_via_views(start: Node) -> bool | None:
 class Memory:
     """Which nodes of a graph may share memory, and which memory is written anywhere in it.
 
-    It takes linear time to build and describes the graph as it was then, so it does not know
-    nodes that are added later. Sharing is symmetric and transitive, and ignores order. For a
-    program use `exportkit._program.state.memory_of`, which knows about ties and the signature.
+    The analysis takes linear time, and does not follow later edits of the graph. Sharing is
+    symmetric and transitive, and ignores the order of the nodes. For a program use `memory_of` in
+    `_program/state`, which also knows about tied weights and the signature.
 
     Args:
         graph: The graph. Its nodes' bodies are read too, but only its own nodes can be asked about.
-        shared: Groups of placeholders that may share memory. Others are taken to be distinct, so
-            to rewrite a body, whose caller may pass one tensor twice, give all as one group.
+        shared: Groups of placeholders that may share memory. All others count as distinct. The
+            caller of a body may pass one tensor twice, so give a body's placeholders as one group.
         written: Placeholders that are written from outside the graph.
 
     Attributes:
@@ -81,11 +86,12 @@ class Memory:
         *,
         shared: Iterable[Iterable[Node]] = (),
         written: Iterable[Node] = (),
-        _analyses: _Analyses | None = None,
+        _analyses: _BodyAnalyses | None = None,
     ) -> None:
-        self._analyses = _Analyses() if _analyses is None else _analyses
+        self._analyses = _BodyAnalyses() if _analyses is None else _analyses
         self._parents: dict[Hashable, Hashable] = {}
-        self._items: dict[Node, int] = {}  # Calls whose results are told apart, and how many.
+        # The number of results of each call that has a separate block for each of them.
+        self._result_counts: dict[Node, int] = {}
         self.effects: dict[Node, Effects] = {}
         for node in graph.nodes:
             self._add(node)
@@ -99,9 +105,11 @@ class Memory:
         self._returned = self._blocks_of(memory_inputs(outputs(graph)))
 
     def blocks(self, node: Node) -> frozenset[Hashable]:
-        """Opaque keys for the memory that a node may hold: none for a number, one for a tensor."""
-        if node in self._items:
-            return frozenset(self._find((node, index)) for index in range(self._items[node]))
+        """Opaque keys for the node's blocks: none for a number, and one for a tensor."""
+        if node in self._result_counts:
+            return frozenset(
+                self._find((node, index)) for index in range(self._result_counts[node])
+            )
         return frozenset([self._find(node)] if holds_memory(node) else [])
 
     def may_share(self, first: Node, second: Node) -> bool:
@@ -121,7 +129,7 @@ class Memory:
         return sorted({w for block in self.blocks(node) for w in self._writers.get(block, ())})
 
     @cached_property
-    def _summary(self) -> Effects:
+    def _side_effects(self) -> Effects:
         """The effects that calling this graph has, apart from those on its operands."""
         flags = (
             replace(e, mutates=frozenset(), aliases=frozenset()) for e in self.effects.values()
@@ -132,18 +140,19 @@ class Memory:
     def _add(self, node: Node) -> None:
         bodies = bodies_of(node)
         effects = self.effects[node] = _effects(node, bodies, self._analyses)
-        item: Any = node.args if node.target is operator.getitem else (None, None)
-        source, index = item
-        if isinstance(source, Node) and source in self._items:
-            self._join(node, (source, index))
+        args: Any = node.args
+        source = args[0] if node.target is operator.getitem else None
+        if isinstance(source, Node) and source in self._result_counts:
+            self._join(node, (source, args[1]))
         elif has_separate_results(node, bodies):
-            self._items[node] = len(outputs(bodies[0].module.graph))
+            self._result_counts[node] = len(outputs(bodies[0].module.graph))
             for body in bodies:
                 self._join_results(node, body)
         elif node.op == "get_attr" and node.graph.owning_module is not None:
             self._join(node, id(attribute_of(node)))
         else:
             self._join(node, *effects.aliases)
+        # A body that returns a tensor of its own returns the same memory to each of its callers.
         if any(self._analyses[body.module.graph]._returns_attribute for body in bodies):
             self._join(*self.blocks(node), *(body.module for body in bodies))
 
@@ -174,14 +183,14 @@ class Memory:
 
 
 def root_of(parents: dict[Hashable, Hashable], key: Hashable) -> Hashable:
-    """The key that stands for all those joined with this one. It shortens the path on the way."""
+    """Find the representative of a key in a union-find structure, and shorten the path to it."""
     while key in parents:
         parents[key] = parents.get(parents[key], parents[key])
         key = parents[key]
     return key
 
 
-class _Analyses(dict[Graph, Memory]):
+class _BodyAnalyses(dict[Graph, Memory]):
     """The analysis of each body, made on first use."""
 
     def __missing__(self, graph: Graph) -> Memory:
@@ -189,14 +198,16 @@ class _Analyses(dict[Graph, Memory]):
         return self[graph]
 
 
-def _effects(node: Node, bodies: tuple[Body, ...], analyses: _Analyses) -> Effects:
+def _effects(node: Node, bodies: tuple[Body, ...], analyses: _BodyAnalyses) -> Effects:
     if node.op in ("placeholder", "get_attr", "output"):
         return Effects()
     if is_guard_call(node):
         return Effects(asserts=True)
     function, args = unwrap_call(node)
     if bodies and higher_order_name(function) in _FUNCTIONAL:
-        effects = reduce(operator.or_, (analyses[body.module.graph]._summary for body in bodies))
+        effects = reduce(
+            operator.or_, (analyses[body.module.graph]._side_effects for body in bodies)
+        )
     elif bodies and all(body.operands is not None for body in bodies):
         effects = reduce(operator.or_, (_body_effects(b, analyses[b.module.graph]) for b in bodies))
     elif node.op == "call_function":
@@ -211,14 +222,15 @@ def _body_effects(body: Body, inner: Memory) -> Effects:
     mutates = memory_inputs([feeds[node] for node in feeds if inner.is_written(node)])
     aliases = memory_inputs([feeds[node] for node in feeds if inner.is_returned(node)])
     carried = list(feeds)[: body.carried]
-    if any(map(inner.is_written, carried)):  # What one round returns, the next may write.
+    # An operand that one round returns becomes a carried value, which the next round may write.
+    if any(map(inner.is_written, carried)):
         mutates |= aliases
     aliases |= memory_inputs([feeds[node] for node in carried])
-    return replace(inner._summary, mutates=mutates, aliases=aliases)
+    return replace(inner._side_effects, mutates=mutates, aliases=aliases)
 
 
 def has_separate_results(node: Node, bodies: tuple[Body, ...]) -> bool:
-    """Whether a call returns its bodies' flat tuple, and is only ever indexed."""
+    """Whether a call returns its body's flat tuple as it is, and only `getitem` nodes use it."""
     if not bodies or unwrap_call(node)[0] is not node.target:
         return False
     results: list[Any] = [body.module.graph.output_node().args[0] for body in bodies]

@@ -10,17 +10,14 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from exportkit._errors import (
-    GraphError,
-    require_type,
-)
+from exportkit._errors import GraphError, require_type
 from exportkit._graph.walk import all_nodes
 from exportkit._torch.shapes.fake import FakeTensorMode, fake_mode_of, mode_for
-from exportkit._torch.shapes.symbols import (
-    SYMBOLIC,
-    shape_env_of,
-)
+from exportkit._torch.shapes.symbols import SYMBOLIC, shape_env_of
 from exportkit._torch.trees.pytree import pytree
+
+VALUE_KEYS = ("val", "example_value")
+"""The keys of `node.meta` under which export and Dynamo record the fake value of a node."""
 
 
 def detect_fake_mode(source: GraphModule | ExportedProgram) -> FakeTensorMode | None:
@@ -37,11 +34,12 @@ def detect_fake_mode(source: GraphModule | ExportedProgram) -> FakeTensorMode | 
             in nested values and subgraphs too.
 
     Returns:
-        The mode, or None when no value is fake or symbolic. A graph of symbolic scalars alone has
-        no tensor to name a mode, so it gets one that shares their shape environment.
+        The mode, or None when no value is fake or symbolic. Only tensors have a mode, so a graph
+        of symbolic numbers alone gets a mode that is made for their shape environment.
 
     Raises:
         GraphError: Two nodes belong to different modes or shape environments.
+        TypeError: `source` is neither a graph module nor a program.
     """
     mode, shape_env = _detect(graph_module_of(source))
     return mode_for(shape_env) if mode is None and shape_env is not None else mode
@@ -67,6 +65,7 @@ def detect_shape_env(source: GraphModule | ExportedProgram) -> ShapeEnv | None:
 
     Raises:
         GraphError: Two nodes belong to different environments or modes.
+        TypeError: `source` is neither a graph module nor a program.
     """
     return _detect(graph_module_of(source))[1]
 
@@ -80,16 +79,18 @@ def graph_module_of(source: GraphModule | ExportedProgram) -> GraphModule:
 def _detect(module: GraphModule) -> tuple[FakeTensorMode | None, ShapeEnv | None]:
     modes: dict[Any, Node] = {}
     shape_envs: dict[Any, Node] = {}
-    for node, value in _values(module):
+    for node, value in _recorded_leaves(module):
         mode = fake_mode_of(value)
         env = shape_env_of(value) if isinstance(value, SYMBOLIC) else mode and mode.shape_env
         modes.setdefault(mode, node)
         shape_envs.setdefault(env, node)
-    return _only(modes, "fake modes", module), _only(shape_envs, "shape environments", module)
+    return _single_owner(modes, "fake modes", module), _single_owner(
+        shape_envs, "shape environments", module
+    )
 
 
-def _only(owners: dict[Any, Node], what: str, root: GraphModule) -> Any:
-    """The one owner, given the first node that has each."""
+def _single_owner(owners: dict[Any, Node], what: str, root: GraphModule) -> Any:
+    """The only mode or environment in `owners`, which maps each to its first node, or None."""
     owners.pop(None, None)
     if len(owners) > 1:
         first, second, *_ = owners.values()
@@ -101,9 +102,9 @@ def _only(owners: dict[Any, Node], what: str, root: GraphModule) -> Any:
     return next(iter(owners), None)
 
 
-def _values(module: GraphModule) -> Iterator[tuple[Node, Any]]:
+def _recorded_leaves(module: GraphModule) -> Iterator[tuple[Node, Any]]:
     for node in all_nodes(module):
-        for key in ("val", "example_value"):
+        for key in VALUE_KEYS:
             value = node.meta.get(key)
             if isinstance(value, torch.Tensor):
                 yield node, value

@@ -22,14 +22,14 @@ LOW_PRECISION = (torch.float16, torch.bfloat16)
 
 @dataclass(frozen=True)
 class FakeResult:
-    """What a call gives.
+    """The result of running a call on fake values, and the dynamic sizes that the run made static.
 
     Attributes:
         value: The fake value.
-        bindings: Where in the value each size lies that the call reads from data.
-        required: The equations, such as `2*n == 8`, by which the op needs a size to be constant.
-        read: The same for the sizes that its fake kernel turned into numbers. The real op may
-            work for others too.
+        bindings: The symbol of each new data-dependent size, with its key path in the value.
+        required: Equations, such as `2*n == 8`, that the op checked and that fix a dynamic size.
+        read: Equations for the dynamic sizes that the op's fake kernel turned into numbers. The
+            real op may work for other sizes too.
     """
 
     value: Any
@@ -44,7 +44,7 @@ def fake_call(node: Node, mode: FakeTensorMode, *, general: bool = False) -> Fak
     Args:
         node: A `call_function` node whose inputs have values.
         mode: The mode of those values.
-        general: Whether to look for sizes that hold for all inputs, and not only near the example.
+        general: Whether to prefer result sizes that hold for all inputs. See `assuming`.
     """
     with assuming(mode, general=general) as assumed, torch.no_grad():
         value = call_node(node, _value)
@@ -65,14 +65,14 @@ def _value(node: Node) -> Any:
     if "val" not in node.meta and node.op == "get_attr":
         return attribute_of(node)
     value = node.meta["val"]
-    # An op such as `t_` changes its argument, and `nonzero` leaves a note of its size on it.
+    # Pass a new fake tensor: `t_` changes its argument, and `nonzero` caches its symbol on it.
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 
 def _fixes_a_size(fact: sympy.Basic) -> bool:
     """Whether the fact is a linear equation in one size of the inputs, such as `2*n == 8`.
 
-    A program may rest on any other, such as `n*m == 8`, with all its sizes still dynamic.
+    Any other fact, such as `n*m == 8`, can hold while all the sizes stay dynamic.
     """
     if not isinstance(fact, sympy.Eq) or len(fact.free_symbols) != 1 or free_unbacked_symbols(fact):
         return False

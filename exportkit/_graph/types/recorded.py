@@ -1,4 +1,8 @@
-"""The fake values that nodes carry in `meta["val"]`."""
+"""Reading and comparing the fake values in `meta["val"]`, and detaching them from their trace.
+
+Comparing symbolic sizes with `==` would record a guard, so comparisons here use sympy expressions
+or the sizes in the example.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +13,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from exportkit._graph.types.fake import detect_shape_env
+from exportkit._graph.types.fake import VALUE_KEYS, detect_shape_env
 from exportkit._graph.walk import all_nodes, flatten
-from exportkit._torch.shapes.environments import mode_without_inputs, moved_to
+from exportkit._torch.shapes.environments import mode_without_inputs, moved_to_mode
 from exportkit._torch.shapes.fake import fake_mode_of
-from exportkit._torch.shapes.symbols import (
-    SYMBOLIC,
-    example_of,
-    expression,
-)
+from exportkit._torch.shapes.symbols import SYMBOLIC, example_of, expression
 from exportkit._torch.trees.pytree import pytree
 
 
@@ -29,18 +29,21 @@ def symbolic_values(node: Node) -> list[Any]:
 
 
 def sizes_from_data(node: Node) -> dict[Any, Any]:
-    """The symbols that an op such as `nonzero` brings in, each with its place in the result."""
+    """The new symbols of an op such as `nonzero`, each with its key path in the op's result."""
     return node.meta.get("unbacked_bindings") or {}
 
 
 def exact_type(value: Any) -> list[Any]:
-    """What two fake values have in common if their dtypes, devices, sizes and strides agree."""
-    return [(_type(leaf, expressions), expressions(_strides(leaf))) for leaf in flatten(value)]
+    """A key that is equal for fake values with the same dtypes, devices, sizes and strides."""
+    return [(_leaf_type(leaf, expressions), expressions(_strides(leaf))) for leaf in flatten(value)]
 
 
 def rough_type(value: Any) -> list[Any]:
-    """Like `exact_type`, but without the strides, and however each size is written."""
-    return [_type(leaf, _outlines) for leaf in flatten(value)]
+    """Like `exact_type`, but it ignores strides and the way in which a size is written.
+
+    Two sizes count as equal if they have the same symbols and the same value in the example.
+    """
+    return [_leaf_type(leaf, _examples_and_symbols) for leaf in flatten(value)]
 
 
 def example_strides(value: Any) -> list[Any]:
@@ -64,7 +67,7 @@ def example_sizes(sizes: Iterable[Any]) -> tuple[int | None, ...]:
     return tuple(map(example_of, sizes))
 
 
-def _outlines(sizes: Sequence[Any]) -> list[Any]:
+def _examples_and_symbols(sizes: Sequence[Any]) -> list[Any]:
     """Each size's value in the example and its symbols, or None if it depends on data."""
     return [
         None if example is None else (example, getattr(size, "free_symbols", set()))
@@ -72,12 +75,12 @@ def _outlines(sizes: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _type(leaf: Any, read: Callable[[Sequence[Any]], Any]) -> Any:
+def _leaf_type(leaf: Any, convert_sizes: Callable[[Sequence[Any]], Any]) -> Any:
     if isinstance(leaf, (int, float, *SYMBOLIC)):
-        return read([leaf])
+        return convert_sizes([leaf])
     if not isinstance(leaf, torch.Tensor):
         return type(leaf)
-    return leaf.dtype, leaf.device, leaf.layout, read(leaf.shape)
+    return leaf.dtype, leaf.device, leaf.layout, convert_sizes(leaf.shape)
 
 
 def _strides(leaf: Any) -> Sequence[Any]:
@@ -95,13 +98,13 @@ def forget_inputs_(root: GraphModule) -> None:
         return
     shape_env = detect_shape_env(root)
     assert shape_env is not None
-    move = partial(moved_to, mode_without_inputs(shape_env))
+    move = partial(moved_to_mode, mode_without_inputs(shape_env))
     for node in all_nodes(root):
-        values = {key: node.meta[key] for key in ("val", "example_value") if key in node.meta}
+        values = {key: node.meta[key] for key in VALUE_KEYS if key in node.meta}
         node.meta = {**node.meta, **pytree.tree_map(move, values)}
 
 
 def _has_guards(node: Node) -> bool:
-    """A graph without symbols may be cut from one with them, whose guards it would get back."""
+    """Whether the node's environment has guards, as it can after a cut from a dynamic graph."""
     mode = fake_mode_of(node.meta.get("val"))
     return mode is not None and mode.shape_env is not None and bool(mode.shape_env.guards)

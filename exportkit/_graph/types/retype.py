@@ -51,12 +51,12 @@ def retyped(root: GraphModule, *, recheck: bool) -> Iterator[list[Node]]:
 
 
 class _Retyper:
-    """Walks a graph in order, and each body at its call.
+    """Visits the nodes of a graph in order, and each body just before the node that calls it.
 
     Attributes:
-        updated: The nodes that got a type: True where it replaced another, and False for a new
-            node. A new node may well have the type of the one that it stands in for, so its users
-            may keep their types if they cannot be run. The users of a changed node may not.
+        updated: The nodes that got a type, with True if it replaced an old type and False if the
+            node is new. The users of a changed node must be run again. A new node often has the
+            type of the node that it replaces, so a user that cannot be run on fakes keeps its type.
     """
 
     def __init__(self, mode: FakeTensorMode, undo: ExitStack, recheck: bool) -> None:
@@ -82,45 +82,51 @@ class _Retyper:
         for body in bodies:
             self._visit_body_(node, body)
             sources += [result for result in outputs(body.module.graph) if isinstance(result, Node)]
-        causes = [self.updated[source] for source in sources if source in self.updated]
+        updates = [self.updated[source] for source in sources if source in self.updated]
+        input_changed = any(updates)
         if _lacks_value(node):
             self._update_(node, self._run(node))
         elif node.meta.get("val") is None:
             return
         elif transformed:
-            if any(causes):
+            if input_changed:
                 raise GraphError(
                     f"the edit changes the inputs of '{node.name}', whose type cannot be worked "
                     "out inside vmap or jvp. Cast them back, or export the model again."
                 )
-        elif any(causes):
+        elif input_changed:
             self._update_(node, self._run(node))
-        elif causes or (self._recheck and not bodies and not effects_of(node).effectful):
-            self._check_(node, suspect=bool(causes))
+        elif updates or (self._recheck and not bodies and not effects_of(node).effectful):
+            self._recheck_(node, reads_new_node=bool(updates))
 
-    def _check_(self, node: Node, *, suspect: bool) -> None:
-        """Update a call that may be unaffected, unless there is no way to tell.
+    def _recheck_(self, node: Node, *, reads_new_node: bool) -> None:
+        """Update a call whose type may still be right. If a fake run cannot tell, keep the type.
 
         Args:
             node: A call that has a type.
-            suspect: Whether it reads a new node. Otherwise a size that is only written in another
-                way is no reason for an update.
+            reads_new_node: Whether one of its inputs is new. If none is, a type that differs only
+                in how a size is written is kept.
         """
+        run = _general_fake_call if reads_new_node else fake_call
         try:
-            result = _most_general(node, self._mode) if suspect else fake_call(node, self._mode)
+            result = run(node, self._mode)
         except Exception as error:
-            if _is_misfit(node, error):
-                raise _misfit(node, error) from error
+            if _is_real_failure(node, error):
+                raise _cannot_run(node, error) from error
             return
-        if result.required or (not result.read and (suspect or _differs(node, result.value))):
-            self._update_(node, result if suspect and not result.required else self._run(node))
+        if result.required:
+            self._update_(node, self._run(node))
+        elif not result.read and (reads_new_node or _is_outdated(node, result.value)):
+            self._update_(node, result if reads_new_node else self._run(node))
 
     def _run(self, node: Node) -> FakeResult:
+        """Run a call on fake values. It is an error if that fails or makes a size static."""
         try:
-            result = _most_general(node, self._mode)
+            result = _general_fake_call(node, self._mode)
         except Exception as error:
-            raise _misfit(node, error) from error
-        for size, value in (fact.args for fact in (*result.required, *result.read)):
+            raise _cannot_run(node, error) from error
+        if equations := (*result.required, *result.read):
+            size, value = equations[0].args
             way_out = "If the op works for other sizes too, set the node's meta['val'] yourself."
             raise GraphError(
                 f"node '{node.name}' would make a dynamic size static: it needs {size} == {value}. "
@@ -142,7 +148,8 @@ class _Retyper:
     def _visit_body_(self, call: Node, body: Body) -> None:
         shared = body.module in self._visited
         for position, (placeholder, operand) in enumerate(body.feeds.items()):
-            old, new = placeholder.meta.get("val"), self._fed(operand, position in body.sliced)
+            old = placeholder.meta.get("val")
+            new = self._value_passed_for(operand, position in body.sliced)
             if new is None or (operand not in self.updated and rough_type(new) == rough_type(old)):
                 continue
             if not shared:
@@ -153,12 +160,12 @@ class _Retyper:
                     "calls of its body have. Call inline_subgraphs before you edit."
                 )
         if not shared:
-            with _mode_of(call):
+            with _autocast_of_body(call):
                 self.visit_(body.module)
             if any(node in self.updated for node in body.module.graph.nodes):
-                body.module.recompile()  # The call's own type comes from running this code.
+                body.module.recompile()  # The type of the call is found by running this code.
 
-    def _fed(self, operand: Any, sliced: bool) -> torch.Tensor | None:
+    def _value_passed_for(self, operand: Any, sliced: bool) -> torch.Tensor | None:
         """The tensor that a body gets for an operand, or None if that is no tensor."""
         value = operand.meta.get("val") if isinstance(operand, Node) else None
         if not isinstance(value, torch.Tensor):
@@ -167,7 +174,7 @@ class _Retyper:
             return value.new_empty(value.shape[1:]) if sliced else value
 
     def _update_assertion_(self, node: Node) -> None:
-        """Export puts an assertion of its type before each cast. That is a recorded type too."""
+        """Update the assertion of dtype and device that export puts before each cast."""
         value = node.all_input_nodes[0].meta.get("val")
         if not isinstance(value, torch.Tensor):
             return
@@ -187,18 +194,18 @@ def _lacks_value(node: Node) -> bool:
     return schema is None or not schema.returns_nothing
 
 
-def _most_general(node: Node, mode: FakeTensorMode) -> FakeResult:
+def _general_fake_call(node: Node, mode: FakeTensorMode) -> FakeResult:
     try:
         return fake_call(node, mode, general=True)
-    except RuntimeError:  # Some ops only run if they may look at the example, as to broadcast.
+    except RuntimeError:  # Some ops need the example's sizes, such as to decide on a broadcast.
         return fake_call(node, mode)
 
 
-def _differs(node: Node, value: Any) -> bool:
+def _is_outdated(node: Node, value: Any) -> bool:
     """Whether a value shows that the node's recorded one is out of date."""
     old = node.meta["val"]
     if _has_default_dtype(node) and isinstance(value, torch.Tensor) and value.is_floating_point():
-        value = value.to(old.dtype)  # The default may have been another when it was traced.
+        value = value.to(old.dtype)  # The default dtype may have changed since the trace.
     return rough_type(value) != rough_type(old) or example_strides(value) != example_strides(old)
 
 
@@ -214,20 +221,24 @@ def _has_default_dtype(node: Node) -> bool:
     )
 
 
-def _is_misfit(node: Node, error: Exception) -> bool:
-    """Whether a call failed by its own fault, and not for want of a kernel, a device or data."""
+def _is_real_failure(node: Node, error: Exception) -> bool:
+    """Whether a failed fake run means that the call is wrong, and not that fakes cannot run it."""
     schema = schema_of(node.target)
     has_kernel = bool(bodies_of(node)) or (schema is not None and schema.namespace == "aten")
     is_refusal = isinstance(error, RuntimeError | ValueError | IndexError | TypeError)
     return has_kernel and is_refusal and not isinstance(error, NEEDS_REAL_VALUES)
 
 
-def _misfit(node: Node, error: Exception) -> GraphError:
+def _cannot_run(node: Node, error: Exception) -> GraphError:
     return GraphError(f"node '{node.name}' cannot be run on its inputs: {error}")
 
 
 def _autocast_of_trace(root: GraphModule, mode: FakeTensorMode) -> AbstractContextManager[Any]:
-    """The autocast block around the call of `export`, which shows only in the recorded dtypes."""
+    """The autocast mode that was active around `export`, if there was one.
+
+    The graph does not record it. It shows as a call that has a low-precision type, and that only
+    gets this type from its float32 inputs under autocast.
+    """
 
     def gives_recorded_dtype(node: Node) -> bool:
         try:
@@ -247,7 +258,7 @@ def _autocast_of_trace(root: GraphModule, mode: FakeTensorMode) -> AbstractConte
     return nullcontext()
 
 
-def _mode_of(call: Node) -> AbstractContextManager[Any]:
+def _autocast_of_body(call: Node) -> AbstractContextManager[Any]:
     """The autocast mode in which a call runs its body."""
     if higher_order_name(call.target) != "wrap_with_autocast":
         return nullcontext()

@@ -1,4 +1,4 @@
-"""Running ops on fake values without teaching their shape environment anything.
+"""Running ops on fake values without recording guards in their shape environment.
 
 An op that compares or reads a symbolic size makes torch record a guard, and may turn the size into
 a constant. A program shares its environment with its copies, so that would change all of them.
@@ -33,7 +33,7 @@ NEEDS_REAL_VALUES = (
 
 @dataclass
 class Assumptions:
-    """What ops took from the example.
+    """What ops assumed about dynamic sizes, going by their values in the example.
 
     Attributes:
         conditions: The conditions that they tested or required, as they hold in the example.
@@ -60,7 +60,7 @@ def assuming(mode: FakeTensorMode, *, general: bool) -> Iterator[Assumptions]:
         stack.enter_context(_config.patch(backed_size_oblivious=general))  # type: ignore[attr-defined]
         if mode.shape_env is not None:
             stack.enter_context(_intercepting(mode.shape_env, assumed))
-            # A cached result would hide the assumptions, from us or from a later trace.
+            # An op whose result is cached is not run, so we or a later trace would miss its guards.
             stack.callback(setattr, mode, "cache_enabled", mode.cache_enabled)
             mode.cache_enabled = False
         stack.enter_context(mode)
@@ -69,7 +69,7 @@ def assuming(mode: FakeTensorMode, *, general: bool) -> Iterator[Assumptions]:
 
 @contextmanager
 def _intercepting(env: ShapeEnv, assumed: Assumptions) -> Iterator[None]:
-    """Stand in for the two methods through which every guard enters this one environment."""
+    """Override the two methods through which guards are added, in this one environment."""
     evaluate, require = env.evaluate_expr, env.guard_or_defer_runtime_assert
     old_symbols = set(env.var_to_range)
 
@@ -83,7 +83,7 @@ def _intercepting(env: ShapeEnv, assumed: Assumptions) -> Iterator[None]:
         return value
 
     def guard_or_defer_runtime_assert(expr: sympy.Basic, *args: Any, **kwargs: Any) -> bool:
-        if not expr.free_symbols <= old_symbols:  # It describes a size that the op has brought in.
+        if not expr.free_symbols <= old_symbols:  # Facts about the op's new symbols are recorded.
             return bool(require(expr, *args, **kwargs))
         if expr.free_symbols <= env.backed_var_to_val.keys():
             return bool(evaluate_expr(expr))

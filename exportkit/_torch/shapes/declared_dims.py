@@ -1,4 +1,4 @@
-"""The dynamic axes that a `dynamic_shapes` declares, and how torch rejects them."""
+"""The dynamic axes that a `dynamic_shapes` declares, and the errors by which torch rejects them."""
 
 from __future__ import annotations
 
@@ -24,17 +24,24 @@ with private_names():
 
 @dataclass(frozen=True)
 class DeclaredAxis:
-    """A size of an input, or an int input, that was declared as `slope * root + offset`."""
+    """A size of an input, or an int input, that was declared as `slope * root + offset`.
+
+    Attributes:
+        position: Its index among the leaves of `dynamic_shapes`.
+        label: The size as the user would type it, such as `x.shape[0]`.
+        size: Its value in the example.
+        symbol: Its symbol in the trace. For an example of size 0 or 1 it is that number.
+        root: The name of the `Dim`, or None for `Dim.AUTO` and `Dim.DYNAMIC`.
+        low: The declared minimum of the root.
+        high: The declared maximum of the root, or None if it has none.
+        may_be_static: Whether it was declared as `Dim.AUTO`, which lets torch fix its value.
+    """
 
     position: int
-    """Its index among the leaves of `dynamic_shapes`."""
     label: str
-    """As the user would type it: `x.shape[0]`."""
     size: int
     symbol: sympy.Basic
-    """Its symbol in the trace. For an example of size 0 or 1 it is that number."""
     root: str | None
-    """The name of the `Dim`, or None for `Dim.AUTO` and `Dim.DYNAMIC`."""
     low: int
     high: int | None
     slope: int = 1
@@ -43,7 +50,7 @@ class DeclaredAxis:
 
 
 @dataclass(frozen=True)
-class _Marker:
+class _NumberedDim:
     position: int
     dim: Any
 
@@ -55,26 +62,26 @@ def declared_axes(
     dynamic_shapes: Any,
     env: Any,
 ) -> list[DeclaredAxis]:
-    """The dynamic axes of a call that torch has traced in `env`, with shapes given by name."""
+    """The dynamic axes of a call that torch traced in `env`, if `dynamic_shapes` is a dict."""
     if not isinstance(dynamic_shapes, dict):
         return []
     dims, structure = pytree.tree_flatten(dynamic_shapes)
-    marked = structure.unflatten(
-        _Marker(i, dim) if _is_dynamic(dim) else None for i, dim in enumerate(dims)
+    numbered_shapes = structure.unflatten(
+        _NumberedDim(i, dim) if _is_dynamic(dim) else None for i, dim in enumerate(dims)
     )
     inputs = _combine_args(model, args, kwargs)
-    specs = _flatten_dynamic_shapes(inputs, marked)
+    specs = _flatten_dynamic_shapes(inputs, numbered_shapes)
     traced = {tracked.source.name: tracked.fake for tracked in env.tracked_fakes}
     axes = []
     for (path, value), spec in zip(pytree.tree_leaves_with_path(inputs), specs, strict=True):
         name = cast(Any, path[0]).key + pytree.keystr(path[1:])
         fake = traced.get(f"L{pytree.keystr(path)}")
-        if isinstance(spec, _Marker):
+        if isinstance(spec, _NumberedDim):
             axes.append(_axis(spec, name, value, fake))
         elif spec and fake is not None:
-            for i, marker in spec.items() if isinstance(spec, dict) else enumerate(spec):
-                if marker:
-                    axes.append(_axis(marker, f"{name}.shape[{i}]", value.shape[i], fake.shape[i]))
+            for i, entry in spec.items() if isinstance(spec, dict) else enumerate(spec):
+                if entry:
+                    axes.append(_axis(entry, f"{name}.shape[{i}]", value.shape[i], fake.shape[i]))
     return axes
 
 
@@ -82,10 +89,10 @@ def _is_dynamic(dim: Any) -> bool:
     return isinstance(dim, Dim) or (isinstance(dim, _DimHint) and dim.type != Dim.STATIC.type)
 
 
-def _axis(marker: _Marker, label: str, size: int, traced: Any) -> DeclaredAxis:
-    dim = marker.dim
+def _axis(entry: _NumberedDim, label: str, size: int, traced: Any) -> DeclaredAxis:
+    dim = entry.dim
     symbol = traced.node._expr if isinstance(traced, torch.SymInt) else sympy.Integer(size)
-    common = (marker.position, label, size, symbol)
+    common = (entry.position, label, size, symbol)
     if isinstance(dim, _DimHint):
         is_auto = dim.type == Dim.AUTO.type
         return DeclaredAxis(*common, None, dim.min or 0, dim.max, may_be_static=is_auto)

@@ -1,4 +1,7 @@
-"""Repairs of shape environments, which decide whether a program can be decomposed."""
+"""Repairing and copying shape environments, so that `run_decompositions` accepts a program.
+
+A shape environment is torch's record of the symbols of a trace, with their ranges and guards.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_symbols
 
 from exportkit._torch import private_names
 from exportkit._torch.shapes.fake import FakeTensorMode, fake_like, fake_mode_of
+from exportkit._torch.shapes.symbols import SYMBOLIC
 
 with private_names():
     from torch._dynamo.source import ConstantSource
@@ -20,8 +24,9 @@ with private_names():
 def mend_loaded_(module: torch.fx.GraphModule) -> None:
     """Let a loaded graph with a size such as `2*n` be decomposed.
 
-    `load` files the range of such a size among those of symbols, where no lookup reads it and
-    `run_decompositions` trips on it. The program's `range_constraints` still has it.
+    `torch.export.load` puts the range of such a size into the table of the ranges of symbols.
+    Nothing looks it up there, and it makes `run_decompositions` fail, so it is deleted. Programs
+    that share the environment lose nothing, as their `range_constraints` still have the range.
     """
     values = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
     mode = next(filter(None, map(fake_mode_of, values)), None)
@@ -48,12 +53,14 @@ def mode_without_inputs(shape_env: ShapeEnv) -> FakeTensorMode:
     return FakeTensorMode(shape_env=result, allow_non_fake_inputs=True, export=True)
 
 
-def moved_to(mode: FakeTensorMode, value: Any, renames: Mapping[Any, Any] | None = None) -> Any:
+def moved_to_mode(
+    mode: FakeTensorMode, value: Any, renames: Mapping[Any, Any] | None = None
+) -> Any:
     """The same fake tensor or symbolic number in `mode`, with these symbols in place of others.
 
     Any other value is returned as it is.
     """
-    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+    if isinstance(value, SYMBOLIC):
         node = value.node
         expr = node._expr.xreplace(renames or {})
         return type(value)(SymNode(expr, mode.shape_env, node.pytype, node.hint))
@@ -61,7 +68,7 @@ def moved_to(mode: FakeTensorMode, value: Any, renames: Mapping[Any, Any] | None
         return value
     if not has_free_symbols(value):
         return fake_like(value, mode)
-    shape = [moved_to(mode, size, renames) for size in value.shape]
-    strides = [moved_to(mode, step, renames) for step in value.stride()]
+    shape = [moved_to_mode(mode, size, renames) for size in value.shape]
+    strides = [moved_to_mode(mode, step, renames) for step in value.stride()]
     with mode:
         return torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)

@@ -1,4 +1,7 @@
-"""What torch knows about the symbols behind dynamic sizes."""
+"""What torch knows about dynamic sizes and other symbolic numbers.
+
+"The example" means the inputs with which a graph was traced. torch calls a value in it a hint.
+"""
 
 from typing import Any
 
@@ -18,7 +21,7 @@ _SOME_SIZE = 64
 
 
 def expression(number: Any) -> Any:
-    """The sympy form of a symbolic number, which adds no guard when compared. Others stay."""
+    """The sympy form of a symbolic number, which compares without a guard, or a plain value."""
     return number.node.expr if isinstance(number, SYMBOLIC) else number
 
 
@@ -44,7 +47,7 @@ def range_of(size: torch.SymInt) -> Any:
 
 
 def traced_dim_names(size: torch.SymInt) -> dict[str, str]:
-    """Symbol name -> `Dim` name, for the whole trace that `size` comes from.
+    """The name of the `Dim` for each symbol's name, in the whole trace that `size` comes from.
 
     A loaded program has lost these names. torch may keep a symbol for a derived size, whose name
     is then a formula such as `n - 1`.
@@ -56,7 +59,7 @@ def traced_dim_names(size: torch.SymInt) -> dict[str, str]:
         current = environment.replace(symbol)
         for source in sources:
             name = environment.source_name_to_debug_name.get(source.name, "")
-            # A root that no input has as its size, such as `d` in `2*d`, is its own source.
+            # If an input has the size `2*d` and none has `d`, the source of `d` has the Dim's name.
             if isinstance(source, ConstantSource) and _is_root_of_derived(source.name, environment):
                 name = source.name
             if current.is_Symbol and name:
