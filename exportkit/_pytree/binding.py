@@ -10,7 +10,7 @@ from exportkit._errors import Violation
 from exportkit._text import clipped, did_you_mean, listed
 
 MAX_HINTS = 100
-"""Looking for a similar name is slow, so it is done for this many names, among as many choices."""
+"""The most unknown names that get a "did you mean", and the most choices searched. It is slow."""
 
 
 @dataclass
@@ -19,6 +19,8 @@ class Binding:
 
     Attributes:
         path_of: Gives the path of a violation from the name of its argument.
+        values: The value of each argument that was matched.
+        problems: The violations.
     """
 
     path_of: Callable[[str], str] = str

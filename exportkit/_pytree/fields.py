@@ -1,4 +1,9 @@
-"""Taking the instances of one dataclass apart, and putting them together without `__init__`."""
+"""Taking the instances of one dataclass apart, and putting them together without `__init__`.
+
+A field is either a *child*, which torch flattens further, or *static*: its value is then part of
+the structure, and a program accepts no other. A `Layout` lists the fields of one instance and holds
+its static values. It is the context of the pytree node.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +20,8 @@ from exportkit._formats.constants import decode, encode
 from exportkit._formats.layout import Layout, read_saved
 
 STRUCTURAL = (type(None), enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format)
+"""A field that holds a value of one of these types is static without being declared so."""
+
 _SCALARS = (bool, int, float, str)
 _UNSET = object()
 
@@ -24,10 +31,12 @@ class Fields:
 
     Attributes:
         names: Every field, in order.
-        static: The fields that are part of the structure whatever they hold.
+        static: The fields that were declared static.
         class_values: The class attributes that are neither fields nor methods.
         traced: The instances that `__init__` rebuilt during an export, with their layouts, by id.
-            They must flatten to the same layout, or the program's outputs would change.
+            That happens only for a program that torch's own registration saved. `__init__` sets
+            fields that the saved layout lacks, so these instances must flatten to the layout that
+            they came from, or the program would gain outputs.
     """
 
     def __init__(self, cls: type[Any], static: frozenset[str]) -> None:
@@ -90,11 +99,15 @@ class Fields:
         values = {name: decode(data) for name, data in static.items()}
         absent = [f for f in dataclasses.fields(self.cls) if f.name not in (*children, *static)]
         values |= {field.name: None for field in absent if field.init and field.default is None}
+        # A string context comes from torch's registration, which saves no `init=False` field.
         needs_init = isinstance(context, str) and not all(field.init for field in absent)
         return Layout((*children, *values), values, needs_init)
 
     def constant(self, name: str, value: Any) -> Any:
-        """The value of a static field, with its own containers so that no one else changes it."""
+        """The value of a static field, with its containers copied so that no later edit reaches it.
+
+        Raises `UnsupportedError` if the value could not be saved with a program.
+        """
         kind = type(value)
         if kind in _SCALARS or isinstance(value, STRUCTURAL):
             return value

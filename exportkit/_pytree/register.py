@@ -1,4 +1,4 @@
-"""`register_dataclass`."""
+"""`register_dataclass`, and the checks that keep a failed registration from changing anything."""
 
 from __future__ import annotations
 
@@ -11,11 +11,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from exportkit._errors import (
-    RegistrationError,
-    RegistrationTypeError,
-    require_type,
-)
+from exportkit._errors import RegistrationError, RegistrationTypeError, require_type
 from exportkit._pytree.fields import Fields
 from exportkit._pytree.unpickling import allow_unpickling
 from exportkit._pytree.unrolled import unroll
@@ -96,11 +92,11 @@ def register_dataclass(
         aliases: Former values of `name` and of `module.qualname`, for loading old programs.
 
     Returns:
-        `cls` itself.
+        `cls` itself, or a decorator if `cls` was left out.
 
     Raises:
-        RegistrationError: `cls` is no dataclass, `static` names no field of it, another class
-            holds one of its names, or it is registered already in another way.
+        RegistrationError: `cls` is not a dataclass, a name in `static` is not one of its fields,
+            another class has one of its names, or it is already registered with other options.
     """
     require_type("name", name, str, NoneType, error=RegistrationTypeError)
     static_names, former_names = _names("static", static), _names("aliases", aliases)
@@ -120,7 +116,8 @@ def register_node(
 ) -> None:
     """Put a dataclass in every registry, or raise `RegistrationError` and put it in none.
 
-    With `replace`, this takes the place of any earlier registration, and counts as one of torch's.
+    `replace` gives the behaviour of torch's own function, for `exportkit.compat`. The call then
+    overwrites any earlier registration, and `register_dataclass` refuses the class afterwards.
     """
     with registry.LOCK:
         if not replace:
@@ -129,7 +126,7 @@ def register_node(
             _check_unregistered(cls, options)
         for name in (options.name, full_name(cls), *options.aliases):
             _check_name_is_free(name, cls)
-        if not replace:  # This comes first, as it fails on a torch that lacks what it mends.
+        if not replace:  # This can fail on a later torch, so it comes before any other change.
             mend_guards_for([field.name for field in dataclasses.fields(cls)])
         registry.add_node(cls, functions, options.name, options.aliases)
         allow_unpickling(cls, options.aliases)
@@ -168,6 +165,7 @@ def _names(option: str, given: Iterable[str]) -> frozenset[str]:
 def _check_class(cls: type[Any]) -> None:
     advice = "pass the class itself, and options by keyword"
     require_type("cls", cls, type, advice=advice, error=RegistrationTypeError)
+    # A subclass that lacks `@dataclass` passes `is_dataclass`, but its new fields would be lost.
     undeclared = "__dataclass_fields__" not in vars(cls) and inspect.get_annotations(cls)
     if undeclared or not dataclasses.is_dataclass(cls):
         raise RegistrationError(
@@ -187,7 +185,7 @@ def _check_unregistered(cls: type, options: Options) -> None:
             f"{cls.__name__} is registered with {_REGISTERED[cls]}, so it cannot also be "
             f"registered with {options}; keep one registration"
         )
-    if registry.is_node(cls):
+    if registry.is_registered(cls):
         raise RegistrationError(
             f"{cls.__name__} is already registered with torch or optree; remove that registration"
         )

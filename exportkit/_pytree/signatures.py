@@ -41,10 +41,12 @@ def forward_signature(module: torch.nn.Module | ExportedProgram) -> Signature:
             exported with, and those that were given by keyword are keyword-only.
 
     Returns:
-        The signature. Only Python source has annotations.
+        The signature. It has annotations only if `forward` is a Python function that has them.
 
     Raises:
-        UnsupportedError: `module` is none of these, or has no `forward`.
+        UnsupportedError: `module` has no `forward`, or a program has a keyword that is not a valid
+            parameter name.
+        TypeError: `module` is none of these. The error is also an `UnsupportedError`.
     """
     if isinstance(module, ExportedProgram):
         return _program_signature(module)
@@ -79,17 +81,19 @@ def bind_inputs(
         kwargs: The keyword arguments.
 
     Returns:
-        Parameter name -> value, in the order of the signature. As in
+        The value of each parameter by name, in the order of the signature. As in
         `inspect.BoundArguments.arguments`, a parameter that gets no argument is left out.
 
     Raises:
         InputError: Arguments are missing, given twice or unknown. It names each of them.
+        UnsupportedError: `forward_signature` refuses `module`.
+        TypeError: `module`, `args` or `kwargs` has the wrong type.
     """
     return bind(forward_signature(module), *as_call(args, kwargs))
 
 
 def as_call(args: Any, kwargs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """`args` and `kwargs` as a user gave them, as a plain tuple and a plain dict."""
+    """Check the `args` and `kwargs` that a user passed, and return a plain tuple and dict."""
     advice = "write (x,) for one argument, and give keyword arguments as kwargs"
     require_type("args", args, tuple, list, advice=advice, error=InputTypeError)
     kwargs = {} if kwargs is None else kwargs
@@ -103,19 +107,16 @@ def bind(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if violations := _violations(signature, args, kwargs):
         problems = "".join(f"\n  {violation}" for violation in violations)
         raise InputError(
-            f"the arguments do not fit forward{_outline(signature)}{problems}", violations
+            f"the arguments do not fit forward{_without_annotations(signature)}{problems}",
+            violations,
         )
-    bound: dict[str, Any] = {}
-    args, kwargs = tuple(args), dict(kwargs)
-    for name, parameter in signature.parameters.items():
-        if parameter.kind in POSITIONAL and args:
-            bound[name], args = args[0], args[1:]
-        elif parameter.kind is Parameter.VAR_POSITIONAL and args:
-            bound[name] = args
-        elif parameter.kind in _NAMED and name in kwargs:
-            bound[name] = kwargs.pop(name)
-        elif parameter.kind is Parameter.VAR_KEYWORD and kwargs:
-            bound[name] = kwargs
+    # Before Python 3.13, `bind` may refuse a keyword for `**kwargs` that has the name of a
+    # positional-only parameter. So it gets only the keywords that name a parameter.
+    named = {name: kwargs[name] for name in names_of_kind(signature, *_NAMED) if name in kwargs}
+    bound = dict(signature.bind(*args, **named).arguments)
+    if rest := {key: value for key, value in kwargs.items() if key not in named}:
+        (name,) = names_of_kind(signature, Parameter.VAR_KEYWORD)
+        bound[name] = rest
     return bound
 
 
@@ -151,7 +152,7 @@ def _violations(
     return binding.problems
 
 
-def _outline(signature: Signature) -> Signature:
+def _without_annotations(signature: Signature) -> Signature:
     """The signature without annotations, which run to many lines in real models."""
     return Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])
 

@@ -1,7 +1,8 @@
-"""Letting torch's restricted unpickler read the example inputs that hold a registered dataclass.
+"""Letting torch save and load example inputs that hold a registered dataclass.
 
-`torch.export.load` unpickles the examples before it reads anything else, so everything that they
-may name has to be allowed when the class is registered.
+`torch.export.load` reads the examples with the restricted unpickler of `weights_only=True`, before
+it reads anything else. So every class and function that they may name has to be allowed when the
+class is registered.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from exportkit._text import full_name
 from exportkit._torch.trees.unpickler import allow_global, allowed_global
 
 _DOTTED_NAME = re.compile(r"[\w.]+")
-_MENDED: weakref.WeakSet[type] = weakref.WeakSet()
+_WRAPPED_CLASSES: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def allow_unpickling(cls: type, former_names: Iterable[str]) -> None:
@@ -37,6 +38,7 @@ def allow_unpickling(cls: type, former_names: Iterable[str]) -> None:
         allow_global(name, cls)
         module, _, qualname = name.rpartition(".")
         for kind in enums:
+            # The enum is taken to have moved with the class, and to be renamed with it if nested.
             nested = kind.__qualname__.removeprefix(f"{cls.__qualname__}.")
             former = nested if nested == kind.__qualname__ else f"{qualname}.{nested}"
             holder = allowed_global(f"{module}.{former}")
@@ -47,6 +49,7 @@ def allow_unpickling(cls: type, former_names: Iterable[str]) -> None:
         _allow_enum(kind, kind.__module__, kind.__qualname__)
     for holder in (cls, Layout):
         _pickle_memory_formats_(holder)
+    # Saved files name `decode` by this path, which `_stored` keeps importable.
     allow_global("exportkit._pytree.constants.decode", decode)
     # Pickle reaches a nested class, and in some Pythons an enum member, through getattr.
     if enums or "." in cls.__qualname__:
@@ -57,10 +60,10 @@ def _pickle_memory_formats_(cls: Any) -> None:
     """Let instances be pickled with a memory format in them, by `torch.save` too.
 
     In torch 2.13 a memory format can only be pickled from protocol 4 on, and `torch.save` uses 2.
-    Any pickle that worked without this stays the same.
+    Only memory formats are replaced, so a pickle that worked without this stays the same.
     """
-    if cls not in _MENDED:
-        _MENDED.add(cls)
+    if cls not in _WRAPPED_CLASSES:
+        _WRAPPED_CLASSES.add(cls)
         cls.__reduce_ex__ = functools.partialmethod(_reduce, cls.__reduce_ex__)
 
 
@@ -88,7 +91,7 @@ def _with_stand_ins(value: Any, seen: set[int]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _StandIn:
-    """Unpickles as its value."""
+    """Is pickled in place of a memory format, and is loaded as that memory format."""
 
     value: torch.memory_format
 
@@ -113,6 +116,7 @@ def _restricted_getattr(owner: Any, name: str) -> Any:
 
 
 def _enums_of(cls: type[Any]) -> Iterator[type[enum.Enum]]:
+    """The enums that the defaults and annotations of a dataclass's fields name."""
     for field in dataclasses.fields(cls):
         yield from _enums_in(type(field.default), {})
     for base in cls.__mro__:
@@ -126,7 +130,7 @@ def _enums_in(annotation: Any, scope: dict[str, Any]) -> Iterator[type[enum.Enum
     if isinstance(annotation, typing.ForwardRef):
         annotation = annotation.__forward_arg__
     if isinstance(annotation, str):
-        # Reading names, rather than evaluating, copes with imports under TYPE_CHECKING.
+        # Evaluating the annotation would fail on a name that is imported under TYPE_CHECKING.
         for dotted in _DOTTED_NAME.findall(annotation):
             first, *rest = dotted.split(".")
             with contextlib.suppress(KeyError, AttributeError):

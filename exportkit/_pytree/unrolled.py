@@ -1,7 +1,8 @@
 """`Fields.flatten` and `Fields.unflatten` as straight-line code, generated once for each class.
 
-The generated functions handle an instance with all of its fields set, and leave the rest to
-`Fields`. Dynamo, which cannot trace every shortcut taken here, is sent there too.
+torch flattens and unflattens on every call of a program, and a loop over the fields is slow. The
+generated functions handle an instance that has all of its fields set, and call `Fields` for any
+other. They also call `Fields` under Dynamo, which cannot trace every shortcut that they take.
 """
 
 from __future__ import annotations
@@ -45,6 +46,7 @@ def unflatten(children, layout):
     {store}
     return instance
 """
+# `flatten` sorts each field into the children or the static values. `unflatten` merges the two.
 _SORT = """\
 if {variable} is None or (type({variable}) not in common and isinstance({variable}, STRUCTURAL)):
         values[{name!r}] = {variable}
@@ -59,6 +61,7 @@ Unflatten = Callable[[Iterable[Any], Layout], Any]
 
 
 def unroll(fields: Fields) -> tuple[Flatten, Unflatten]:
+    """Faster functions that give the same results as `fields.flatten` and `fields.unflatten`."""
     namespace: dict[str, Any] = {
         "all_children": Layout(fields.names, {}),
         "cls": fields.cls,

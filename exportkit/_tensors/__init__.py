@@ -1,1 +1,1 @@
-"""Real tensors: copying, comparing and restoring them, and how they lie in memory."""
+"""Copying, comparing and restoring real tensors, and reading how tensors lie in memory."""

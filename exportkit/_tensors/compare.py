@@ -11,17 +11,15 @@ from typing import Any
 
 import torch
 
-from exportkit._errors import (
-    UnsupportedError,
-    UnsupportedTypeError,
-)
+from exportkit._errors import UnsupportedError, UnsupportedTypeError
 from exportkit._formats.type_names import plain_name
-from exportkit._text import listed, short_type, type_of
+from exportkit._text import listed, short_type, torch_name, type_of
 from exportkit._torch.trees import nodes
 
-# Room for the rounding that a deep network gathers when its operations are fused or reordered.
+# These allow for the rounding that adds up in a deep network whose ops are fused or reordered.
 _DEFAULT_RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2}
 SMALLEST_SCALE = 0.1
+"""The least that counts as the typical magnitude of a tensor, so that `atol` is never near 0."""
 _SCALE_SAMPLES = 10_000
 _CHUNK = 2**20
 
@@ -30,9 +28,9 @@ _CHUNK = 2**20
 class Tolerance:
     """Two floats agree if they are at most `atol + rtol * abs(expected)` apart.
 
-    By default `rtol` follows the dtype, and `atol` is `rtol` times the typical size of the
-    tensor's values: a sum that nearly cancels is only as exact as its terms. Integers and booleans
-    must always be equal.
+    By default `rtol` follows the dtype, and `atol` is `rtol` times the typical magnitude of the
+    tensor's values, because a sum that nearly cancels keeps the rounding errors of its terms.
+    Integers and booleans must always be equal.
     """
 
     rtol: float | None = None
@@ -107,17 +105,17 @@ def _differences(
 
 
 def _kind(value: object) -> str:
-    """All that must be the same before two values are looked into."""
+    """A value's class, or a tensor's dtype, shape, layout and device, as a message shows them."""
     if not isinstance(value, torch.Tensor):
         return "None" if value is None else short_type(plain_name(nodes.type_name(type(value))))
     kind = type_of(value)
     if value.layout is not torch.strided:
-        kind = f"{str(value.layout).removeprefix('torch.')} {kind}"
+        kind = f"{torch_name(value.layout)} {kind}"
     return kind if value.device.type == "cpu" else f"{kind} on {value.device}"
 
 
 def _children(value: Any) -> dict[str, Any] | None:
-    """Each child by the step of a path that leads to it, or None for a leaf."""
+    """The children of a container by their path suffix, such as `[0]`, or None for a leaf."""
     if isinstance(value, torch.Tensor) and value.is_nested:
         value = value.unbind()
     if isinstance(value, Mapping):
@@ -146,6 +144,7 @@ def _items(children: dict[str, Any]) -> str:
 def _compare_leaves(
     actual: Any, expected: Any, tolerance: Tolerance
 ) -> tuple[float | None, str] | None:
+    """The error and the message of a `Difference`, or None if the two agree."""
     if isinstance(expected, torch.Tensor):
         return _compare_tensors(actual, expected, tolerance)
     if isinstance(expected, float):
@@ -187,16 +186,17 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.dequantize() if tensor.is_quantized else tensor).reshape(-1)
 
 
-def _is_exact(tensor: torch.Tensor) -> bool:
+def _is_integral(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex())
 
 
-def _wide(tensor: torch.Tensor) -> torch.Tensor:
+def _as_double(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def limits(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) -> tuple[float, float]:
-    if _is_exact(wanted):
+    """The `rtol` and `atol` for comparing two flat tensors, with the defaults filled in."""
+    if _is_integral(wanted):
         return 0, 0
     rtol = tolerance.rtol
     if rtol is None:
@@ -206,34 +206,37 @@ def limits(got: torch.Tensor, wanted: torch.Tensor, tolerance: Tolerance) -> tup
 
 
 def _scale(got: torch.Tensor, wanted: torch.Tensor) -> float:
-    """The median size of the values that were rounded differently. Fills like -1e9 were not."""
+    """The median magnitude of a sample of the values that differ.
+
+    Values that are equal are left out, so that a mask's fill of -1e9 does not widen the tolerance.
+    """
     step = len(wanted) // _SCALE_SAMPLES + 1
-    got, wanted = _wide(got[::step]), _wide(wanted[::step])
+    got, wanted = _as_double(got[::step]), _as_double(wanted[::step])
     sizes = wanted[(got != wanted) & wanted.isfinite()].abs()
     return max(sizes.median().item(), SMALLEST_SCALE) if len(sizes) else SMALLEST_SCALE
 
 
 def relative_error(actual: Any, expected: Any, error: float) -> float:
-    """An error as a share of the largest of the expected values that differ, and at most 1."""
+    """`error` divided by the largest expected value that differs. The result is at most 1."""
     if not isinstance(expected, torch.Tensor):
         scale = abs(expected) if isinstance(expected, int | float) else 0
     elif expected.is_nested:
         scale = 0
     else:
-        got, wanted = _wide(_flat(actual)), _wide(_flat(expected))
+        got, wanted = _as_double(_flat(actual)), _as_double(_flat(expected))
         scale = wanted.abs().masked_fill((got == wanted) | ~wanted.isfinite(), 0).max().item()
     return min(error / max(scale, SMALLEST_SCALE), 1)
 
 
 def _errors(got: torch.Tensor, wanted: torch.Tensor, rtol: float, atol: float) -> torch.Tensor:
     """The absolute error of each value that is out of tolerance, and 0 for the others."""
-    error = (_wide(got) - _wide(wanted)).abs().nan_to_num(nan=math.inf, posinf=math.inf)
-    if _is_exact(wanted):
-        # Large integers that differ may be the same float.
+    error = (_as_double(got) - _as_double(wanted)).abs().nan_to_num(nan=math.inf, posinf=math.inf)
+    if _is_integral(wanted):
+        # Two large integers that differ may round to the same float.
         return error.clamp(min=1) * (got != wanted).cpu()
-    close = torch.isclose(_wide(got), _wide(wanted), rtol=rtol, atol=atol, equal_nan=True)
+    close = torch.isclose(_as_double(got), _as_double(wanted), rtol=rtol, atol=atol, equal_nan=True)
     return error.masked_fill(close, 0)
 
 
 def _shown(value: torch.Tensor) -> str:
-    return str(value.item()) if _is_exact(value) else f"{value.item():.7g}"
+    return str(value.item()) if _is_integral(value) else f"{value.item():.7g}"

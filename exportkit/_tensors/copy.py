@@ -12,9 +12,10 @@ from torch import nn
 class TensorCopier:
     """Copies tensors with their strides and `requires_grad`, but without their history.
 
-    Tensors that one copier is given stay tied: the same tensor gives the same copy, and views of
-    one storage give views of one new storage. `copy.deepcopy` unties a parameter from its views.
-    A copy is never an inference tensor, so it can be written in any mode.
+    The copies that one copier makes share memory as the originals do: the same tensor gives the
+    same copy, and views of one storage give views of one new storage. `copy.deepcopy` alone would
+    separate a parameter from its views. A copy is never an inference tensor, so it can be written
+    both in and outside inference mode.
     """
 
     def __init__(self) -> None:

@@ -12,8 +12,9 @@ from exportkit._tensors.strides import may_overlap_itself
 def overlapping(
     tensors: Mapping[int, torch.Tensor], written: Collection[int]
 ) -> Iterator[tuple[int, int]]:
-    """The keys of each pair of tensors that share a byte, of which the first is in `written`."""
+    """The keys of each pair of tensors that share a byte, where the first key is in `written`."""
     spans = sorted((*_span(tensor), key) for key, tensor in tensors.items())
+    # Going up through memory, these are the tensors that have started and not yet ended.
     unfinished: list[tuple[int, int]] = []
     for start, end, key in spans:
         unfinished = [(other_end, other) for other_end, other in unfinished if other_end > start]
@@ -36,7 +37,7 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    """The address of a tensor's first byte and the one after its last; empty if it has none."""
+    """The addresses of a tensor's first byte and of the one after its last, or (0, 0)."""
     if tensor.layout is not torch.strided or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return 0, 0
     if tensor.is_meta or tensor.numel() == 0:

@@ -1,4 +1,4 @@
-"""Putting back what running a model's Python changes."""
+"""Undoing the side effects of running a model: on attributes, tensors and random generators."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def restoring(*roots: Any) -> Iterator[Callable[[], bool]]:
     It yields a function that says whether an attribute or a container has changed so far.
     """
     containers = [value for value in reachable(roots) if isinstance(value, _CONTAINERS)]
-    # A module has over a dozen containers, mostly empty ones for hooks.
+    # Empty containers are not copied, because each module has over a dozen of them for hooks.
     contents = {id(container): _contents(container) for container in containers if container}
 
     def changed() -> list[_Container]:
@@ -36,13 +36,17 @@ def restoring(*roots: Any) -> Iterator[Callable[[], bool]]:
         with restoring_generators():
             yield lambda: bool(changed())
     finally:
-        for container in changed():  # The others may be of a read-only subclass.
+        # An unchanged container is left alone, because its class may forbid writing.
+        for container in changed():
             _refill(container, contents.get(id(container), []))
 
 
 @contextmanager
 def restoring_data(*roots: Any) -> Iterator[None]:
-    """Restore the tensors and generators in `roots`. A trace needs none of this: it copies them."""
+    """Restore the values of the tensors and the states of the generators in `roots`.
+
+    This is needed around an eager run. Tracing works on copies, so `restoring` is enough there.
+    """
     with ExitStack() as stack:
         storages = set()
         for value in reachable(roots):
@@ -65,12 +69,15 @@ def beside_parameters(*roots: Any) -> list[Any]:
 
 
 def _rewrite(memory: torch.Tensor, saved: torch.Tensor) -> None:
-    if not torch.equal(memory, saved):  # It may be mapped from a file.
+    if not torch.equal(memory, saved):  # Memory that is mapped from a file may be read-only.
         memory.copy_(saved)
 
 
 def reachable(roots: Any, seen: set[int] | None = None) -> Iterator[Any]:
-    """Each value that containers and the attributes of modules, tensors and records lead to, once.
+    """Each value that can be reached from `roots`, once.
+
+    The search goes into containers, and into the attributes of modules, tensors, dataclasses and
+    namespaces.
 
     Args:
         seen: The ids of values to leave out. Those of the values that are found are added.
@@ -82,18 +89,19 @@ def reachable(roots: Any, seen: set[int] | None = None) -> Iterator[Any]:
             continue
         seen.add(id(value))
         yield value
-        if isinstance(value, torch.nn.Module | torch.Tensor) or _is_record(value):
+        if isinstance(value, torch.nn.Module | torch.Tensor) or _is_plain_object(value):
             pending.append(vars(value))
         elif isinstance(value, tuple | list | dict | set | deque):
             pending.extend(value.values() if isinstance(value, dict) else value)
 
 
-def _is_record(value: object) -> bool:
-    is_record = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value))
-    return is_record and hasattr(value, "__dict__")
+def _is_plain_object(value: object) -> bool:
+    is_plain = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value))
+    return is_plain and hasattr(value, "__dict__")
 
 
 def _contents(container: _Container) -> list[Any]:
+    """The items of a container. For a dict, keys and values alternate."""
     if isinstance(container, dict):
         return [part for item in container.items() for part in item]
     return list(container)

@@ -1,4 +1,8 @@
-"""How a real or fake tensor lies in memory. Asking adds no guard on a dynamic size."""
+"""How a real or fake tensor lies in memory. No function here adds a guard on a dynamic size.
+
+An axis is *expanded* if its stride is 0, as after `expand`. A tensor is *dense* if its elements
+fill a block of memory without gaps, whatever the order of its axes.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +13,13 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from exportkit._torch.shapes.symbols import (
-    typical_size,
-)
+from exportkit._torch.shapes.symbols import typical_size
 
 
 def axis_order(value: torch.Tensor) -> tuple[int, ...] | None:
-    """The axes from outermost in memory to innermost, or None if that is their own order.
+    """The axes from the largest stride to the smallest, or None if that order is 0, 1, 2, ...
 
-    Axes of size 1 and expanded axes have no place of their own, so they stay where they are.
+    The stride of an expanded axis or one of size 1 means nothing, so such an axis keeps its index.
     """
     placed = _placed_axes(value)
     moved = dict(zip(sorted(placed), placed, strict=True))
@@ -49,7 +51,7 @@ def has_overlapping_windows(value: torch.Tensor) -> bool:
 
 
 def _placed_axes(value: torch.Tensor) -> list[int]:
-    """The axes that have a place in memory, outermost first. Expanded and unit axes have none."""
+    """The axes that are neither expanded nor of size 1, with the largest stride first."""
     expanded = expanded_axes(value)
     axes = [
         axis
@@ -60,11 +62,12 @@ def _placed_axes(value: torch.Tensor) -> list[int]:
 
 
 def _example_axis(value: torch.Tensor, axis: int) -> tuple[int, int]:
+    """The stride and the size that an axis had in the example."""
     return typical_size(value.stride(axis)), typical_size(value.shape[axis])
 
 
 def _is_dense(value: torch.Tensor, order: Sequence[int]) -> bool:
-    """Whether these axes, outermost first, fill their memory at every size."""
+    """Whether the tensor is dense at every size, with its axes in this order."""
     sizes = [value.shape[axis] for axis in order]
     return all(
         statically_known_true(sizes[place] == 1)
@@ -74,10 +77,9 @@ def _is_dense(value: torch.Tensor, order: Sequence[int]) -> bool:
 
 
 def is_plain(example: torch.Tensor) -> bool:
-    """Whether a fake tensor fills its memory from the start, as what `in_order` copies does."""
+    """Whether a fake tensor's example was dense with offset 0, like a copy from `in_order`."""
     step = 1
-    axes = zip(map(typical_size, example.stride()), map(typical_size, example.shape), strict=True)
-    for stride, size in sorted(axes):
+    for stride, size in sorted(_example_axis(example, axis) for axis in range(example.dim())):
         if size > 1 and stride != step:
             return False
         step *= size
@@ -90,6 +92,7 @@ def fixed_addressing(example: torch.Tensor) -> tuple[int | None, ...]:
 
 
 def addressing(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """The storage offset, followed by the strides."""
     return tensor.storage_offset(), *tensor.stride()
 
 

@@ -12,7 +12,7 @@ from exportkit._errors import UnsupportedError
 
 @contextlib.contextmanager
 def private_names() -> Iterator[None]:
-    """Goes around every import of a private name."""
+    """Wrap each import of a private name in this, so that a missing name gives a clear error."""
     try:
         yield
     except (ImportError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""What stands between a graph and a call of its module: names, generated code, and hooks."""
+"""The private parts of fx that turn a graph into a callable module: names and generated code."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ with private_names():
     from torch.fx.graph import CodeGen, _PyTreeCodeGen
 
 
-_ABOUT_THE_GRAPH = {
+# The attributes of a graph module that belong to its graph, and must not be copied to another.
+_GRAPH_ATTRIBUTES = {
     "_graph",
     "_compiled_call_impl",
     "_create_node_hooks",
@@ -30,17 +31,20 @@ _ABOUT_THE_GRAPH = {
 
 @dataclass(frozen=True)
 class NestedCall:
-    """How generated code flattens the arguments for a graph and nests its results."""
+    """How generated code flattens nested arguments for a graph, and nests the graph's results.
+
+    Attributes:
+        parameters: The names of the parameters of `forward`, without `self`.
+    """
 
     parameters: list[str]
     in_spec: pytree.TreeSpec
     out_spec: pytree.TreeSpec | None
 
     def pack(self, arguments: list[Any]) -> Any:
-        """The value of each parameter, arranged as `in_spec` expects."""
-        if [child.type for child in self.in_spec.children()] != [tuple, dict] or (
-            self.in_spec.type is not tuple
-        ):
+        """Arrange the parameters' values as `in_spec` expects: a list, or `(args, kwargs)`."""
+        types = [self.in_spec.type, *(child.type for child in self.in_spec.children())]
+        if types != [tuple, tuple, dict]:
             return arguments
         positional, keywords = self.in_spec.children()
         count = positional.num_children
@@ -48,7 +52,7 @@ class NestedCall:
 
 
 def nested_call_of(graph: Graph) -> NestedCall | None:
-    """The convention of a graph such as that of `program.module()`, or None for a plain graph."""
+    """How a graph like that of `program.module()` is called, or None if its inputs are flat."""
     if not isinstance(graph._codegen, _PyTreeCodeGen):
         return None
     names, in_spec, out_spec = graph._codegen.pytree_info
@@ -77,13 +81,14 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def module_like(source: GraphModule, graph: Graph) -> GraphModule:
-    """A module for `graph` with every attribute and hook of `source`, in tables of its own.
+    """A module for `graph` with every attribute and hook of `source`.
 
-    torch's constructor keeps only what the graph names, and turns plain tensors into buffers.
+    Adding or removing an attribute of the result does not affect `source`. This cannot be left to
+    torch's constructor, which keeps only what the graph names and makes plain tensors buffers.
     """
     result = GraphModule({}, Graph(), type(source).__name__)
     for name, value in vars(source).items():
-        if name not in _ABOUT_THE_GRAPH:
+        if name not in _GRAPH_ATTRIBUTES:
             vars(result)[name] = copy.copy(value) if isinstance(value, dict | set) else value
     result.graph = graph
     return result

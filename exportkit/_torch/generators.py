@@ -1,9 +1,9 @@
 """The default random generators: those of torch's devices, of NumPy and of Python.
 
 Each type of device has a module, such as `torch.cuda`, with `device_count()`,
-`get_rng_state(index)` and `set_rng_state(state, index)`. `torch.random.fork_rng` knows one type at
-a time, and starts its devices, which is slow and forbids a later `fork`. Here a type is left alone
-until something else has started it.
+`get_rng_state(index)` and `set_rng_state(state, index)`. `torch.random.fork_rng` handles one type
+at a time and initializes its devices, which is slow and breaks a later `os.fork`. The functions
+here leave a type of device alone until something else has initialized it.
 """
 
 from __future__ import annotations
@@ -33,45 +33,48 @@ def restoring_generators() -> Iterator[None]:
 def generator_states() -> States:
     """The states of torch's generators on the CPU and on every device in use."""
     states = {"cpu": [torch.get_rng_state()]}
-    for name, module in _started().items():
+    for name, module in _initialized_devices().items():
         states[name] = [module.get_rng_state(index) for index in range(module.device_count())]
     return states
 
 
 def has_drawn_since(states: States) -> bool:
-    """Whether a generator of torch has moved since it had these states."""
+    """Whether a random number was drawn from one of torch's generators since it had this state."""
     now = generator_states()
     return not all(all(map(torch.equal, now[name], states[name])) for name in states)
 
 
 def seed_generators(seed: int) -> None:
-    """Seed torch's generators in use. `torch.manual_seed` also seeds those that start later."""
+    """Seed torch's generators that are in use.
+
+    `torch.manual_seed` would also seed devices that are initialized later, which cannot be undone.
+    """
     torch.default_generator.manual_seed(seed)
-    for module in _started().values():
+    for module in _initialized_devices().values():
         if seed_all := getattr(module, "manual_seed_all", getattr(module, "manual_seed", None)):
             seed_all(seed)
 
 
 def _set_states(states: States) -> None:
     torch.set_rng_state(states["cpu"][0])
-    for name, module in _started().items():
+    for name, module in _initialized_devices().items():
         if name in states:
             for index, state in enumerate(states[name]):
                 module.set_rng_state(state, index)
         else:
-            # The devices were started in the meantime, so they go back to their first state.
+            # These devices were initialized after the states were taken, so reset them.
             for generator in getattr(module, "default_generators", ()):
                 generator.manual_seed(generator.initial_seed())
 
 
-def _started() -> dict[str, Any]:
+def _initialized_devices() -> dict[str, Any]:
     """The module of each type of device in use. The types are those of `torch.manual_seed`."""
     names = ("cuda", "xpu", "mtia", "mps", torch._C._get_privateuse1_backend_name())
     modules: dict[str, Any] = {name: vars(torch).get(name) for name in names}
     return {
         name: module
         for name, module in modules.items()
-        # MPS needs no starting, and has no `is_initialized`.
+        # MPS is always ready, and has no `is_initialized`.
         if hasattr(module, "get_rng_state") and getattr(module, "is_initialized", lambda: True)()
         if module.device_count()
     }

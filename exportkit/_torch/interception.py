@@ -1,4 +1,4 @@
-"""Seeing each op that eager code runs."""
+"""Intercepting each op that eager code runs, with a dispatch mode."""
 
 from __future__ import annotations
 
@@ -41,14 +41,17 @@ class _InterceptingMode(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if higher_order_name(func) in _CALL_THEIR_BODIES:
-            return func(*(self._inside(arg) if callable(arg) else arg for arg in args), **kwargs)
+            return func(
+                *(self._intercepted(arg) if callable(arg) else arg for arg in args), **kwargs
+            )
         if (schema := schema_of(func)) and schema.composite and schema.seeded:
-            # Inference mode leaves an op such as `dropout` whole, which hides its draws.
-            return self._inside(func.decompose)(*args, **kwargs)
+            # In inference mode, torch does not decompose an op such as `dropout`. The handler
+            # would then not see the op inside it that draws the random numbers.
+            return self._intercepted(func.decompose)(*args, **kwargs)
         return self._handler(func, args, kwargs)
 
-    def _inside(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """torch turns a mode off while the mode handles an op."""
+    def _intercepted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` with this mode turned on again. torch turns it off while it handles an op."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with self:

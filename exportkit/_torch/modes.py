@@ -1,4 +1,8 @@
-"""The modes that a graph switches with plain calls, and so leaves switched if it raises."""
+"""Restoring grad mode and functorch's transforms after a graph has raised an error.
+
+A graph enters and leaves `no_grad`, `vmap` and `jvp` with plain function calls, not with a `with`
+statement. If an op between the two calls raises, the thread stays inside the block.
+"""
 
 from __future__ import annotations
 
@@ -24,9 +28,10 @@ def current_modes() -> Modes:
 def restore_modes(modes: Modes) -> None:
     """Leave every block that was entered since `current_modes` gave these."""
     grad_enabled, depth = modes
-    # A graph's `jvp` enters the one level of forward AD without telling `forward_ad`.
+    # A graph's `jvp` enters level 0 of forward AD without updating `forward_ad._current_level`. If
+    # that variable shows a level, it is the caller's and must stay open.
     if _functorch.get_dynamic_layer_stack_depth() > depth and forward_ad._current_level < 0:
-        with contextlib.suppress(RuntimeError):  # It had entered none.
+        with contextlib.suppress(RuntimeError):  # The open transform was not a `jvp`.
             torch._C._exit_dual_level(level=0)
     _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
     torch.set_grad_enabled(grad_enabled)

@@ -20,7 +20,7 @@ WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 
 
 class Convertible(nn.Module):
-    """A module that carries out `to` and its relatives itself."""
+    """A module that implements `to`, `half` and the like itself, in `_exportkit_convert`."""
 
     def _exportkit_convert(self, conversion: Conversion, recurse: bool) -> None:
         raise NotImplementedError
@@ -36,7 +36,7 @@ def convert_(module: nn.Module, conversion: Conversion) -> None:
 
 
 def holder_of(module: nn.Module, name: str) -> dict[str, Any]:
-    """The dictionary that holds an attribute.
+    """The dictionary that holds an attribute of a module, or would hold a new plain attribute.
 
     `to`, `load_state_dict` and `torch.func.functional_call` all update it in place.
     """
@@ -64,7 +64,7 @@ def hooks_of(module: nn.Module) -> list[Any]:
 def read_quickly(
     root: nn.Module, steps: Sequence[tuple[int, str]], places: Sequence[tuple[int, str]], cls: type
 ) -> list[Any] | None:
-    """Parameters and buffers, much sooner than `getattr` finds them.
+    """Read parameters and buffers straight from the modules' tables, which beats `getattr`.
 
     Args:
         steps: Each submodule as (its parent's number, its name). The root has the number 0.
@@ -72,7 +72,8 @@ def read_quickly(
         cls: The class of every submodule.
 
     Returns:
-        None if something is not in its place, or a submodule has another class or a pre-hook.
+        The tensors in the order of `places`. The result is None if `getattr` might find something
+        else: a name is missing, or a submodule has another class or a pre-hook.
     """
     owners: list[Any] = [root]
     values = []

@@ -5,18 +5,20 @@ from typing import Any
 import torch
 
 from exportkit._torch import private_names
+from exportkit._torch.trees.nodes import script_type_name
 
 with private_names():
     from torch._library.fake_class_registry import has_fake_class, tracing_with_real
     from torch._library.opaque_object import get_opaque_type_name
 
 KEEPS_PYTHON_OBJECT_NAMES = torch.__version__ >= "2.16.0.dev0"
+"""Whether `run_decompositions` keeps the name of a weight that is a Python object."""
 
 
 def object_class(value: Any) -> str | None:
     """The name under which torch knows the class of a custom object, or None for anything else."""
     if isinstance(value, torch.ScriptObject):
-        return str(value._type().qualified_name())
+        return script_type_name(value)
     try:
         return get_opaque_type_name(type(value))
     except ValueError:

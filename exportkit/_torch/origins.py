@@ -1,4 +1,4 @@
-"""Which function of torch the model called where a node was traced."""
+"""Which torch function the model called to produce a node, as `node.meta["torch_fn"]` records."""
 
 from torch.fx import Node
 
@@ -26,7 +26,7 @@ def comes_from_a_write(node: Node) -> bool:
 def is_from_a_block(node: Node) -> bool:
     """Whether decomposing took the node out of an autocast or `no_grad` block.
 
-    The node then names the block, and neither the function nor the module that it came from.
+    Its metadata then names the block, in place of the function and the layer that it came from.
     """
     return called_function(node).startswith("wrap_with_")
 

@@ -13,15 +13,20 @@ Never undone:
   fields and our decoder of constants, because `torch.export.load` unpickles the example inputs.
   With an enum or a nested class, it also accepts a `getattr` that reaches only those.
   (`_pytree.unpickling.allow_unpickling`)
-- Registering wraps `__reduce_ex__` of the class, because torch cannot save a memory format.
-  (`_pytree.unpickling.allow_unpickling`)
-- Registering a class with a field whose name begins a later one's wraps torch's builder of guards.
-  (`_torch.patches.mend_guards_for`)
+- Registering wraps `__reduce_ex__` of the class and of our `Layout`, because torch cannot save a
+  memory format. (`_pytree.unpickling.allow_unpickling`)
+- Registering a class wraps the function with which torch builds guards, if the name of one field is
+  a prefix of a later field's name. (`_torch.patches.mend_guards_for`)
+- Copying or editing a loaded program, as every pass does, deletes the ranges of derived sizes such
+  as `2*n` from its shape environment, which the original program shares. `torch.export.load` stores
+  them among the ranges of symbols, where nothing looks them up and `run_decompositions` fails on
+  them. They stay in `range_constraints`, so the only effect on the original is that it can now be
+  decomposed too. (`_torch.shapes.environments.mend_loaded_`)
 
 Undone when the generated function is freed:
 
-- Its source goes into `linecache`, so that tracebacks show it.
-  (`_torch.patches.compile_functions`)
+- Registering a class and building a contract both generate functions. Their source goes into
+  `linecache`, so that tracebacks show it. (`_torch.patches.compile_functions`)
 
 Undone before the call returns. Another thread that uses the same thing meanwhile sees the change:
 
@@ -33,7 +38,9 @@ Undone before the call returns. Another thread that uses the same thing meanwhil
 - `draft_export` sets torch's flags for "is exporting" while it runs the model for comparison.
   (`_torch.tracing.real_tracing.as_if_exporting`)
 - Working out the type of a node overrides two methods of the program's shape environment and
-  turns off its mode's cache, so that no guard is recorded. (`_torch.shapes.assumptions.assuming`)
+  turns off its mode's cache, so that no guard is recorded. It also sets torch's option
+  `backed_size_oblivious`, which decides whether a dynamic size may be 0 or 1.
+  (`_torch.shapes.assumptions.assuming`)
 - `verify`, `minify` and `draft_export` draw from the default random generators, and `verify` seeds
   them. (`_torch.generators.restoring_generators`)
 - `verify` turns off warnings and the fast path of attention, which fills padding differently.
@@ -69,7 +76,7 @@ def compile_functions(title: str, source: str, namespace: dict[str, Any], *names
 
 
 def mend_guards_for(field_names: Iterable[str]) -> None:
-    """Let `ExportedProgram.module()` take a class in which one field's name begins another's.
+    """Let `ExportedProgram.module()` take a class with fields like `image` and `image_mask`.
 
     torch (2.13 to 2.16) builds the module's guards by replacing the path of each input in source
     text. With fields `image` and `image_mask`, it also replaces the front of the second path, and
@@ -88,7 +95,8 @@ def _wrap_guard_builder() -> None:
 
     @functools.wraps(build)
     def build_from_whole_paths(guards_code: list[str], paths_of_placeholders: list[Any]) -> Any:
-        # A space marks where a path ends. torch reformats its messages, so it never shows.
+        # A space after each whole path keeps it from matching the front of a longer one. torch
+        # reformats the guards for its messages, so users never see the space.
         paths = list(paths_of_placeholders)
         for index, path in enumerate(paths):
             if isinstance(path[-1], pytree.GetAttrKey):

@@ -16,10 +16,10 @@ with private_names():
 
 
 def with_parts(program: ExportedProgram, **parts: Any) -> ExportedProgram:
-    """A program that shares all but these parts, which are named like its properties.
+    """A shallow copy of a program with some parts replaced, such as `graph_module=...`.
 
-    torch's constructor would rewrite the graph, and work the guards out again from a shape
-    environment that a loaded program does not have.
+    torch's constructor cannot be used. It would rewrite the graph, and derive the guards again from
+    a shape environment that a loaded program does not have.
     """
     result = copy.copy(program)
     vars(result).update({f"_{name}": part for name, part in parts.items()})
@@ -27,6 +27,7 @@ def with_parts(program: ExportedProgram, **parts: Any) -> ExportedProgram:
 
 
 def guards_of(program: ExportedProgram) -> list[str]:
+    """The conditions on inputs that `program.module()` checks, as Python source."""
     return list(program._guards_code)
 
 
@@ -35,7 +36,7 @@ def set_guards_(program: ExportedProgram, guards: Iterable[str]) -> None:
 
 
 class _Released(dict[str, Any]):
-    """Stands for `state_dict` or `constants`, and raises when anything is looked up in it."""
+    """Replaces a released `state_dict` or `constants`, and raises on any attempt to read it."""
 
     def _refuse(self, *args: Any) -> NoReturn:
         raise GraphError(
@@ -47,6 +48,6 @@ class _Released(dict[str, Any]):
 
 
 def release_weights_(program: ExportedProgram) -> None:
-    """Drop the program's references to its state. Other holders of the dictionaries keep theirs."""
+    """Drop the program's references to its weights, without emptying the shared dictionaries."""
     program._state_dict = _Released()
     program._constants = _Released()

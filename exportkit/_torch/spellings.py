@@ -18,16 +18,16 @@ IN_SPEC, OUT_SPEC = "_in_spec", "_out_spec"
 """The attributes in which a graph module keeps the structures of its arguments and its result."""
 
 MODULE_ATTRIBUTES = {"range_constraints", "validate_inputs", GUARD_MODULE, IN_SPEC, OUT_SPEC}
-"""What `program.module()` sets on its result, beside the attributes of any graph module."""
+"""The attributes that `program.module()` sets, in addition to those of any graph module."""
 
 UNRESERVED_NAMES = {"self", "math", "operator"}
-"""The locals and globals of a graph's generated code that fx does not keep nodes from taking."""
+"""Names that a graph's generated code uses, but that fx still lets a node take."""
 
 MODULE_GLOBALS = {"self", "torch", "pytree", "fx_pytree", "getattr"}
-"""What the code of `program.module()` reads, beside what the code of the graph itself does."""
+"""Names that the code of `program.module()` uses, in addition to those of the graph's code."""
 
 OPERAND_GLOBALS = {"device", "inf", "nan", "math", "operator"}
-"""What a graph's code may read, depending on its ops and their arguments."""
+"""Names that a graph's code uses only if it has certain ops or arguments."""
 
 FLAT_INPUTS = "flat_args"
 """The guards of a strict export name the graph's third user input `L['flat_args'][2]`."""

@@ -21,7 +21,7 @@ def storage_key(value: object) -> int:
 
 
 def shares_storage(value: object, tensors: list[torch.Tensor]) -> bool:
-    """Whether one of the tensors is backed by the value's memory. It is quicker than their keys."""
+    """Whether one of the tensors has the value's storage. This is quicker than `storage_key`."""
     if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
         for tensor in tensors:
             if torch._C._has_storage(tensor) and _is_alias_of(value, tensor):
@@ -33,21 +33,25 @@ def is_tied(value: object, values: Iterable[Any]) -> bool:
     """Whether `value`, which is one of `values`, shares its memory with another of them."""
     if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
         storage = value.untyped_storage()
-        if torch._C._storage_Use_Count(storage._cdata) > 2:  # One use is `storage` itself.
+        # `value` and `storage` are two users. Without a third, no other tensor is a view of it.
+        if torch._C._storage_Use_Count(storage._cdata) > 2:
             dense = filter(torch._C._has_storage, filter(torch.is_tensor, values))
             return sum(map(partial(_is_alias_of, value), dense)) > 1
     return sum(map(operator.is_, values, repeat(value))) > 1
 
 
 def view_key(value: object) -> Hashable:
-    """What two live values have in common when they are the same elements of the same memory."""
+    """A key that is equal for two live values if they are the same view of the same memory."""
     if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
         return id(value)
     return storage_key(value), value.dtype, value.shape, value.stride(), value.storage_offset()
 
 
 def write_count(tensor: torch.Tensor) -> int:
-    """It misses writes through `.data` or NumPy, and stays 0 for an inference tensor."""
+    """How often a tensor was written in place.
+
+    torch does not count writes through `.data` or NumPy, nor any to an inference tensor.
+    """
     return 0 if tensor.is_inference() else tensor._version
 
 

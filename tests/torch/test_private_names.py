@@ -57,6 +57,12 @@ def internals_in(source):
                 yield name
             case ast.Attribute(ast.Name("pytree"), name) if not PUBLIC_PYTREE.fullmatch(name):
                 yield name
+            case ast.Call(ast.Attribute(ast.Name("pytree"), "TreeSpec" as name)):
+                yield name
+            case ast.alias("pytree", str(name)):  # Another name would hide it from the case above.
+                yield name
+            case ast.Call(ast.Name("getattr" | "vars" as name), [ast.Name("pytree"), *_]):
+                yield name
             case ast.Attribute(ast.Name("self" | "cls")):
                 pass
             case ast.Attribute(attr=name) | ast.Call(_, [_, ast.Constant(str(name)), *_]) if (
@@ -83,6 +89,9 @@ def test_private_attributes_are_read_in_one_folder():
         "torch.ops.aten._assert_scalar",
         "size.node.expr",
         "pytree.SUPPORTED_NODES",
+        "pytree.TreeSpec(tuple, None, [])",
+        "getattr(pytree, 'SUPPORTED_NODES')",
+        "from exportkit._torch.trees.pytree import pytree as trees",
         "getattr(module, '_orig_mod', None)",
         "name == 'flat_args'",
     ],

@@ -1,4 +1,8 @@
-"""Opening pytree nodes of any registered class, and the names under which torch saves them."""
+"""Reading and building pytree nodes of any registered class, and the names that torch saves.
+
+A *node* is a container that torch can flatten. Its *context* is the data, such as a dict's keys,
+that torch needs besides the children to build it again.
+"""
 
 from __future__ import annotations
 
@@ -35,15 +39,17 @@ def has_type(value: object, name: str) -> bool:
 
 
 def is_object_stand_in(value: object) -> bool:
-    """Whether this is what a graph holds for an object that it takes as an input."""
+    """Whether this is the value of a placeholder for a custom object."""
     return isinstance(value, FakeScriptObject | torch.ScriptObject)
 
 
 def script_type_name(value: Any) -> str:
+    """The qualified name of a TorchBind object's class."""
     return str(value._type().qualified_name())
 
 
 def is_node(value: object) -> bool:
+    """Whether the class of `value` is registered as a pytree node."""
     return type(value) in pytree.SUPPORTED_NODES
 
 
@@ -54,11 +60,12 @@ def open_node(value: object) -> tuple[list[Any], Any]:
 
 
 def close_node(cls: type, children: list[Any], context: Any) -> Any:
+    """The inverse of `open_node`."""
     return pytree.SUPPORTED_NODES[cls].unflatten_fn(children, context)
 
 
 def child_keys(value: object) -> tuple[tuple[Hashable, ...], bool] | None:
-    """How key paths name the children of a node, and whether those names are attributes."""
+    """The keys of a node's children and whether they are attribute names, or None without keys."""
     flatten = pytree.SUPPORTED_NODES[type(value)].flatten_with_keys_fn
     if flatten is None:
         return None
@@ -68,7 +75,7 @@ def child_keys(value: object) -> tuple[tuple[Hashable, ...], bool] | None:
 
 
 def label_of(entry: Any, default: Any) -> Any:
-    """The key, index or field name in one step of a key path. A class may use steps of its own."""
+    """The key, index or field name in one step of a key path, or `default` for a custom step."""
     return next((getattr(entry, a) for a in ("key", "idx", "name") if hasattr(entry, a)), default)
 
 

@@ -19,13 +19,13 @@ class NodeFunctions:
     """How to take apart, rebuild and save a node whose children are attributes.
 
     Attributes:
-        flatten: instance -> (children, context).
-        unflatten: (children, context) -> instance.
-        child_names: context -> the attribute that holds each child. Children without names are
-            numbered.
-        save: context -> JSON data, or None if the context is JSON data already.
+        flatten: Gives the children and the context of an instance.
+        unflatten: The inverse of `flatten`.
+        child_names: Gives the attribute name of each child from the context. If it gives another
+            number of names than there are children, the children are numbered instead.
+        save: Turns the context into JSON data. It is None if the context is JSON data already.
         load: The inverse of `save`.
-        key: A child's name -> its entry in a key path.
+        key: Turns the name of a child into a step of a key path.
     """
 
     flatten: Callable[[Any], tuple[list[Any], Any]]
@@ -36,7 +36,7 @@ class NodeFunctions:
     key: Callable[[str], Any] = pytree.GetAttrKey
 
 
-def is_node(cls: type) -> bool:
+def is_registered(cls: type) -> bool:
     """Whether torch's Python pytree or its C++ pytree has a registration for this class."""
     return cls in pytree.SUPPORTED_NODES or _is_optree_node(cls)
 
@@ -52,7 +52,7 @@ def class_saved_as(name: str) -> type | None:
 
 
 def add_node(cls: type, functions: NodeFunctions, name: str, aliases: Iterable[str]) -> None:
-    """Register a class, and give it these names, whoever held them.
+    """Register a class under these names, even if another class has one of them.
 
     torch warns if the class is a node already, and drops the earlier registration.
     """

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch.serialization import add_safe_globals
+
 from exportkit._torch import private_names
 
 with private_names():
@@ -13,12 +15,12 @@ _ALLOWED: dict[str, Any] = {}
 
 
 def allow_global(name: str, value: Any) -> None:
-    """Let a pickle that names this global have `value`, in place of any earlier one."""
+    """Let a pickle name this global, and load it as `value`, even if it had another value."""
     if name in _ALLOWED:
-        # torch keeps a set of pairs, and would pick either of two with one name.
+        # torch keeps a set of (value, name) pairs, and might pick the old value for this name.
         _weights_only_unpickler._remove_safe_globals([(_ALLOWED[name], name)])
     _ALLOWED[name] = value
-    _weights_only_unpickler._add_safe_globals([(value, name)])
+    add_safe_globals([(value, name)])
 
 
 def allowed_global(name: str) -> Any:
