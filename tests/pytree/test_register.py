@@ -96,7 +96,7 @@ def test_what_is_no_dataclass(new):
     assert_refused("int is not a dataclass", int)
     assert_refused("put @dataclass below", Undecorated)
     assert_refused("must be a class, but got a Pair", new()(1, 2))
-    assert_refused("an instance of str", "lib.Pair")
+    assert_refused("cls must be a class, but got a str", "lib.Pair")
     assert_refused("is also a dict", new(bases=(dict,)))
     assert_refused("is also a Module", new(bases=(torch.nn.Module,)))
 
