@@ -24,7 +24,7 @@ from ._minify.api import minify as minify
 from ._minify.predicates.api import differs_from_eager as differs_from_eager
 from ._minify.predicates.api import raises_same_error as raises_same_error
 from ._minify.result import MinifyResult as MinifyResult
-from ._partition.stages import split_program as split_program
+from ._partition.api import split_program as split_program
 from ._passes.batch_norm import fold_batch_norm as fold_batch_norm
 from ._passes.constants import fold_constants as fold_constants
 from ._passes.deduplicate.api import deduplicate_subgraphs as deduplicate_subgraphs

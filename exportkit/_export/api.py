@@ -1,4 +1,4 @@
-"""`export`: `torch.export.export` without its traps."""
+"""`export`, and its steps before and after torch's trace, which `draft_export` shares."""
 
 from __future__ import annotations
 
@@ -11,11 +11,7 @@ from typing import Any
 import torch
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
-from exportkit._errors import (
-    InputTypeError,
-    UnsupportedTypeError,
-    require_type,
-)
+from exportkit._errors import InputTypeError, UnsupportedTypeError, require_type
 from exportkit._export.dynamic_shapes import shapes_by_parameter
 from exportkit._export.examples import independent_copy, refuse_unregistered
 from exportkit._export.flat_call import FlatCall
@@ -67,11 +63,11 @@ def export(
         InputError: The examples do not fit `forward`, or `dynamic_shapes` does not fit them.
         UnsupportedError: `model` is no `nn.Module`.
     """
-    with prepared(model, args, kwargs, dynamic_shapes) as call:
+    with prepare_call(model, args, kwargs, dynamic_shapes) as call:
         program = torch.export.export(
             model, call.args, call.kwargs, dynamic_shapes=call.dynamic_shapes, **torch_options
         )
-    finish_(program, call)
+    finish_export_(program, call)
     if isinstance(dynamic_shapes, AdditionalInputs):
         dynamic_shapes.verify(program)
     return program
@@ -79,12 +75,12 @@ def export(
 
 @dataclass(frozen=True)
 class PreparedCall:
-    """What to give torch, and what `finish_` needs to know of the model.
+    """The arguments for `torch.export.export`, and what `finish_export_` must know of the model.
 
     Attributes:
-        dynamic_shapes: A full dict by parameter name, if there is one.
-        signature: The model's own signature.
-        names: What the model calls each argument, if they are traced under other names.
+        dynamic_shapes: None, a dict with an entry for every parameter, or the user's `ShapesSpec`.
+        signature: The signature of the model's own `forward`.
+        names: The model's name for each argument, if they are traced under other names.
     """
 
     args: tuple[Any, ...]
@@ -95,13 +91,16 @@ class PreparedCall:
 
 
 @contextlib.contextmanager
-def prepared(
+def prepare_call(
     model: torch.nn.Module,
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any,
 ) -> Iterator[PreparedCall]:
-    """Check the arguments of `export`, and put them in torch's terms. Trace inside the block."""
+    """Check the arguments of `export`, and convert them to what torch takes.
+
+    Trace inside the block, because the model may have another `forward` until the block ends.
+    """
     require_type(
         "model", model, torch.nn.Module, advice="call it from a forward", error=UnsupportedTypeError
     )
@@ -110,7 +109,7 @@ def prepared(
     arguments = bind(signature, args, kwargs)
     refuse_unregistered(arguments)
     if isinstance(dynamic_shapes, AdditionalInputs | ShapesCollection):
-        # These know a tensor by its identity, so they must see the caller's own.
+        # These look tensors up by identity, so they must see the examples before those are copied.
         builder: Any = dynamic_shapes
         dynamic_shapes = builder.dynamic_shapes(model, args, kwargs)
     elif dynamic_shapes and not is_shapes_spec(dynamic_shapes):
@@ -124,15 +123,19 @@ def prepared(
     if not flat.is_needed:
         yield PreparedCall(args, kwargs, shapes, signature)
         return
-    shapes = shapes and flat.spread(signature, shapes)
+    shapes = shapes and flat.flatten(signature, shapes)
     with flat.presented_by(model):
-        yield PreparedCall(args, flat.rename(kwargs), shapes, signature, flat.wanted)
+        yield PreparedCall(args, flat.rename(kwargs), shapes, signature, flat.model_names)
 
 
-def finish_(program: ExportedProgram, call: PreparedCall) -> None:
-    """Complete a program that torch traced from a `prepared` call."""
+def finish_export_(program: ExportedProgram, call: PreparedCall) -> None:
+    """Add our notes to a program that torch has just traced, and repair its names and nodes."""
     record_dim_names_(program)
     record_positional_names_(program, call.signature)
     repair_arguments_(program, call.names)
     name_placeholders_(program)
     repair_nodes_(program)
+
+
+# The names under which `_draft.api` imports these.
+prepared, finish_ = prepare_call, finish_export_

@@ -1,4 +1,8 @@
-"""Reading a `dynamic_shapes` spec into the one form that every version of torch takes."""
+"""Converting the user's `dynamic_shapes` to the one form that every version of torch takes.
+
+A spec is that argument or any part of it. The user's may leave things out, and may address the
+fields of a dataclass by name. The result is a dict that mirrors the whole of every argument.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ def shapes_by_parameter(
     """
     if isinstance(spec, Mapping):
         spec = _nest_keywords(dict(spec), signature, arguments)
-    specs = _pick(spec, list(arguments), "the arguments")
+    specs = _child_specs(spec, list(arguments), "the arguments")
     return {
         name: _fit(item, value, name)
         for (name, value), item in zip(arguments.items(), specs, strict=True)
@@ -45,6 +49,7 @@ def _nest_keywords(
         members = arguments[rest]
         _refuse_unknown(spec, list({**arguments, **members}), "the arguments")
         nested = spec.pop(rest, None)
+        # A keyword may have the name of the parameter itself, as in `forward(kwargs=x)`.
         if rest in members and not _is_keyed_by(nested, members):
             nested = {rest: nested}
         nested = {} if nested is None else nested
@@ -62,6 +67,7 @@ def _is_keyed_by(spec: Any, members: dict[str, Any]) -> bool:
 
 
 def _fit(spec: Any, value: Any, path: str) -> Any:
+    """Check the spec for one example value, and return it in full. `path` is for messages."""
     if isinstance(value, torch.Tensor):
         return _fit_tensor(spec, value, path)
     if pytree.tree_is_leaf(value):
@@ -75,14 +81,16 @@ def _fit(spec: Any, value: Any, path: str) -> Any:
         _refuse(path, f"got {spec!r}; give a dict with keys from {_listed(labels)}")
     fitted = [
         _fit(item, child, f"{path}{key}")
-        for item, key, (_, child) in zip(_pick(spec, labels, path), keys, entries, strict=True)
+        for item, key, (_, child) in zip(
+            _child_specs(spec, labels, path), keys, entries, strict=True
+        )
     ]
-    # torch wants a builtin container mirrored, and any other node as the list of its children.
+    # For a builtin container torch takes a spec of the same type, and for other classes a list.
     return node.unflatten(fitted) if is_builtin_node(node.type) else fitted
 
 
 def _by_field(spec: Any, value: Any, children: list[Any], path: str) -> Any:
-    """A spec for a dataclass, without the fields that are part of the structure."""
+    """Check a spec for a dataclass, and drop its static fields, which are not among `children`."""
     names = [field.name for field in dataclasses.fields(value)]
     if type(spec) is type(value):
         # An instance cannot leave fields out, so it holds ordinary values for the static ones.
@@ -102,7 +110,7 @@ def _has_dims(spec: Any) -> bool:
     return any(isinstance(leaf, Dim | _DimHint) for leaf in pytree.tree_leaves(spec))
 
 
-def _pick(spec: Any, labels: list[Any], path: str) -> list[Any]:
+def _child_specs(spec: Any, labels: list[Any], path: str) -> list[Any]:
     """The part of `spec` for each child of a container."""
     if spec is None:
         return [None] * len(labels)

@@ -1,4 +1,8 @@
-"""Example inputs that teach the tracer nothing that ordinary inputs lack."""
+"""Checking and copying the example inputs before they are traced.
+
+torch records accidents of the examples in the program. It treats a tensor that is given twice as
+one input, and adds guards on the tensor that a view was taken from. Copies have neither problem.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +18,13 @@ Tree = TypeVar("Tree")
 
 
 def independent_copy(examples: Tree) -> Tree:
-    """The same values, with each tensor in memory of its own.
-
-    torch traces one tensor given twice as a single input, and guards on the base of a view.
-    """
+    """The same values and structure, with each tensor copied to memory of its own."""
     copy: Tree = pytree.tree_map_only(torch.Tensor, _copy, examples)
     return copy
 
 
 def refuse_unregistered(arguments: dict[str, Any]) -> None:
-    """Raise `InputError` if an argument holds a dataclass that is no pytree node."""
+    """Raise `InputError` if an argument holds a dataclass that is not a pytree node."""
     for name, argument in arguments.items():
         for path, leaf in pytree.tree_leaves_with_path(argument):
             if dataclasses.is_dataclass(leaf) and not _torch_takes(leaf):
@@ -34,18 +35,19 @@ def refuse_unregistered(arguments: dict[str, Any]) -> None:
 
 
 def _torch_takes(leaf: object) -> bool:
+    """Whether torch has its own handling for this dataclass, so that it needs no registration."""
     return isinstance(leaf, torch.nn.Module) or type(leaf).__module__.startswith("torch.")
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.detach().clone(memory_format=_memory_format(tensor))
     if type(tensor) is torch.Tensor:
-        vars(copy).update(vars(tensor))  # The marks of `torch._dynamo.mark_dynamic`.
+        vars(copy).update(vars(tensor))  # `mark_dynamic` stores its marks as attributes.
     return copy.requires_grad_(tensor.requires_grad)
 
 
 def _memory_format(tensor: torch.Tensor) -> torch.memory_format:
-    """Channels-last is a choice, and is kept. Other strides come from how an example was made."""
+    """Keep channels-last, which users choose on purpose. Any other strides become contiguous."""
     if tensor.layout is not torch.strided or tensor.is_nested:
         return torch.preserve_format
     for candidate in (torch.contiguous_format, torch.channels_last, torch.channels_last_3d):

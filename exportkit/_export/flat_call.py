@@ -1,8 +1,8 @@
-"""Tracing a call under a signature that has one plain parameter for each argument.
+"""Tracing a call under a flat signature, which has one plain parameter for each argument.
 
 torch mishandles `**kwargs`: 2.13 takes no `dynamic_shapes` for them, and later versions write
-guards that `module()` cannot evaluate. And it puts each name into Python source, in lower case
-too, which fails for `"a.b"` and for `In`.
+guards that `module()` cannot evaluate. It also puts the name of each argument into Python source,
+as it is and in lower case, which fails for `"a.b"` and for `In`.
 """
 
 from __future__ import annotations
@@ -16,50 +16,47 @@ from typing import Any
 
 import torch
 
-from exportkit._graph.names import Namespace
-from exportkit._program.arguments import is_workable
+from exportkit._program.arguments import with_substitutes
 from exportkit._pytree.signatures import POSITIONAL, names_of_kind
 from exportkit._torch.spellings import OPERAND_GLOBALS
 
 
 @dataclass(frozen=True)
 class FlatCall:
-    """A name for each argument of one call.
+    """The name under which each argument of one call is traced.
 
     Attributes:
-        wanted: What the model calls each argument, the positional ones first.
+        model_names: The model's name for each argument, the positional ones first.
         positional: The names that the positional arguments are traced under.
-        keywords: The model's keyword -> the name that it is traced under.
+        keywords: For each keyword of the call, the name that it is traced under.
         is_needed: Whether torch would go wrong with the model's own signature.
     """
 
-    wanted: list[str]
+    model_names: list[str]
     positional: list[str]
     keywords: dict[str, str]
     is_needed: bool
 
     @classmethod
     def of(cls, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FlatCall:
-        wanted = names_of_kind(signature, *POSITIONAL)[: len(args)]
+        model_names = names_of_kind(signature, *POSITIONAL)[: len(args)]
         for rest in names_of_kind(signature, Parameter.VAR_POSITIONAL):
-            wanted += [f"{rest}_{index}" for index in range(len(args) - len(wanted))]
-        wanted += kwargs
-        kept = {name: index for index, name in enumerate(wanted) if _is_traceable(name)}
-        namespace = Namespace(kept)
-        names = [
-            name if kept.get(name) == index else namespace.claim(f"arg_{name}")
-            for index, name in enumerate(wanted)
-        ]
+            model_names += [f"{rest}_{index}" for index in range(len(args) - len(model_names))]
+        model_names += kwargs
+        names = with_substitutes(model_names, OPERAND_GLOBALS, "arg_{}".format)
         declared = names_of_kind(signature, Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
-        is_needed = names != wanted or not kwargs.keys() <= set(declared)
+        is_needed = names != model_names or not kwargs.keys() <= set(declared)
         keywords = dict(zip(kwargs, names[len(args) :], strict=True))
-        return cls(wanted, names[: len(args)], keywords, is_needed)
+        return cls(model_names, names[: len(args)], keywords, is_needed)
 
     def rename(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         return {self.keywords.get(key, key): value for key, value in kwargs.items()}
 
-    def spread(self, signature: Signature, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Values keyed by the parameters of the model's `signature`, keyed by these names."""
+    def flatten(self, signature: Signature, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Take a value for each parameter of `signature`, and key them by the traced names.
+
+        The values for `*args` and `**kwargs` are unpacked into their members.
+        """
         args, kwargs = [], {}
         for name, value in arguments.items():
             kind = signature.parameters[name].kind
@@ -75,7 +72,10 @@ class FlatCall:
 
     @contextlib.contextmanager
     def presented_by(self, model: torch.nn.Module) -> Iterator[None]:
-        """Give `model.forward` these parameters for a while. A wrapper would rename its weights."""
+        """Give `model.forward` the flat signature until the block ends.
+
+        Wrapping the model in another module would put a prefix on the names of its weights.
+        """
         original, own = model.forward, vars(model).get("forward")
         model_keyword = {name: key for key, name in self.keywords.items()}
 
@@ -93,7 +93,3 @@ class FlatCall:
             del vars(model)["forward"]
             if own is not None:
                 vars(model)["forward"] = own
-
-
-def _is_traceable(name: str) -> bool:
-    return is_workable(name) and name.lower() not in OPERAND_GLOBALS

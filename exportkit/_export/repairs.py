@@ -1,4 +1,4 @@
-"""Nodes that torch traces, and then cannot load or decompose."""
+"""Repairing the nodes that torch traces but then fails to load or to decompose."""
 
 from __future__ import annotations
 
@@ -16,13 +16,16 @@ _aten = torch.ops.aten
 
 def repair_nodes_(program: ExportedProgram) -> None:
     for module in graph_modules(program.graph_module):
-        changes = [_drop_constant_reads_(module.graph), _loosen_attention_views_(module.graph)]
+        changes = [_drop_constant_reads_(module.graph), _reshape_attention_views_(module.graph)]
         if any(changes):
             module.recompile()
 
 
 def _drop_constant_reads_(graph: Graph) -> bool:
-    """A constant tensor used as a size leaves an `item` with no value, which torch cannot load."""
+    """Erase the unused `item` calls that have no recorded value, and say whether there were any.
+
+    torch leaves one behind when a constant tensor is used as a size, and cannot load it.
+    """
     reads = _calls(graph, _aten.item.default)
     unused = [node for node in reads if node.meta.get("val") is None and not node.users]
     for node in unused:
@@ -30,11 +33,12 @@ def _drop_constant_reads_(graph: Graph) -> bool:
     return bool(unused)
 
 
-def _loosen_attention_views_(graph: Graph) -> bool:
-    """Decomposed attention has other strides, for which a `view` of its result fails, as in GPT-2.
+def _reshape_attention_views_(graph: Graph) -> bool:
+    """Turn each `view` of attention's result into a `reshape`, and say whether there were any.
 
-    `reshape` is the same view wherever there is one. Its copy would lose a write, so memory that
-    is written keeps its `view`.
+    Decomposing attention changes the strides of its result, so a `view` can fail, as in GPT-2.
+    `reshape` copies in that case. A write to the copy would be lost, so a result that is written
+    keeps its `view`.
     """
     attention = _calls(graph, _aten.scaled_dot_product_attention.default)
     if not attention:

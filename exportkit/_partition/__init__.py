@@ -1,1 +1,1 @@
-"""Cutting one program into several."""
+"""Splitting one program into stages, which are programs that run one after another."""

@@ -1,4 +1,7 @@
-"""Where a program is cut: the stage in which each of its calls runs."""
+"""Finding where a program is cut, and so the stage in which each of its calls runs.
+
+A cut is the border between two stages. Stages count from 0, and cut `k` comes before stage `k`.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +22,14 @@ from exportkit._program.rebuild import copy_program
 from exportkit._program.signature import finish_edit_
 from exportkit._text import did_you_mean, listed
 from exportkit._torch.operators import ASSERT_SCALAR, higher_order_name
-from exportkit._torch.shapes.symbols import (
-    SYMBOLIC,
-)
+from exportkit._torch.shapes.symbols import SYMBOLIC
 from exportkit._torch.transforms import nesting_change
 
 aten = torch.ops.aten
 NUMBERS = (int, float, *SYMBOLIC)
 
-# These run where their first argument is made, so no tuple crosses, and no tensor for its size.
+# These run in the stage that makes their first argument. That way no tuple has to cross a cut,
+# and no tensor has to cross just for its size.
 _STAYS_WITH_ARGUMENT = (
     operator.getitem,
     aten.sym_size.int,
@@ -44,11 +46,11 @@ _NUMBER_CHECKS = (
 
 @dataclass(frozen=True)
 class Cuts:
-    """Cut `k` comes before stage `k`, for `k` from 1 to `last`.
+    """The cuts of a program, which are numbered from 1 to `last`.
 
     Attributes:
         stage_of: The stage of each call, in graph order.
-        labels: What the user would call each cut, starting with the first.
+        labels: For messages, the name of the submodule or node at each cut, in order.
     """
 
     stage_of: dict[Node, int]
@@ -62,8 +64,8 @@ class Cuts:
         return GraphError(f"cannot cut at '{self.labels[cut - 1]}': {reason}")
 
 
-def opened_at(program: ExportedProgram, names: Sequence[str]) -> ExportedProgram:
-    """The program with those `invoke_subgraph` calls inlined that a submodule starts inside."""
+def inline_cut_calls(program: ExportedProgram, names: Sequence[str]) -> ExportedProgram:
+    """The program, with each `invoke_subgraph` call inlined that a cut would fall inside."""
     if _calls_cut_by(program.graph, names):
         program = copy_program(program)
         while calls := _calls_cut_by(program.graph, names):
@@ -74,7 +76,11 @@ def opened_at(program: ExportedProgram, names: Sequence[str]) -> ExportedProgram
 
 
 def find_cuts(program: ExportedProgram, at: Sequence[str] | Callable[[Node], object]) -> Cuts:
-    """Raises `GraphError` for a name that starts no stage, or a cut inside a mode such as vmap."""
+    """The cuts at these submodules, or at the nodes for which `at` is true.
+
+    Raises:
+        GraphError: A name starts no stage, or a cut falls inside a block such as `vmap`.
+    """
     starts = _starts_where(program.graph, at) if callable(at) else _starts_named(program, at)
     firsts = sorted(starts)
     stage_of: dict[Node, int] = {}
@@ -84,7 +90,7 @@ def find_cuts(program: ExportedProgram, at: Sequence[str] | Callable[[Node], obj
             parent = node.all_input_nodes[0] if stays else node
             stage_of[node] = stage_of.get(parent, 0) if stays else bisect_right(firsts, node)
     cuts = Cuts(stage_of, [starts[first] for first in firsts])
-    _refuse_open_modes(cuts)
+    _refuse_cuts_in_modes(cuts)
     return cuts
 
 
@@ -93,13 +99,17 @@ def is_number(node: Node) -> bool:
 
 
 def _does_work(node: Node) -> bool:
-    """Whether a stage can start here. torch moves arithmetic on sizes away from its module."""
+    """Whether a stage can start at this node.
+
+    Arithmetic on sizes does not count, because torch moves it away from the module that it is in.
+    """
     idle = node.target in _STAYS_WITH_ARGUMENT or node.target in _NUMBER_CHECKS
     reads_data = "unbacked_bindings" in node.meta
     return node.op == "call_function" and not idle and (reads_data or not is_number(node))
 
 
 def _starts_where(graph: Graph, is_boundary: Callable[[Node], object]) -> dict[Node, str]:
+    """The first node of each stage after the first, with the label of its cut."""
     starts: dict[Node, str] = {}
     boundary, started = None, False
     for node in graph.nodes:
@@ -117,7 +127,7 @@ def _starts_named(program: ExportedProgram, names: Sequence[str]) -> dict[Node, 
     starts: dict[Node, str] = {}
     for name in names:
         if name not in firsts:
-            raise GraphError(_unknown(name, program, firsts))
+            raise GraphError(_why_not_found(name, program, firsts))
         node, inside = firsts[name]
         if inside:
             raise GraphError(
@@ -134,7 +144,7 @@ def _starts_named(program: ExportedProgram, names: Sequence[str]) -> dict[Node, 
 
 
 def _first_nodes(graph: Graph) -> dict[str, tuple[Node, bool]]:
-    """Where each submodule starts, and whether that is only part of the way into the node."""
+    """The node at which each submodule starts, and whether that is midway through a subgraph."""
     firsts: dict[str, tuple[Node, bool]] = {}
     for node in filter(_does_work, graph.nodes):
         for path, inside in _modules_at(node, {}):
@@ -143,7 +153,11 @@ def _first_nodes(graph: Graph) -> dict[str, tuple[Node, bool]]:
 
 
 def _modules_at(node: Node, call: Stack) -> Iterator[tuple[str, bool]]:
-    """The modules that run at a node, given the stack of the shared body's call that it is in."""
+    """The submodules that run at a node, each with whether it starts midway through a subgraph.
+
+    Args:
+        call: The module stack of the `invoke_subgraph` call whose body holds the node, if any.
+    """
     stack = stack_in_call(stack_of(node), call) if call else stack_of(node)
     for path, _ in stack.values():
         steps = path.partition("@")[0].split(".") if path else []
@@ -164,7 +178,7 @@ def _calls_cut_by(graph: Graph, names: Sequence[str]) -> list[Node]:
     return sorted({node for node, inside in starts if inside and _calls_shared_body(node)})
 
 
-def _unknown(name: str, program: ExportedProgram, known: Collection[str]) -> str:
+def _why_not_found(name: str, program: ExportedProgram, known: Collection[str]) -> str:
     if name and any(entry.fqn == name for entry in program.module_call_graph):
         return (
             f"cannot cut at '{name}': it has no node of its own. It computes nothing, was folded "
@@ -176,7 +190,8 @@ def _unknown(name: str, program: ExportedProgram, known: Collection[str]) -> str
     return f"no submodule is named '{name}'; {did_you_mean(name, known, choices)}"
 
 
-def _refuse_open_modes(cuts: Cuts) -> None:
+def _refuse_cuts_in_modes(cuts: Cuts) -> None:
+    """Refuse a cut between the nodes that enter and leave a `vmap`, `jvp` or autocast block."""
     entered: list[Node] = []
     for node in cuts.stage_of:
         change = nesting_change(node.target)

@@ -1,1 +1,1 @@
-"""Tools for a whole ExportedProgram."""
+"""Reading and editing a whole `ExportedProgram`: its signature, names, metadata and state."""

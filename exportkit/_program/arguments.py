@@ -1,11 +1,15 @@
-"""The names of a program's arguments, which become the parameters of `module().forward`."""
+"""The names of a program's arguments, and renaming those that `module()` cannot have.
+
+`program.module()` is generated Python with a parameter for each argument. The program's guards,
+which are conditions on its inputs in Python source, refer to the arguments by name too.
+"""
 
 from __future__ import annotations
 
 import ast
 import dis
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -13,6 +17,7 @@ from torch.export import ExportedProgram
 from exportkit._graph.names import Namespace
 from exportkit._graph.types.recorded import forget_inputs_
 from exportkit._program.dims import record_dim_names_
+from exportkit._program.signature import root_call
 from exportkit._pytree.signatures import is_parameter_name
 from exportkit._torch.programs import guards_of, set_guards_
 from exportkit._torch.spellings import MODULE_GLOBALS, argument_readings
@@ -24,22 +29,21 @@ _KEY = r"""\[(?:\d+|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]"""
 
 def argument_names(program: ExportedProgram) -> list[str]:
     """The names of the positional arguments, and then of the keyword arguments."""
-    call = program.module_call_graph[0].signature
-    assert call is not None
+    call = root_call(program)
     count = call.in_spec.child(0).num_children
     positional = call.forward_arg_names or [f"arg_{index}" for index in range(count)]
     return [*positional[:count], *call.in_spec.child(1).context]
 
 
 def input_paths(program: ExportedProgram) -> list[tuple[str, tuple[Any, ...]]]:
-    """For each user input in order, the name of its argument and its pytree keys inside that."""
+    """For each user input in order, the name of its argument and its pytree path inside it."""
     positional, by_keyword = program.call_spec.in_spec.children()
     children = [*positional.children(), *by_keyword.children()]
     named = zip(argument_names(program), children, strict=True)
     return [(name, path) for name, child in named for path in leaf_paths(child)]
 
 
-def guards_in_terms_of(program: ExportedProgram, names: Sequence[str] = ()) -> list[str]:
+def guards_by_argument(program: ExportedProgram, names: Sequence[str] = ()) -> list[str]:
     """The program's guards with each argument written as `L['name']`, however torch wrote it.
 
     `names` are new names for the arguments, in the order of `argument_names`.
@@ -59,9 +63,10 @@ def guards_in_terms_of(program: ExportedProgram, names: Sequence[str] = ()) -> l
 
 
 def is_workable(name: str) -> bool:
-    """Whether `module()` can have an argument of this name, if its graph reads no such global.
+    """Whether `module()` can have an argument of this name.
 
-    `run_decompositions()` names a placeholder after each argument, in lower case.
+    The name must work in lower case too, as `run_decompositions()` names a placeholder that way.
+    The code of a given graph may read more globals, which `repair_arguments_` also avoids.
     """
     return all(is_parameter_name(n) and n not in MODULE_GLOBALS for n in (name, name.lower()))
 
@@ -69,15 +74,15 @@ def is_workable(name: str) -> bool:
 def repair_arguments_(program: ExportedProgram, wanted: Sequence[str] = ()) -> None:
     """Rename the arguments that `module()` cannot have, wherever the program mentions them.
 
-    With `wanted`, start from those names instead of the program's own.
+    Args:
+        wanted: A name for each argument, to use in place of the one that it was traced under.
     """
     old = argument_names(program)
-    new = _workable(wanted or old, MODULE_GLOBALS | _globals_read(program))
+    new = with_substitutes(wanted or old, MODULE_GLOBALS | _globals_read(program), str.lower)
     if new == old:
         return
-    set_guards_(program, guards_in_terms_of(program, new))
-    call = program.module_call_graph[0].signature
-    assert call is not None
+    set_guards_(program, guards_by_argument(program, new))
+    call = root_call(program)
     count = call.in_spec.child(0).num_children
     keywords = dict(zip(old[count:], new[count:], strict=True))
     call.in_spec = with_keywords(call.in_spec, new[count:])
@@ -89,16 +94,23 @@ def repair_arguments_(program: ExportedProgram, wanted: Sequence[str] = ()) -> N
     forget_inputs_(program.graph_module)
 
 
-def _workable(names: Sequence[str], shadowed: set[str]) -> list[str]:
-    """The names, with a substitute for each that is no identifier, is repeated or would shadow."""
+def with_substitutes(
+    names: Sequence[str], reserved: Set[str], suggest: Callable[[str], str]
+) -> list[str]:
+    """The names, with a fresh one in place of each that `module()` cannot have or that is repeated.
+
+    Args:
+        reserved: Globals of the generated code, which an argument must not hide.
+        suggest: Gives the text from which the substitute for a name is made.
+    """
     kept = {
         name: index
         for index, name in enumerate(names)
-        if is_workable(name) and shadowed.isdisjoint({name, name.lower()})
+        if is_workable(name) and reserved.isdisjoint({name, name.lower()})
     }
-    namespace = Namespace({*kept, *shadowed})
+    namespace = Namespace({*kept, *reserved})
     return [
-        name if kept.get(name) == index else namespace.claim(name.lower())
+        name if kept.get(name) == index else namespace.claim(suggest(name))
         for index, name in enumerate(names)
     ]
 

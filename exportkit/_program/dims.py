@@ -1,4 +1,4 @@
-"""The names of a program's `Dim`s, which torch drops when it saves a program."""
+"""The names of a program's `Dim`s. torch drops them on saving, so we store them as a note."""
 
 from collections.abc import Iterator
 
@@ -6,22 +6,21 @@ import torch
 from torch.export import ExportedProgram
 
 from exportkit._formats.notes import DIM_NAMES
+from exportkit._program.notes import add_note_, notes_of
 from exportkit._torch.shapes.symbols import traced_dim_names
 
 
 def dim_names(program: ExportedProgram) -> dict[str, str]:
-    """Symbol name -> `Dim` name, from the trace or from what `record_dim_names_` stored."""
+    """The `Dim` name of each symbol, from the trace or from what `record_dim_names_` stored."""
     size = next(_dynamic_sizes(program), None)
     traced = {} if size is None else traced_dim_names(size)
-    return {**traced, **program.graph_module.meta.get("custom", {}).get(DIM_NAMES, {})}
+    return {**traced, **notes_of(program).get(DIM_NAMES, {})}
 
 
 def record_dim_names_(program: ExportedProgram) -> None:
-    """Store the `Dim` names where stock save and load keep them."""
+    """Store the `Dim` names in a note, which `torch.export.save` and `load` keep."""
     if names := dim_names(program):
-        meta = program.graph_module.meta
-        # Programs made from one another share the inner dictionary, so it is replaced.
-        meta["custom"] = {**meta.get("custom", {}), DIM_NAMES: names}
+        add_note_(program, DIM_NAMES, names)
 
 
 def _dynamic_sizes(program: ExportedProgram) -> Iterator[torch.SymInt]:

@@ -1,4 +1,4 @@
-"""Replacing `invoke_subgraph` calls in a program by copies of their bodies."""
+"""Replacing `invoke_subgraph` calls by copies of their bodies, the subgraphs that they call."""
 
 from __future__ import annotations
 
@@ -21,10 +21,13 @@ from exportkit._torch.codegen import set_name_
 
 
 def inline_calls_(module: GraphModule, calls: Iterable[Node]) -> None:
-    """Replace these calls in a module's own graph. Follow it with `lift_tensors_` and a sync."""
+    """Inline these calls, which are nodes of the module's own graph.
+
+    Afterwards, call `lift_tensors_` and then `finish_edit_` on the program.
+    """
     splicer = Splicer(module)
     names: dict[str, Node] = {}
-    binding: set[Node] = set()
+    read_sizes: set[Node] = set()
     for call in calls:
         attribute, _identifier, *operands = call.args
         assert isinstance(attribute, Node)
@@ -37,23 +40,26 @@ def inline_calls_(module: GraphModule, calls: Iterable[Node]) -> None:
             if node.op == "call_function" and stack:
                 copies[node].meta["nn_module_stack"] = stack_in_call(stack_of(node), stack)
             if sizes_from_data(node):
-                binding.add(copies[node])
+                read_sizes.add(copies[node])
         names |= {name: copies[node] for name, node in items.items() if _is_call(node)}
     splicer.finish()
     taken = {node.name for node in module.graph.nodes}
     for name, node in names.items():
         if name not in taken:
-            set_name_(node, name)  # The signature knows results by name.
-    _forget_sizes_(module.graph, binding)
+            set_name_(node, name)  # The signature may refer to the result by this name.
+    _forget_sizes_(module.graph, read_sizes)
 
 
 def _is_call(result: object) -> bool:
     return isinstance(result, Node) and result.op == "call_function"
 
 
-def _forget_sizes_(graph: Graph, binding: Collection[Node]) -> None:
-    """Drop the values that hold a size read from data, as each copy needs a symbol of its own."""
-    reached = set(binding)
+def _forget_sizes_(graph: Graph, read_sizes: Collection[Node]) -> None:
+    """Drop the recorded types that hold a size which one of these nodes reads from data.
+
+    Each copy of a body needs its own symbol for such a size, and gets one from `finish_edit_`.
+    """
+    reached = set(read_sizes)
     for node in graph.nodes:
         if node in reached:
             reached.update(node.users)
@@ -63,7 +69,10 @@ def _forget_sizes_(graph: Graph, binding: Collection[Node]) -> None:
 
 
 def lift_tensors_(program: ExportedProgram) -> None:
-    """Make constants of the tensors that bodies held, as a program's own graph may hold none."""
+    """Turn the tensor attributes that came with inlined bodies into constants of the program.
+
+    A body may read a tensor with `get_attr`, but a program's top-level graph may not.
+    """
     attributes = {node: attribute_of(node) for node in program.graph.find_nodes(op="get_attr")}
     readers = {node: value for node, value in attributes.items() if isinstance(value, torch.Tensor)}
     tensors = {str(node.target): value for node, value in readers.items()}

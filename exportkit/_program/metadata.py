@@ -1,4 +1,8 @@
-"""Carrying the metadata of state from one graph to another, by qualified name."""
+"""Carrying the `meta` of state from one graph to another, by qualified name.
+
+A program's state is lifted: each value is an input of the graph. A graph module such as
+`program.module()` owns its state instead, and reads it with `get_attr` nodes.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +14,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
-from exportkit._errors import (
-    GraphError,
-    require_type,
-)
+from exportkit._errors import GraphError, require_type
 from exportkit._graph.copy import copy_meta
 from exportkit._graph.types.fake import graph_module_of
 from exportkit._graph.walk import attribute_of, placeholders
 from exportkit._program.naming import PREFIXES
-from exportkit._program.state.lookup import state_specs
+from exportkit._program.state.lookup import state_specs, values_of
 from exportkit._torch.objects import object_class
 from exportkit._torch.shapes.environments import mend_loaded_
 from exportkit._torch.storage import view_key
@@ -26,7 +27,7 @@ from exportkit._torch.storage import view_key
 Metadata = Mapping[str, Mapping[str, Any]]
 
 _PERSISTENT = "exportkit.persistent"
-# What one trace says about its own nodes, which would be false of another's.
+# These keys describe a node of one trace, and would be wrong on the nodes of another.
 _TRACE_KEYS = frozenset(
     {
         *("val", "example_value", "tensor_meta", "tensor_dict", "unbacked_bindings", "grapharg"),
@@ -61,7 +62,7 @@ def collect_metadata(source: GraphModule | ExportedProgram) -> dict[str, dict[st
         nodes = [*_weights_of_calls(source), *nodes]
     metadata: dict[str, dict[str, Any]] = {}
     for name, node in nodes:
-        merge_(metadata.setdefault(name, {}), node.meta)
+        _merge_(metadata.setdefault(name, {}), node.meta)
     for name in _non_persistent(source):
         metadata.setdefault(name, {})[_PERSISTENT] = False
     return metadata
@@ -97,17 +98,17 @@ def restore_metadata_(program: GraphModule | ExportedProgram, metadata: Metadata
     tied = _ties_without_nodes(program, {name for name, _ in nodes})
     for name, node in nodes:
         for source in (*tied.get(name, ()), name):
-            merge_(node.meta, metadata.get(source, {}))
-    transient = {name for name, meta in metadata.items() if meta.get(_PERSISTENT) is False}
+            _merge_(node.meta, metadata.get(source, {}))
+    non_persistent = {name for name, meta in metadata.items() if meta.get(_PERSISTENT) is False}
     if isinstance(program, ExportedProgram):
-        _unsave_lifted_(program, transient)
+        _move_to_constants_(program, non_persistent)
         mend_loaded_(program.graph_module)
     else:
-        _unsave_owned_(program, transient)
+        _register_as_non_persistent_(program, non_persistent)
 
 
-def merge_(meta: dict[str, Any], other: Mapping[str, Any]) -> None:
-    """Copy into `meta` the entries of `other` that hold across traces."""
+def _merge_(meta: dict[str, Any], other: Mapping[str, Any]) -> None:
+    """Copy into `meta` the entries of `other` that stay true in another trace."""
     kept = copy_meta({k: v for k, v in other.items() if k not in _TRACE_KEYS and k != _PERSISTENT})
     if isinstance(meta.get("custom"), dict) and isinstance(kept.get("custom"), dict):
         kept["custom"] = meta["custom"] | kept["custom"]
@@ -137,11 +138,12 @@ def _is_state(value: object) -> bool:
 
 
 def _is_lifted_state(node: Node) -> bool:
-    # Only the name tells, because a loaded program's fake parameters are plain tensors.
+    # We go by the name, because in a loaded program a fake parameter looks like any other tensor.
     return "val" in node.meta and node.name.startswith(tuple(PREFIXES.values()))
 
 
 def _weights_of_calls(module: GraphModule) -> Iterator[tuple[str, Node]]:
+    """The name of each parameter and buffer of a called submodule, with the node that calls it."""
     for node in module.graph.find_nodes(op="call_module"):
         callee = attribute_of(node, module)
         for members in (callee.named_parameters, callee.named_buffers):
@@ -158,10 +160,13 @@ def _non_persistent(source: GraphModule | ExportedProgram) -> list[str]:
 def _ties_without_nodes(
     program: GraphModule | ExportedProgram, present: set[str]
 ) -> dict[str, list[str]]:
-    """For each name, the others for the same tensor that the trace gave no node of their own."""
+    """For each name, the other names of the same tensor that have no placeholder.
+
+    A strict export gives tied weights one placeholder, which takes the metadata of all the names.
+    """
     if not isinstance(program, ExportedProgram):
         return {}
-    values = {**program.constants, **program.state_dict}
+    values = values_of(program)
     absent: dict[Hashable, list[str]] = {}
     for name, value in values.items():
         if name not in present:
@@ -169,14 +174,15 @@ def _ties_without_nodes(
     return {name: absent.get(view_key(value), []) for name, value in values.items()}
 
 
-def _unsave_lifted_(program: ExportedProgram, names: set[str]) -> None:
+def _move_to_constants_(program: ExportedProgram, names: set[str]) -> None:
+    """Make these buffers non-persistent, which a program keeps in `constants`."""
     for spec in program.graph_signature.input_specs:
         if spec.kind is InputKind.BUFFER and spec.persistent and spec.target in names:
             spec.persistent = False
             program.constants[spec.target] = program.state_dict.pop(spec.target)
 
 
-def _unsave_owned_(module: GraphModule, names: set[str]) -> None:
+def _register_as_non_persistent_(module: GraphModule, names: set[str]) -> None:
     for name, buffer in list(module.named_buffers(remove_duplicate=False)):
         if name in names:
             owner, _, field = name.rpartition(".")

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 from torch.export import ExportedProgram
-from torch.export.graph_signature import (
-    CustomObjArgument,
-    ExportGraphSignature,
-    InputKind,
-    InputSpec,
-    OutputKind,
-)
-from torch.fx import GraphModule, Node
+from torch.export.graph_signature import CustomObjArgument, InputKind, InputSpec
+from torch.fx import Node
 
-from exportkit._errors import (
-    GraphError,
-    require_type,
-)
+from exportkit._errors import GraphError, require_type
 from exportkit._graph.names import identifier, is_safe_name, rename_placeholders_
-from exportkit._graph.walk import placeholders
 from exportkit._program.arguments import input_paths, repair_arguments_
+from exportkit._program.signature import renamed_argument, renamed_call, renamed_target
 from exportkit._program.state.lookup import input_specs
 from exportkit._text import did_you_mean, listed
 from exportkit._torch.shapes.environments import mend_loaded_
@@ -34,7 +26,6 @@ PREFIXES = {
     InputKind.CONSTANT_TENSOR: "c_",
     InputKind.CUSTOM_OBJ: "obj_",
 }
-_NAMING_AN_INPUT = (OutputKind.USER_INPUT_MUTATION, OutputKind.GRADIENT_TO_USER_INPUT)
 
 
 def name_placeholders_(program: ExportedProgram, names: Mapping[str, str] | None = None) -> None:
@@ -62,63 +53,40 @@ def name_placeholders_(program: ExportedProgram, names: Mapping[str, str] | None
         GraphError: `names` has a key that is not a placeholder, or a value that is repeated or
             cannot be used as it is.
     """
-    overrides = _overrides(input_specs(program), names or {})
-    inputs = [path_name(argument, path) for argument, path in input_paths(program)]
-    renamed = name_graph_(program.graph_module, program.graph_signature, inputs, overrides)
-    calls = [entry.signature for entry in program.module_call_graph if entry.signature]
-    for call in calls:
-        call.inputs = [_follow(argument, renamed) for argument in call.inputs]
-        call.outputs = [_follow(argument, renamed) for argument in call.outputs]
+    specs = input_specs(program)
+    overrides = _overrides(specs, names or {})
+    inputs = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
+    wanted = {node: lifted_name(spec.kind, spec.target) for node, spec in specs.items()}
+    wanted |= dict(zip(inputs, starmap(path_name, input_paths(program)), strict=True))
+    first = [*overrides, *inputs]
+    renamed = rename_placeholders_(program.graph_module, wanted | overrides, first=first)
+    renamed |= {spec.arg.name: node.name for node, spec in specs.items() if spec.arg.name}
+    for node, spec in specs.items():
+        spec.arg = replace(spec.arg, name=node.name)
+    for node in program.graph.nodes:
+        if isinstance(node.meta.get("val"), CustomObjArgument):
+            node.meta["val"] = replace(node.meta["val"], name=node.name)
+    for result in program.graph_signature.output_specs:
+        result.arg = renamed_argument(result.arg, renamed)
+        result.target = renamed_target(result, renamed)
+    for entry in program.module_call_graph:
+        entry.signature = entry.signature and renamed_call(entry.signature, renamed)
     mend_loaded_(program.graph_module)
     repair_arguments_(program)
 
 
-def name_graph_(
-    module: GraphModule,
-    signature: ExportGraphSignature,
-    input_names: Iterable[str],
-    overrides: Mapping[Node, str],
-) -> dict[str, str]:
-    """Name the placeholders of a lifted graph, and update its signature.
-
-    Args:
-        module: The graph's module.
-        signature: Its signature.
-        input_names: The wanted name of each user input in order, as from `path_name`.
-        overrides: Names that come before all others.
-
-    Returns:
-        The new name for the old name of every node.
-    """
-    specs = dict(zip(placeholders(module.graph), signature.input_specs, strict=True))
-    inputs = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
-    wanted = {node: lifted_name(spec.kind, spec.target) for node, spec in specs.items()}
-    wanted |= dict(zip(inputs, input_names, strict=True))
-    renamed = rename_placeholders_(module, wanted | dict(overrides), first=[*overrides, *inputs])
-    renamed |= {spec.arg.name: node.name for node, spec in specs.items() if spec.arg.name}
-    for node, spec in specs.items():
-        spec.arg = replace(spec.arg, name=node.name)
-    for node in module.graph.nodes:
-        if isinstance(node.meta.get("val"), CustomObjArgument):
-            node.meta["val"] = replace(node.meta["val"], name=node.name)
-    for result in signature.output_specs:
-        result.arg = _follow(result.arg, renamed)
-        if result.kind in _NAMING_AN_INPUT and result.target:
-            result.target = renamed[result.target]
-    return renamed
-
-
 def lifted_name(kind: InputKind, target: str | None) -> str:
-    """The wanted name of a state or token placeholder."""
+    """The name for the placeholder of state or of an effect token, before it is made unique."""
     return identifier(f"{PREFIXES[kind]}{target}".lower()) if kind in PREFIXES else "token"
 
 
 def path_name(argument: str, path: Iterable[Any]) -> str:
-    """The wanted name of the input at this pytree key path inside an argument."""
+    """The name for the input at this pytree path in an argument, before it is made unique."""
     return identifier("_".join([argument, *(str(label_of(key, key)) for key in path)]).lower())
 
 
 def _overrides(specs: Mapping[Node, InputSpec], names: Mapping[str, str]) -> dict[Node, str]:
+    """Check the names that the user asked for, and key them by their nodes."""
     require_type("names", names, Mapping, advice="map current names to wanted names")
     nodes = {node.name: node for node in specs}
     taken: set[str] = set()
@@ -135,7 +103,3 @@ def _overrides(specs: Mapping[Node, InputSpec], names: Mapping[str, str]) -> dic
             raise GraphError(f"two placeholders cannot both be named {wanted!r}")
         taken.add(wanted)
     return {nodes[current]: wanted for current, wanted in names.items()}
-
-
-def _follow(argument: Any, renamed: Mapping[str, str]) -> Any:
-    return replace(argument, name=renamed.get(argument.name, argument.name))

@@ -1,6 +1,7 @@
-"""The order of the model's parameters, which says what a positional argument means.
+"""The order of the parameters of the model's `forward`, which a program does not record.
 
-torch records keyword arguments in the order in which the example happened to list them.
+torch records keyword arguments in the order in which the example listed them. To accept one of them
+by position, we must know the order in the model.
 """
 
 from __future__ import annotations
@@ -12,21 +13,22 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from exportkit._formats.notes import POSITIONAL_NAMES
+from exportkit._program.notes import add_note_, notes_of
+from exportkit._program.signature import root_call
 from exportkit._pytree.signatures import POSITIONAL, names_of_kind
 from exportkit._text import full_name
 
 
 def positional_names(program: ExportedProgram) -> tuple[str, ...]:
-    """The parameter of `forward` that each position fills; empty if that is not known.
+    """The parameters of `forward` that can be given by position, or nothing if they are unknown.
 
-    It is known if `record_positional_names_` stored it, or if the model's class, whose name is
-    in the graph, is defined in this process. Nothing is imported.
+    They are known if `record_positional_names_` stored them. Otherwise the graph has the name of
+    the model's class, which we look for among the classes of this process. Nothing is imported.
     """
-    stored = program.graph_module.meta.get("custom", {}).get(POSITIONAL_NAMES)
+    stored = notes_of(program).get(POSITIONAL_NAMES)
     if stored is not None:
         return tuple(stored)
-    call = program.module_call_graph[0].signature
-    used = set(call.forward_arg_names or ()) if call else set()
+    used = set(root_call(program).forward_arg_names or ())
     signatures = (inspect.signature(cls.forward) for cls in _model_classes(program))
     orders = {
         tuple(names_of_kind(signature, *POSITIONAL)[1:])
@@ -37,12 +39,8 @@ def positional_names(program: ExportedProgram) -> tuple[str, ...]:
 
 
 def record_positional_names_(program: ExportedProgram, signature: inspect.Signature) -> None:
-    """Store the order of the model's parameters where stock save and load keep it."""
-    meta = program.graph_module.meta
-    meta["custom"] = {
-        **meta.get("custom", {}),
-        POSITIONAL_NAMES: names_of_kind(signature, *POSITIONAL),
-    }
+    """Store the order of the parameters in a note, which `torch.export.save` and `load` keep."""
+    add_note_(program, POSITIONAL_NAMES, names_of_kind(signature, *POSITIONAL))
 
 
 def _takes(signature: inspect.Signature, names: set[str]) -> bool:
@@ -51,6 +49,7 @@ def _takes(signature: inspect.Signature, names: set[str]) -> bool:
 
 
 def _model_classes(program: ExportedProgram) -> Iterator[type[nn.Module]]:
+    """The classes in this process that have the full name of the exported model's class."""
     stacks = (node.meta.get("nn_module_stack", {}) for node in program.graph.nodes)
     name = next((cls for stack in stacks for path, cls in stack.values() if path == ""), None)
     unseen = [nn.Module] if name else []

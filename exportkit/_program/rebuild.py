@@ -1,7 +1,7 @@
-"""Copying a program, and building one from another's parts.
+"""Making a new program from an existing one, whole or from some of its nodes.
 
-To change what a program computes, take `copy_program`, edit its graph and state, and finish with
-`finish_edit_`. For a program with other inputs or outputs, use `build_program`.
+To change what a program computes, call `copy_program`, edit the copy's graph and state, and finish
+with `finish_edit_`. For a program with other inputs or outputs, use `build_program`.
 """
 
 from __future__ import annotations
@@ -24,14 +24,12 @@ from torch.export.graph_signature import (
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from exportkit._errors import (
-    require_type,
-)
+from exportkit._errors import require_type
 from exportkit._graph.copy import copy_graph_module, module_around
 from exportkit._graph.types.recorded import forget_inputs_, symbolic_values
 from exportkit._graph.walk import all_nodes, outputs, placeholders
 from exportkit._program.dims import record_dim_names_
-from exportkit._program.signature import finish_edit_
+from exportkit._program.signature import finish_edit_, renamed_call, root_call
 from exportkit._torch.programs import guards_of, set_guards_, with_parts
 from exportkit._torch.shapes.environments import mend_loaded_
 from exportkit._torch.trees.pytree import pytree
@@ -75,6 +73,10 @@ def copy_program(program: ExportedProgram) -> ExportedProgram:
 
     Returns:
         The copy.
+
+    Raises:
+        TypeError: `program` is not an `ExportedProgram`.
+        GraphError: `program` has lost its weights to `freeze(..., release_weights=True)`.
     """
     require_type("program", program, ExportedProgram)
     signature = program.graph_signature
@@ -87,7 +89,10 @@ def copy_program(program: ExportedProgram) -> ExportedProgram:
         state_dict=copy.copy(program.state_dict),
         constants=copy.copy(program.constants),
         range_constraints=dict(program.range_constraints),
-        module_call_graph=[_copy_entry(entry) for entry in program.module_call_graph],
+        module_call_graph=[
+            ModuleCallEntry(entry.fqn, entry.signature and renamed_call(entry.signature, {}))
+            for entry in program.module_call_graph
+        ],
         example_inputs=_copy_example(program.example_inputs),
         verifiers=list(program.verifiers),
     )
@@ -99,8 +104,7 @@ def copy_program(program: ExportedProgram) -> ExportedProgram:
 
 def interface_of(program: ExportedProgram) -> Interface:
     """How `program` is called. Use `dataclasses.replace` to keep only its inputs or outputs."""
-    call = program.module_call_graph[0].signature
-    assert call is not None
+    call = root_call(program)
     return Interface(
         program.example_inputs,
         guards_of(program),
@@ -120,16 +124,16 @@ def build_program(
 ) -> ExportedProgram:
     """Make a program of `graph`, with the state, ranges, verifiers and metadata of `source`.
 
-    With other inputs than `source` and dynamic shapes, the result has a fake mode of its own.
+    If the result has dynamic shapes and other inputs than `source`, it gets its own fake mode.
 
     Args:
         source: The program that the graph's nodes came from. It is not changed.
-        graph: A flat graph, which the result takes over. A placeholder with the name of one of
-            `source`'s state or token placeholders stands for the same thing, and only that state
-            is kept. The others are user inputs, and come last.
+        graph: A flat graph, which the result takes over. A placeholder that is named like a state
+            or token placeholder of `source` stands for the same thing, and other state is dropped.
+            The remaining placeholders are user inputs, and come last.
         interface: How the result is called.
-        updates: The specs of the leading outputs that are tokens or mutations, of which only the
-            `kind` and `target` are read. The other outputs are the user's.
+        updates: The specs of the first outputs, which are tokens and mutations. Only their `kind`
+            and `target` are read. The remaining outputs are returned to the user.
         root: The module that holds what the graph's `get_attr` nodes name, by default `source`'s.
             Subgraphs are copied out of it.
 
@@ -160,15 +164,15 @@ def build_program(
     )
     set_guards_(program, interface.guards)
     record_dim_names_(program)
-    if _arguments(program) != _arguments(source):
+    if _calling_convention(program) != _calling_convention(source):
         forget_inputs_(module)
     finish_edit_(program)
     return program
 
 
-def _arguments(program: ExportedProgram) -> object:
-    interface = interface_of(program)
-    return interface.argument_names, interface.in_spec, program.graph_signature.user_inputs
+def _calling_convention(program: ExportedProgram) -> object:
+    call = root_call(program)
+    return call.forward_arg_names, call.in_spec, program.graph_signature.user_inputs
 
 
 def _input_specs(source: ExportedProgram, graph: Graph) -> list[InputSpec]:
@@ -195,7 +199,7 @@ def _call_signature(interface: Interface, names: list[str], results: int) -> Mod
 
 
 def _ranges_in(module: nn.Module, ranges: Mapping[Any, Any]) -> dict[Any, Any]:
-    """The ranges that are about symbols of this graph."""
+    """The ranges of those sizes whose symbols all occur in the module's graphs."""
     values = [value for node in all_nodes(module) for value in symbolic_values(node)]
     symbols = set(free_symbols(values))
     return {size: bounds for size, bounds in ranges.items() if size.free_symbols <= symbols}
@@ -203,18 +207,6 @@ def _ranges_in(module: nn.Module, ranges: Mapping[Any, Any]) -> dict[Any, Any]:
 
 def _copy_specs(specs: Sequence[Any]) -> list[Any]:
     return [replace(spec, arg=copy.copy(spec.arg)) for spec in specs]
-
-
-def _copy_entry(entry: ModuleCallEntry) -> ModuleCallEntry:
-    call = entry.signature
-    if call is not None:
-        call = replace(
-            call,
-            inputs=[copy.copy(argument) for argument in call.inputs],
-            outputs=[copy.copy(argument) for argument in call.outputs],
-            forward_arg_names=copy.copy(call.forward_arg_names),
-        )
-    return ModuleCallEntry(entry.fqn, call)
 
 
 def _copy_example(example: Example | None) -> Example | None:

@@ -1,14 +1,19 @@
-"""Bringing a program's signature back in step with its graph."""
+"""Updating a program's signature after its graph was edited.
+
+The signature has a spec for each placeholder and each output, which names its node. The
+`module_call_graph` names nodes too, for each submodule whose call signature was preserved.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import copy
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram, ModuleCallEntry
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export.graph_signature import (
     ArgumentSpec,
     ConstantArgument,
@@ -26,24 +31,13 @@ from torch.export.graph_signature import (
 )
 from torch.fx import GraphModule, Node
 
-from exportkit._errors import (
-    GraphError,
-    require_type,
-)
+from exportkit._errors import GraphError, require_type
 from exportkit._graph.types.recorded import symbolic_values
 from exportkit._graph.types.retype import retyped
-from exportkit._graph.walk import (
-    graph_modules,
-    outputs,
-    placeholders,
-    used_children,
-)
+from exportkit._graph.walk import graph_modules, outputs, placeholders, used_children
 from exportkit._torch.programs import SpecViolationError, with_parts
 from exportkit._torch.shapes.environments import mend_loaded_
-from exportkit._torch.shapes.symbols import (
-    expression,
-    range_of,
-)
+from exportkit._torch.shapes.symbols import expression, range_of
 
 _ARGUMENTS: dict[type, Any] = {
     torch.Tensor: TensorArgument,
@@ -83,7 +77,10 @@ def sync_signature_(program: ExportedProgram) -> None:
 
 
 def finish_edit_(program: ExportedProgram, *, recheck: bool = False) -> None:
-    """`sync_signature_` for our own edits, which leave no node with a type that is out of date."""
+    """Do the work of `sync_signature_`, and by default work out the types of new nodes only.
+
+    Our own edits leave no recorded type out of date. A user's may, so `recheck` checks them all.
+    """
     signature = program.graph_signature
     with _refusing_invalid():
         program.graph.lint()
@@ -97,7 +94,8 @@ def finish_edit_(program: ExportedProgram, *, recheck: bool = False) -> None:
         with _refusing_invalid():
             with_parts(program, graph_signature=repaired, module_call_graph=calls).validate()
     for name in {spec.target for spec in signature.input_specs} - {spec.target for spec in inputs}:
-        forget_value_(program, name)
+        if name is not None:
+            forget_value_(program, name)
     signature.input_specs[:] = inputs
     signature.output_specs[:] = results
     program.module_call_graph[:] = calls
@@ -106,15 +104,42 @@ def finish_edit_(program: ExportedProgram, *, recheck: bool = False) -> None:
     for node in matches:
         if node.target != node.name:
             node.target = node.name
-    _refresh_(program.graph_module)
+    _recompile_(program.graph_module)
     mend_loaded_(program.graph_module)
 
 
-def forget_value_(program: ExportedProgram, name: str | None) -> None:
-    """Take a value out of whichever dictionary holds it."""
-    if name is not None:
-        program.state_dict.pop(name, None)
-        program.constants.pop(name, None)
+def forget_value_(program: ExportedProgram, name: str) -> None:
+    """Remove a value from `state_dict` or `constants`, whichever holds it."""
+    program.state_dict.pop(name, None)
+    program.constants.pop(name, None)
+
+
+def root_call(program: ExportedProgram) -> ModuleCallSignature:
+    """The names of the program's arguments, and the structures of its arguments and result."""
+    call: ModuleCallSignature | None = program.module_call_graph[0].signature
+    assert call is not None
+    return call
+
+
+def renamed_argument(argument: ArgumentSpec, renamed: Mapping[str, str]) -> ArgumentSpec:
+    """A copy of `argument` that has the new name of its node. `renamed` maps old names to new."""
+    return replace(argument, name=renamed.get(argument.name, argument.name))
+
+
+def renamed_call(call: ModuleCallSignature, renamed: Mapping[str, str]) -> ModuleCallSignature:
+    """A copy of a module's call signature that has the new names of its nodes."""
+    return replace(
+        call,
+        inputs=[renamed_argument(argument, renamed) for argument in call.inputs],
+        outputs=[renamed_argument(argument, renamed) for argument in call.outputs],
+        forward_arg_names=copy.copy(call.forward_arg_names),
+    )
+
+
+def renamed_target(spec: OutputSpec, renamed: Mapping[str, str]) -> str | None:
+    """The target of an output, which changes if it is the name of a user input's placeholder."""
+    of_input = spec.kind in (OutputKind.USER_INPUT_MUTATION, OutputKind.GRADIENT_TO_USER_INPUT)
+    return renamed.get(spec.target, spec.target) if of_input and spec.target else spec.target
 
 
 @contextmanager
@@ -126,10 +151,10 @@ def _refusing_invalid() -> Iterator[None]:
 
 
 def _match_inputs(program: ExportedProgram) -> dict[Node, InputSpec]:
-    """The spec of each placeholder, by name, or by position for one that was renamed."""
+    """The spec of each placeholder. It is found by name, or by position if the node was renamed."""
     nodes, specs = placeholders(program.graph), program.graph_signature.input_specs
     by_name = {spec.arg.name: spec for spec in specs}
-    # Renaming a node, as a deep copy may, leaves its old name in its target.
+    # A placeholder that was renamed, as `copy.deepcopy` may do, has its old name as its target.
     found = {node: by_name.pop(str(node.target), None) for node in nodes}
     found = {node: spec or by_name.pop(node.name, None) for node, spec in found.items()}
     matches = {}
@@ -143,8 +168,8 @@ def _match_inputs(program: ExportedProgram) -> dict[Node, InputSpec]:
             )
         matches[node] = spec
     before, after = _user_inputs(specs), _user_inputs(matches.values())
-    kinds = [spec.kind is InputKind.USER_INPUT for spec in matches.values()]
-    if before != after or kinds != sorted(kinds):
+    is_user_input = [spec.kind is InputKind.USER_INPUT for spec in matches.values()]
+    if before != after or is_user_input != sorted(is_user_input):
         raise GraphError(
             f"the user inputs {before} must stay the last placeholders, in that order, because "
             "that is how the program is called. To change them, export again."
@@ -164,14 +189,9 @@ def _output_specs(program: ExportedProgram, renamed: dict[str, str]) -> list[Out
             "can be replaced, but to add or remove one, export again."
         )
     return [
-        OutputSpec(spec.kind, _output_argument(result, spec), _target(spec, renamed))
+        OutputSpec(spec.kind, _output_argument(result, spec), renamed_target(spec, renamed))
         for result, spec in zip(results, specs, strict=True)
     ]
-
-
-def _target(spec: OutputSpec, renamed: dict[str, str]) -> str | None:
-    of_input = spec.kind in (OutputKind.USER_INPUT_MUTATION, OutputKind.GRADIENT_TO_USER_INPUT)
-    return renamed.get(spec.target, spec.target) if of_input and spec.target else spec.target
 
 
 def _output_argument(result: Any, spec: OutputSpec) -> ArgumentSpec:
@@ -181,13 +201,14 @@ def _output_argument(result: Any, spec: OutputSpec) -> ArgumentSpec:
         return TokenArgument(result.name)
     argument = _argument(result, spec.arg)
     if isinstance(argument, ConstantArgument) and isinstance(argument.value, int):
-        # torch takes a constant output to be a literal, so a node is described as a symbol.
+        # torch expects a ConstantArgument to be a literal, so a node must be described as symbolic.
         kind = SymBoolArgument if isinstance(argument.value, bool) else SymIntArgument
         return kind(result.name)
     return argument
 
 
 def _argument(node: Node, old: ArgumentSpec) -> ArgumentSpec:
+    """The description of a node's value in a signature, given the one that it replaces."""
     if isinstance(old, TokenArgument | CustomObjArgument):
         return replace(old, name=node.name)
     value = node.meta.get("val")
@@ -202,17 +223,13 @@ def _argument(node: Node, old: ArgumentSpec) -> ArgumentSpec:
 
 
 def _module_calls(program: ExportedProgram, renamed: dict[str, str]) -> list[ModuleCallEntry]:
-    """The submodules' preserved signatures, without those whose nodes are gone."""
+    """The module call graph with the new names, less the signatures that name an erased node."""
     names = {"", *(node.name for node in program.graph.nodes)}
-
-    def follow(arguments: list[ArgumentSpec]) -> list[ArgumentSpec]:
-        return [replace(a, name=renamed.get(a.name, a.name)) for a in arguments]
-
     entries = []
     for entry in program.module_call_graph:
         call = entry.signature
         if call is not None:
-            call = replace(call, inputs=follow(call.inputs), outputs=follow(call.outputs))
+            call = renamed_call(call, renamed)
             if any(argument.name not in names for argument in (*call.inputs, *call.outputs)):
                 call = None if entry.fqn else replace(call, inputs=[], outputs=[])
         entries.append(ModuleCallEntry(entry.fqn, call))
@@ -229,8 +246,8 @@ def _add_ranges_(program: ExportedProgram, inputs: list[Node], new_nodes: list[N
                 program.range_constraints.setdefault(size, range_of(value))
 
 
-def _refresh_(root: GraphModule) -> None:
-    """Drop the subgraphs that no node names, and generate the code again."""
+def _recompile_(root: GraphModule) -> None:
+    """Drop the subgraphs that no node uses, and generate the code of every graph again."""
     for module in graph_modules(root):
         used = used_children(module.graph)
         for name, child in list(module.named_children()):

@@ -55,6 +55,13 @@ def test_a_copy_shares_only_tensors(program):
     assert not program.constants
 
 
+def test_a_program_that_released_its_weights_cannot_be_copied():
+    source = export(nn.Linear(2, 2), (torch.ones(2),))
+    ek.freeze(source, release_weights=True)
+    with pytest.raises(ek.GraphError, match="release_weights"):
+        ek.copy_program(source)
+
+
 def test_a_copy_has_its_own_tags(program):
     first = ek.copy_program(program)
     placeholders(first.graph)[0].meta["custom"] = {"tag": 1}

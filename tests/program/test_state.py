@@ -233,3 +233,12 @@ def test_a_lookup_runs_as_many_lines_in_a_larger_program(forward):
         return lines_run(lambda: ek.find_state(program, node))
 
     assert cost(12) <= cost(3)
+
+
+def test_a_tie_made_through_data_after_a_lookup_is_seen():
+    buffers = {name: nn.Buffer(torch.zeros(2)) for name in ("written", "read")}
+    program = export(module_of(lambda self: self.written.add_(1) + self.read, **buffers), ())
+    node = ek.named_state(program)["read"].node
+    assert not ek.find_state(program, node).mutated
+    program.state_dict["read"].data = program.state_dict["written"].data
+    assert ek.find_state(program, node).mutated

@@ -6,7 +6,7 @@ from torch.export import Dim, export
 
 import exportkit as ek
 from exportkit._graph.walk import placeholders
-from exportkit._program.state.edits import NewState, add_states_, set_states_
+from exportkit._program.state.edits import NewState, add_states_
 from exportkit._program.state.names import StateNames
 from tests.program.snapshots import snapshot
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
@@ -97,7 +97,7 @@ def test_edits_work_while_the_fake_mode_is_active(original, program):
         (lambda p: ek.set_state_(p, "table", torch.ones(2).double()), "f64"),
         (lambda p: ek.set_state_(p, "table", torch.ones(2, device="meta")), "on meta"),
         (lambda p: ek.set_state_(p, "tabel", torch.ones(2)), "did you mean table"),
-        (lambda p: set_states_(p, {"table": torch.ones(2), "offset": 1}), "value is int"),
+        (lambda p: ek.set_state_(p, "offset", 1), "value is int"),
         (lambda p: ek.remove_state_(p, "table"), "still used by mul"),
         (lambda p: ek.remove_state_(p, "x"), "no state named 'x'"),
     ],
@@ -211,6 +211,9 @@ def test_fresh_names_can_all_be_added(original, program):
     wanted = ["table", "table", "head", "head.bias.scale", "graph", "a b", "class", "free"]
     fresh = [names.fresh(name) for name in wanted]
     assert fresh[:2] + fresh[-1:] == ["table_1", "table_2", "free"]
+    assert fresh[2:-1] == ["head_1", "head_bias_scale_1", "graph_1", "a_b_1", "class_1"]
+    fresh += [names.fresh("rows.0") for _ in range(2)]
+    assert fresh[-2:] == ["rows.0", "rows.0_1"]
     add_states_(program, [NewState(name, torch.ones(1)) for name in fresh])
     ek.sync_signature_(program)
     assert_sound(program, like=original)

@@ -1,1 +1,1 @@
-"""A program's parameters, buffers, constants and custom objects."""
+"""A program's state: the parameters, buffers, constants and custom objects that it holds."""

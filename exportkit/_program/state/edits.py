@@ -1,14 +1,13 @@
 """Adding, replacing and removing state, with graph, signature and dictionaries kept in step.
 
-Each public function costs time in proportion to the program. For many edits use `add_states_`,
-`set_states_` and `remove_states_`, which pay that once and leave the generated code to the
-`sync_signature_` that ends a pass. `StateNames.fresh` finds free names for them.
+Each public function takes time in proportion to the program. A pass uses `add_states_` and
+`remove_states_` instead, which pay that once for many edits. They leave it to `finish_edit_` to
+generate the code again. `StateNames.fresh` finds free names for new state.
 """
 
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,16 +19,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import CustomObjArgument, InputKind, InputSpec, TensorArgument
 from torch.fx import Node
 
-from exportkit._errors import (
-    GraphError,
-    GraphTypeError,
-    require_type,
-)
+from exportkit._errors import GraphError, GraphTypeError, require_type
 from exportkit._graph.names import Namespace
 from exportkit._graph.types.fake import detect_fake_mode
 from exportkit._program.naming import lifted_name
 from exportkit._program.signature import forget_value_
-from exportkit._program.state.lookup import KINDS, Kind, input_specs, named_state
+from exportkit._program.state.lookup import KINDS, Kind, input_specs, named_state, values_of
 from exportkit._program.state.names import StateNames
 from exportkit._tensors.copy import TensorCopier
 from exportkit._tensors.strides import may_overlap_itself
@@ -46,6 +41,7 @@ from exportkit._torch.shapes.fake import (
 from exportkit._torch.storage import storage_key, view_key
 
 _INPUT_KINDS = {kind: input_kind for input_kind, kind in KINDS.items()}
+# The order of the placeholders in a graph.
 _ORDER = [InputKind.TOKEN, *KINDS, InputKind.USER_INPUT]
 
 
@@ -116,7 +112,19 @@ def set_state_(program: ExportedProgram, name: str, value: Any) -> None:
         GraphError: There is no such state, or the value differs in more than its contents.
     """
     require_type("name", name, str, error=GraphTypeError)
-    set_states_(program, {name: value})
+    input_specs(program)  # Raises if the signature does not match the graph.
+    _require_state(program, [name])
+    held = values_of(program)
+    old, new = held[name], _replacement(name, held[name], value)
+    sharing = [other for other in held if storage_key(held[other]) == storage_key(old)]
+    tied = {other: held[other] for other in sharing if view_key(held[other]) == view_key(old)}
+    if len(tied) < len(sharing) and storage_key(old) in _written_storages(program):
+        raise GraphError(
+            f"{sharing} are views of one tensor that the program mutates, and replacing "
+            f"{name!r} would part them. Copy into its value in place instead."
+        )
+    _replace_values_(program, _for_tied_names(new, tied))
+    mend_loaded_(program.graph_module)
 
 
 def remove_state_(program: ExportedProgram, name: str) -> None:
@@ -150,64 +158,43 @@ def add_states_(program: ExportedProgram, states: Sequence[NewState]) -> list[No
         names.claim(state.name)
     states = [_checked(state) for state in states]
     mode = detect_fake_mode(program) or FakeTensorMode()
-    fakes = [_fake(state.value, mode) for state in states]
+    fakes = {s.name: fake_like(s.value, mode) for s in states if s.kind != "object"}
 
     graph = program.graph
-    anchors = _anchors(program, specs)
     namespace = Namespace(node.name for node in graph.nodes)
-    added = {}
-    for index in sorted(range(len(states)), key=lambda i: _ORDER.index(_kind(states[i]))):
-        state, kind = states[index], _kind(states[index])
+    last = {spec.kind: node for node, spec in specs.items()}
+    added = []
+    for state in states:
+        kind = _INPUT_KINDS[state.kind]
         name = namespace.claim(lifted_name(kind, state.name))
-        with graph.inserting_before(anchors[kind]):
-            node = added[index] = graph.placeholder(name)
-        set_name_(node, name)  # fx would avoid the name of an erased node too.
-        specs[node] = _hold_(program, node, state, fakes[index])
+        earlier = [last[other] for other in _ORDER[: _ORDER.index(kind) + 1] if other in last]
+        with graph.inserting_before(max(earlier).next if earlier else next(iter(graph.nodes))):
+            node = last[kind] = graph.placeholder(name)
+        set_name_(node, name)  # fx adds a suffix if a node that was erased had this name.
+        specs[node] = _store_(program, node, state, fakes.get(state.name))
+        added.append(node)
     program.graph_signature.input_specs[:] = [specs[node] for node in sorted(specs)]
     mend_loaded_(program.graph_module)
-    return [added[index] for index in range(len(states))]
-
-
-def set_states_(program: ExportedProgram, values: Mapping[str, Any]) -> None:
-    """Replace all of these or none."""
-    input_specs(program)  # Refuses a signature that is out of step.
-    held = _held(program, values)
-    sharing = defaultdict(list)
-    for name, value in held.items():
-        sharing[storage_key(value)].append(name)
-    updates = {}
-    for name, value in values.items():
-        new = _replacement(name, held[name], value)
-        neighbours = sharing[storage_key(held[name])]
-        tied = [other for other in neighbours if view_key(held[other]) == view_key(held[name])]
-        if tied != neighbours and storage_key(held[name]) in _written_storages(program):
-            raise GraphError(
-                f"{neighbours} are views of one tensor that the program mutates, and replacing "
-                f"{name!r} would part them. Copy into its value in place instead."
-            )
-        updates.update(_as_each_holds(new, {other: held[other] for other in tied}))
-    for name, value in updates.items():
-        (program.state_dict if name in program.state_dict else program.constants)[name] = value
-    mend_loaded_(program.graph_module)
+    return added
 
 
 def remove_states_(program: ExportedProgram, names: Iterable[str]) -> None:
     """Remove all of these or none."""
     specs, names = input_specs(program), set(names)
-    _held(program, names)
-    doomed = {spec.target: node for node, spec in specs.items() if spec.target in names}
+    _require_state(program, names)
+    removed = {spec.target: node for node, spec in specs.items() if spec.target in names}
     updated = {s.target for s in program.graph_signature.output_specs if "USER" not in s.kind.name}
-    for name, node in doomed.items():
+    for name, node in removed.items():
         if node.users or name in updated:
             users = ", ".join(user.name for user in node.users) or "an output that updates it"
             raise GraphError(f"{name!r} is still used by {users}. Replace those uses first.")
-    for node in doomed.values():
+    for node in removed.values():
         del specs[node]
         program.graph.erase_node(node)
     for name in names:
         forget_value_(program, name)
     program.graph_signature.input_specs[:] = specs.values()
-    gone = {node.name for node in doomed.values()}
+    gone = {node.name for node in removed.values()}
     for entry in program.module_call_graph[1:]:
         call = entry.signature
         if call and any(argument.name in gone for argument in (*call.inputs, *call.outputs)):
@@ -216,9 +203,8 @@ def remove_states_(program: ExportedProgram, names: Iterable[str]) -> None:
 
 
 def copy_mutated_state_(program: ExportedProgram) -> None:
-    """Give the program its own copy of what it writes, and of all that is tied to that."""
-    for name, value in copies_of_mutated_state(program).items():
-        (program.state_dict if name in program.state_dict else program.constants)[name] = value
+    """Give the program its own copy of the state that it writes, and of all that is tied to it."""
+    _replace_values_(program, copies_of_mutated_state(program))
 
 
 def copies_of_mutated_state(program: ExportedProgram) -> dict[str, Any]:
@@ -226,12 +212,11 @@ def copies_of_mutated_state(program: ExportedProgram) -> dict[str, Any]:
     written = _written_storages(program)
     copies, copy_tensor, memo = {}, TensorCopier(), dict[int, object]()
     with unset_fake_temporarily():
-        # After a strict export, a tied name may have a value and no placeholder.
-        for name, value in {**program.constants, **program.state_dict}.items():
+        for name, value in values_of(program).items():
             if storage_key(value) not in written:
                 continue
             if not isinstance(value, torch.Tensor):
-                # An object that cannot be copied, such as a process group, is there to share.
+                # An object that cannot be copied, such as a process group, stays shared.
                 with suppress(TypeError, RuntimeError):
                     copies[name] = copy.deepcopy(value, memo)
             elif not value.is_meta and fake_mode_of(value) is None:
@@ -243,12 +228,13 @@ def _written_storages(program: ExportedProgram) -> set[int]:
     return {storage_key(state.value) for state in named_state(program).values() if state.mutated}
 
 
-def _kind(state: NewState) -> InputKind:
-    return _INPUT_KINDS[state.kind]
+def _replace_values_(program: ExportedProgram, values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        (program.state_dict if name in program.state_dict else program.constants)[name] = value
 
 
 def _checked(state: NewState) -> NewState:
-    """The request with its value in the form that a program holds."""
+    """Check the arguments of one `add_state_`, and convert the value to suit its kind."""
     require_type("kind", state.kind, str, error=GraphTypeError)
     if state.kind not in _INPUT_KINDS:
         raise GraphError(f"kind must be one of {list(_INPUT_KINDS)}, not {state.kind!r}")
@@ -263,10 +249,11 @@ def _checked(state: NewState) -> NewState:
         )
     elif reason := why_not_addable(state.value):
         raise GraphError(f"cannot add {subject}: {reason}.")
-    return replace(state, value=_as_held(state.value, parameter=state.kind == "parameter"))
+    return replace(state, value=_converted(state.value, parameter=state.kind == "parameter"))
 
 
-def _as_held(value: Any, *, parameter: bool, requires_grad: bool = False) -> Any:
+def _converted(value: Any, *, parameter: bool, requires_grad: bool = False) -> Any:
+    """The same data as an `nn.Parameter`, or else as a plain tensor that needs no gradient."""
     if not isinstance(value, torch.Tensor) or (parameter and isinstance(value, nn.Parameter)):
         return value
     with unset_fake_temporarily():
@@ -275,57 +262,39 @@ def _as_held(value: Any, *, parameter: bool, requires_grad: bool = False) -> Any
         return value.detach() if value.requires_grad or isinstance(value, nn.Parameter) else value
 
 
-def _as_each_holds(new: Any, olds: dict[str, Any]) -> dict[str, Any]:
-    """`new` as one parameter for the names that held a parameter, and plain for the others."""
+def _for_tied_names(new: Any, olds: dict[str, Any]) -> dict[str, Any]:
+    """The new value of each tied name. The names that held a parameter share one new parameter."""
     forms = {}
     for old in olds.values():
         parameter = isinstance(old, nn.Parameter)
-        forms[parameter] = _as_held(
+        forms[parameter] = _converted(
             new, parameter=parameter, requires_grad=parameter and old.requires_grad
         )
     return {name: forms[isinstance(old, nn.Parameter)] for name, old in olds.items()}
 
 
-def _fake(value: Any, mode: FakeTensorMode) -> Any:
-    if isinstance(value, torch.Tensor):
-        return fake_like(value, mode)
-    return CustomObjArgument("", str(object_class(value)))
-
-
-def _anchors(program: ExportedProgram, specs: dict[Node, InputSpec]) -> dict[InputKind, Node]:
-    """For each kind, the node that a new placeholder goes before."""
-    anchors = dict.fromkeys(KINDS, next(iter(program.graph.nodes)))
-    last = {spec.kind: node for node, spec in specs.items()}
-    for kind in KINDS:
-        earlier = [last[other] for other in _ORDER[: _ORDER.index(kind) + 1] if other in last]
-        if earlier:
-            anchors[kind] = max(earlier).next
-    return anchors
-
-
-def _hold_(program: ExportedProgram, node: Node, state: NewState, fake: Any) -> InputSpec:
-    """Store the value of a new placeholder, and return its spec."""
+def _store_(program: ExportedProgram, node: Node, state: NewState, fake: Any) -> InputSpec:
+    """Store the value and the recorded type of a new placeholder, and return its spec."""
     saved = state.kind == "parameter" or (state.kind == "buffer" and state.persistent)
     (program.state_dict if saved else program.constants)[state.name] = state.value
     if state.kind == "object":
-        node.meta["val"] = replace(fake, name=node.name)
-        return InputSpec(InputKind.CUSTOM_OBJ, replace(fake, name=node.name), state.name)
+        node.meta["val"] = CustomObjArgument(node.name, str(object_class(state.value)))
+        return InputSpec(InputKind.CUSTOM_OBJ, copy.copy(node.meta["val"]), state.name)
     node.meta["val"] = fake
     persistent = state.persistent if state.kind == "buffer" else None
-    return InputSpec(_kind(state), TensorArgument(node.name), state.name, persistent)
+    return InputSpec(_INPUT_KINDS[state.kind], TensorArgument(node.name), state.name, persistent)
 
 
-def _held(program: ExportedProgram, needed: Iterable[str]) -> dict[str, Any]:
-    """Every value by name, even one that has no placeholder, as after a strict export."""
-    held = {**program.constants, **program.state_dict}
-    for name in needed:
+def _require_state(program: ExportedProgram, names: Iterable[str]) -> None:
+    held = values_of(program)
+    for name in names:
         if name not in held:
-            hint = did_you_mean(str(name), held, "named_state lists the names")
+            hint = did_you_mean(name, held, "named_state lists the names")
             raise GraphError(f"the program has no state named {name!r}; {hint}")
-    return held
 
 
 def _summary(value: Any) -> str:
+    """All that a replacement must have in common with the old value, as text."""
     if not isinstance(value, torch.Tensor):
         return object_class(value) or type_of(value)
     layout = "" if value.layout is torch.strided else f" ({value.layout})"
@@ -333,7 +302,7 @@ def _summary(value: Any) -> str:
 
 
 def _replacement(name: str, old: Any, new: Any) -> Any:
-    """`new`, laid out in memory as `old` is."""
+    """Check that `new` can replace `old`, and return it or a copy with the strides of `old`."""
     if _summary(new) != _summary(old):
         error = GraphError if torch.is_tensor(new) == torch.is_tensor(old) else GraphTypeError
         raise error(
@@ -350,5 +319,5 @@ def _replacement(name: str, old: Any, new: Any) -> Any:
         )
     with unset_fake_temporarily(), torch.inference_mode(False):
         laid_out = new.new_empty_strided(old.shape, old.stride())
-        # The method `copy_` would ask for the device of a fake tensor, which may not exist.
+        # The method `copy_` would switch to a fake tensor's device, which this machine may lack.
         return torch.ops.aten.copy_.default(laid_out, new.detach())

@@ -1,4 +1,8 @@
-"""Looking up a program's parameters, buffers, constants and custom objects."""
+"""Looking up a program's state, and whether running the program changes it.
+
+Each value is in `state_dict` or `constants` under its qualified name, and a spec in the signature
+links that name to a placeholder. Two names are tied when their values share memory.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +16,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
 
-from exportkit._errors import (
-    GraphError,
-    require_type,
-)
+from exportkit._errors import GraphError, require_type
 from exportkit._graph.effects.memory import Memory, is_written_via_views
 from exportkit._graph.walk import is_erased, placeholders
 from exportkit._text import type_of
@@ -32,7 +33,8 @@ KINDS: dict[InputKind, Kind] = {
 STATE_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 MUTATIONS = (*STATE_MUTATIONS, OutputKind.USER_INPUT_MUTATION)
 
-# Where each name was last seen among a program's input specs. Every use checks it first.
+# The position at which `spec_named` last saw each name among a program's input specs. It checks
+# the position before it trusts it, so an edit of the program cannot make its answer wrong.
 _POSITIONS: WeakKeyDictionary[ExportedProgram, dict[str, int]] = WeakKeyDictionary()
 
 
@@ -95,11 +97,9 @@ def find_state(program: ExportedProgram, node: Node) -> State | None:
     if node.op != "placeholder":
         return None
     spec = spec_named(program, node.name) or input_specs(program)[node]
-    return (
-        _state(program, node, spec, _is_mutated(program, node, spec))
-        if spec.kind in KINDS
-        else None
-    )
+    if spec.kind not in KINDS:
+        return None
+    return _state(program, node, spec, _is_mutated(program, node, spec))
 
 
 def named_state(program: ExportedProgram) -> dict[str, State]:
@@ -125,9 +125,9 @@ def named_state(program: ExportedProgram) -> dict[str, State]:
 
 
 def memory_of(program: ExportedProgram) -> Memory:
-    """The `Memory` of a program's graph, which knows tied state and mutation outputs.
+    """The alias analysis of a program's graph, with its tied state and its mutation outputs.
 
-    User inputs are taken to share memory with nothing else that the program is given.
+    It assumes that a user input shares memory with no other input and with no state.
     """
     specs = state_specs(program)
     ties = defaultdict(list)
@@ -142,7 +142,7 @@ def memory_of(program: ExportedProgram) -> Memory:
 
 
 def input_specs(program: ExportedProgram) -> dict[Node, InputSpec]:
-    """The spec of each placeholder, in order."""
+    """The spec of each placeholder, in order. Raises `GraphError` if the two do not match."""
     require_type("program", program, ExportedProgram)
     nodes, specs = placeholders(program.graph), program.graph_signature.input_specs
     if len(nodes) != len(specs) or any(
@@ -163,6 +163,11 @@ def value_of(program: ExportedProgram, spec: InputSpec) -> Any:
     raise GraphError(f"the program has no value for '{spec.target}' in state_dict or constants")
 
 
+def values_of(program: ExportedProgram) -> dict[str, Any]:
+    """All state by name. After a strict export, some of these names have no placeholder."""
+    return {**program.constants, **program.state_dict}
+
+
 def spec_named(program: ExportedProgram, name: str) -> InputSpec | None:
     """The spec of the placeholder with this name, in constant time if it has not moved."""
     specs: list[InputSpec] = program.graph_signature.input_specs
@@ -174,12 +179,16 @@ def spec_named(program: ExportedProgram, name: str) -> InputSpec | None:
 
 
 def state_specs(program: ExportedProgram) -> dict[Node, InputSpec]:
-    """The spec of each state placeholder, in order. It reads no other node."""
+    """The spec of each state placeholder, in order. It is quick, as it reads no call."""
     return {node: spec for node, spec in input_specs(program).items() if spec.kind in KINDS}
 
 
 def _is_mutated(program: ExportedProgram, node: Node, spec: InputSpec) -> bool:
-    """Most state shows the answer in its own uses, which saves the analysis of the whole graph."""
+    """Whether a run may change this state.
+
+    Its own uses nearly always give the answer. The whole graph is analyzed only if they do not,
+    or if the value is tied to another.
+    """
     results = program.graph_signature.output_specs
     if any(result.kind in STATE_MUTATIONS and result.target == spec.target for result in results):
         return True

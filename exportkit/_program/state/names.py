@@ -1,4 +1,8 @@
-"""Which qualified names new state can take."""
+"""Which qualified names new state can take.
+
+`program.module()` sets each value as an attribute along its dotted name. So a new name must not
+clash with another value, with a module, or with an attribute that modules have.
+"""
 
 from __future__ import annotations
 
@@ -8,22 +12,21 @@ import re
 from torch import nn
 from torch.export import ExportedProgram
 
-from exportkit._errors import (
-    GraphError,
-)
+from exportkit._errors import GraphError
+from exportkit._graph.names import Namespace, identifier
 from exportkit._torch.spellings import MODULE_ATTRIBUTES
 
-_OF_ANY_MODULE = frozenset(dir(nn.Module()))
+_NN_MODULE_ATTRIBUTES = frozenset(dir(nn.Module()))
 
 
 class StateNames:
-    """The qualified names that a program uses. Build it once, and ask it many times."""
+    """The qualified names that a program uses, and those that have been claimed since."""
 
     def __init__(self, program: ExportedProgram) -> None:
         self._attributes = {*dir(program.graph_module), *MODULE_ATTRIBUTES}
         self._modules = {entry.fqn for entry in program.module_call_graph}
         self._values: set[str] = set()
-        self._counts: dict[str, int] = {}
+        self._namespaces: dict[str, Namespace] = {}
         for name in (*program.state_dict, *program.constants):
             self._add(name)
 
@@ -34,12 +37,17 @@ class StateNames:
         self._add(name)
 
     def fresh(self, wanted: str) -> str:
-        """Take and return a free name that is `wanted`, or is like it."""
+        """Take and return `wanted` if it is free, or else a name like it with a numeric suffix.
+
+        If a suffix does not help, as when a part of the path is a value, dots become underscores.
+        """
         name = wanted
         base = wanted if self._problem(f"{wanted}_0") is None else re.sub(r"\W", "_", wanted)
         while self._problem(name):
-            self._counts[base] = self._counts.get(base, 0) + 1
-            name = f"{base}_{self._counts[base]}"
+            # A namespace makes identifiers, which have no dots, so we use only the suffix it picks.
+            stem = identifier(base)
+            namespace = self._namespaces.setdefault(base, Namespace([stem]))
+            name = base + namespace.claim(stem).removeprefix(stem)
         self._add(name)
         return name
 
@@ -57,7 +65,7 @@ class StateNames:
             return "it is the path of a module"
         if weight := next((path for path in _parents(name) if path in self._values), None):
             return f"{weight!r} is a value, not a module"
-        if first in self._attributes or not _OF_ANY_MODULE.isdisjoint(rest):
+        if first in self._attributes or not _NN_MODULE_ATTRIBUTES.isdisjoint(rest):
             return "it would hide an attribute of the program's module"
         return None
 

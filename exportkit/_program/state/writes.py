@@ -1,4 +1,8 @@
-"""What a call does besides returning a result: to its arguments, and to the model's tensors."""
+"""Recording and comparing the side effects of a call, for `verify` and `draft_export`.
+
+A model and its program must agree in more than their results. `Arguments` finds what a call did to
+the values that it was given, and `ModelState` finds what it wrote to the tensors of the model.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +14,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from exportkit._graph.walk import (
-    find_attribute,
-)
+from exportkit._graph.walk import find_attribute
 from exportkit._program.state.lookup import named_state
 from exportkit._tensors.compare import EXACT, Difference, Tolerance, compare, leaves_by_path
 from exportkit._tensors.restore import reachable
@@ -23,10 +25,10 @@ _LITERALS = (bool, int, float, complex, str, bytes, type(None))
 
 
 class Arguments:
-    """The arguments of one call, by name. Make it before the call, and read it afterwards.
+    """Watches the arguments of one call. Make it before the call, and call `left` afterwards.
 
-    A program can write a tensor that it is given. It cannot assign to a field, append to a list or
-    delete a key, as its model may.
+    A program can write to a tensor that it is given. Its model can also assign to a field, append
+    to a list or delete a key, and the program would not repeat that.
     """
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
@@ -34,6 +36,7 @@ class Arguments:
         self._given = self._leaves()
 
     def left(self) -> Left:
+        """The arguments as the call has left them."""
         now = self._leaves()
         replaced = {path for path, leaf in now.items() if self._given.get(path, leaf) is not leaf}
         return Left(_comparable(self._given), _comparable(now), replaced)
@@ -50,7 +53,7 @@ class Left:
     Attributes:
         given: The leaves that were passed, by path.
         now: The leaves that the arguments hold now.
-        replaced: The paths at which these are two objects.
+        replaced: The paths at which the call put another object in place of the one passed.
     """
 
     given: dict[str, Any]
@@ -58,7 +61,7 @@ class Left:
     replaced: set[str]
 
     def differences(self, expected: Left, tolerance: Tolerance) -> Iterator[Difference]:
-        """Where this call, the program's, left something else than the model's did."""
+        """How the arguments after the program's call differ from those after the model's."""
         for path in {**expected.now, **self.now}:
             if path not in self.now or path not in expected.now:
                 verb = "added" if path in expected.now else "removed"
@@ -73,7 +76,7 @@ class Left:
 
 
 def _comparable(leaves: dict[str, Any]) -> dict[str, Any]:
-    """Each run has its own copy of an object, so only its class can be compared."""
+    """Replace each custom object by its class, since every run gets its own copy of the object."""
     return {
         path: leaf if isinstance(leaf, (torch.Tensor, *_LITERALS)) else type(leaf)
         for path, leaf in leaves.items()
@@ -81,14 +84,15 @@ def _comparable(leaves: dict[str, Any]) -> dict[str, Any]:
 
 
 class ModelState:
-    """The tensors of a model with their present values, to find what a call writes.
+    """A snapshot of a model's tensors, for finding those that a call writes.
 
-    Reading all the weights takes longer than many a call. So a parameter is looked at only if
-    autograd has counted a write to it, or `scan` has found one. Their copies are kept on the CPU.
+    Comparing all the weights takes longer than many calls do. So a parameter is compared only when
+    it is suspect: its version counter or its memory has changed, or `scan` has found a write to it.
+    Other tensors are always suspect. The copies of the parameters are kept on the CPU.
 
     Attributes:
         mutated: The tensors that the program may write, by name.
-        shared: Those of the names under which the model has a tensor of the same type.
+        shared: The names in `mutated` under which the model has a tensor of that shape and dtype.
     """
 
     def __init__(self, model: nn.Module, program: ExportedProgram) -> None:
@@ -98,17 +102,20 @@ class ModelState:
             if each.mutated and isinstance(each.value, torch.Tensor)
         }
         self.shared = [
-            name for name, x in self.mutated.items() if _is_like(find_attribute(model, name), x)
+            name for name, x in self.mutated.items() if _has_type_of(find_attribute(model, name), x)
         ]
         self._model = model
         self._registered = {name for name, _ in _registered(model)}
         watched = {name: x for name, x in _named_tensors(model).items() if _is_plain(x)}
-        once = {id(x): x for x in watched.values()}
-        saved = {key: _Saved(x) for key, x in once.items()}
+        distinct = {id(x): x for x in watched.values()}
+        saved = {key: _SavedTensor(x) for key, x in distinct.items()}
         self._saved = {name: saved[id(x)] for name, x in watched.items()}
 
     def scan(self) -> bool:
-        """Read every parameter, and say whether one has been written unnoticed."""
+        """Compare every parameter, and say whether one was written without becoming suspect.
+
+        A write through `.data` or NumPy does that, because it leaves the version counter as it was.
+        """
         found = [s for s in self._saved.values() if not s.is_suspect() and not s.holds(s.tensor)]
         for saved in found:
             saved.suspect = True
@@ -128,6 +135,7 @@ class ModelState:
         return _copies({name: find_attribute(module, name) for name in self.mutated})
 
     def put_back_parameters(self) -> None:
+        """Give each suspect parameter the value that it has in the snapshot."""
         for saved in self._saved.values():
             if isinstance(saved.tensor, nn.Parameter) and saved.is_suspect():
                 saved.put_back()
@@ -135,13 +143,14 @@ class ModelState:
     def differences(
         self, actual: Mapping[str, Any], expected: Mapping[str, Any], tolerance: Tolerance
     ) -> Iterator[Difference]:
-        """Where the program's writes, from `written_by`, are not the model's, from `written`."""
+        """How the program's writes, from `written_by`, differ from the model's, from `written`."""
         tied = {self._saved[name].memory for name in self.shared if name in self._saved}
         renamed = [value for name, value in actual.items() if name not in expected]
         for name, value in expected.items():
             if name in actual:
                 yield from compare(actual[name], value, tolerance, path=f"self.{name}")
                 continue
+            # The program may make the same write under a tied name, or one that torch made up.
             saved = self._saved[name]
             if saved.memory not in tied and all(compare(x, value, tolerance) for x in renamed):
                 found = compare(saved.value.to(saved.data.device), value, EXACT)
@@ -149,7 +158,7 @@ class ModelState:
                 yield Difference(f"self.{name}", found[0].error if found else 0, message)
 
 
-class _Saved:
+class _SavedTensor:
     """A tensor of the model, and the value that it had."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -159,14 +168,17 @@ class _Saved:
         self.memory = storage_key(tensor)
         self.value = self.data.to("cpu" if is_parameter else tensor.device, copy=True)
         self.suspect = not is_parameter
-        self._marks = write_count(tensor), view_key(tensor)
+        self._version_and_view = write_count(tensor), view_key(tensor)
 
     def is_suspect(self) -> bool:
-        return self.suspect or self._marks != (write_count(self.tensor), view_key(self.tensor))
+        return self.suspect or self._version_and_view != (
+            write_count(self.tensor),
+            view_key(self.tensor),
+        )
 
     def holds(self, other: Any) -> bool:
         """Whether `other` has this value, bit for bit."""
-        if not (_is_plain(other) and _is_like(other, self.value)):
+        if not (_is_plain(other) and _has_type_of(other, self.value)):
             return False
         return torch.equal(_bits(other).to(self.value.device), _bits(self.value))
 
@@ -198,19 +210,20 @@ def _named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _is_plain(value: object) -> bool:
-    """Whether it is a dense tensor with values. A subclass holds such tensors as attributes."""
+    """Whether this is a dense tensor with data. Subclasses are watched through their attributes."""
     if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, nn.Parameter):
         return False
     return not (value.is_quantized or value.is_nested) and bool(storages_of(value))
 
 
-def _is_like(value: object, other: torch.Tensor) -> bool:
+def _has_type_of(value: object, other: torch.Tensor) -> bool:
     if not isinstance(value, torch.Tensor):
         return False
     return (value.shape, value.dtype) == (other.shape, other.dtype)
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes of a tensor. Unlike its values, they are equal to themselves even for NaN."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 

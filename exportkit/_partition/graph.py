@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,10 @@ from torch.fx import Graph, Node, map_arg
 from exportkit._graph.edit.split import copy_node
 from exportkit._graph.names import Namespace, is_safe_name
 from exportkit._partition.cuts import is_number
-from exportkit._partition.stage_plan import StagePlan, constant_of, is_arithmetic
+from exportkit._partition.plan import StagePlan, constant_of, is_arithmetic
 from exportkit._tensors.strides import axis_order, expanded_axes, is_contiguous
 from exportkit._torch.shapes.fake import FakeTensorMode
-from exportkit._torch.shapes.symbols import (
-    expression,
-)
+from exportkit._torch.shapes.symbols import expression
 
 aten = torch.ops.aten
 _CONTIGUOUS = {"memory_format": torch.contiguous_format}
@@ -25,8 +23,8 @@ _CONTIGUOUS = {"memory_format": torch.contiguous_format}
 class StageGraph:
     """The graph of a stage: it unpacks what it receives, runs its calls, and packs what it sends.
 
-    Every tensor is sent contiguous, which process groups insist on. A size that no sent tensor has
-    travels as the second axis of an empty one.
+    Every tensor is sent contiguous, because process groups require that. A size `n` that no sent
+    tensor has as an axis is sent as a carrier, which is an empty tensor of shape `(0, n)`.
 
     Attributes:
         graph: The finished graph.
@@ -39,7 +37,7 @@ class StageGraph:
         self.graph = Graph()
         self._plan, self._index, self._mode = plan, index, mode
         self._names = Namespace(names)
-        self._values = _Values(self._recompute)
+        self._values: dict[Node, Any] = {}
         self._received: dict[Node, Node] = {}
         self._sizes: dict[Any, Node] = {}
         self._axes: dict[Any, tuple[Node, int]] = {}
@@ -52,23 +50,30 @@ class StageGraph:
         self.inputs = self._receive() if index else list(map(self._copy, plan.inputs))
         for node in stage.calls:
             self._copy(node)
-        updates = [self._values[value] for _, value in stage.updates]
+        updates = [self._value(value) for _, value in stage.updates]
         last = index == plan.cuts.last
-        results = map_arg(plan.results, self._values.__getitem__) if last else self._send()
+        results = map_arg(plan.results, self._value) if last else self._send()
         self.graph.output((*updates, *results))
         self._drop_unused_numbers()
 
+    def _value(self, node: Node) -> Any:
+        """The node or literal that stands for a node of the whole program, made on first use."""
+        if node not in self._values:
+            self._values[node] = self._recompute(node)
+        return self._values[node]
+
     def _copy(self, node: Node) -> Node:
-        copy = self._values[node] = copy_node(self.graph, node, self._values)
+        inputs = {source: self._value(source) for source in node.all_input_nodes}
+        copy = self._values[node] = copy_node(self.graph, node, inputs)
         self._note_sizes(copy)
         return copy
 
     def _recompute(self, node: Node) -> Any:
-        """What stands for a node that is neither one of this stage's calls nor an input."""
+        """Make the value of a node that is not one of this stage's own calls."""
         if node.op == "get_attr":
             return self._copy(node)
         if node in self._plan.tokens:
-            return self._values[self._plan.tokens[node]]
+            return self._value(self._plan.tokens[node])
         if node in self._received:
             return self._unpacked(node)
         if (constant := constant_of(node)) is not node:
@@ -87,9 +92,10 @@ class StageGraph:
         return [*self._received.values(), *carriers]
 
     def _unpacked(self, node: Node) -> Node:
-        """A received tensor, expanded and with its axes ordered in memory as they were.
+        """A received tensor, laid out in memory as it was before it was sent.
 
-        Views, writes and the order of random numbers rely on both.
+        Its expanded axes and the order of its axes are restored, because views, writes and the
+        order of random numbers rely on both.
         """
         tensor, value = self._received[node], node.meta["val"]
         expanded = expanded_axes(value)
@@ -100,7 +106,8 @@ class StageGraph:
             back = [order.index(axis) for axis in range(len(order))]
             tensor = self._view(aten.permute.default, tensor, back)
         elif expanded or self._plan.is_written_in(node, self._index):
-            # A slice has gaps. The input belongs to the caller, and autograd forbids writing to it.
+            # A slice is copied to close its gaps. A tensor that this stage writes is copied because
+            # it belongs to the caller, and autograd forbids writing to it.
             tensor = self._contiguous(tensor)
         if not expanded:
             return tensor
@@ -118,19 +125,21 @@ class StageGraph:
         return tensors
 
     def _packed(self, node: Node) -> Node:
+        """A tensor in the form in which it is sent."""
         plan = self._plan
         if node in self._received and not plan.is_written_in(node, self._index):
             return self._received[node]
-        # State that the next micro-batch changes must not be in flight.
+        # Mutated state is sent as a copy, or the next micro-batch could change it on its way.
         is_state = any(node is value for _, value in plan.stages[self._index].updates) or (
-            plan.memory.is_written(node) and plan.outlives_the_call(node) is not None
+            plan.memory.is_written(node) and plan.aliased_input(node) is not None
         )
-        tensor: Node = self._values[node]
+        tensor: Node = self._value(node)
         return (
             self._contiguous(tensor) if is_state or not is_contiguous(node.meta["val"]) else tensor
         )
 
     def _size(self, size: int | torch.SymInt) -> Node | int:
+        """A node that holds this size, read from the axis of a tensor if there is none yet."""
         if isinstance(size, int):
             return size
         expr = expression(size)
@@ -139,6 +148,7 @@ class StageGraph:
         return self._sizes[expr]
 
     def _note_sizes(self, node: Node) -> None:
+        """Remember the symbolic sizes that `_size` can get from this node."""
         value = node.meta.get("val")
         if isinstance(value, torch.SymInt):
             self._sizes.setdefault(expression(value), node)
@@ -182,14 +192,3 @@ class StageGraph:
     def _carrier(self, size: int | torch.SymInt) -> torch.Tensor:
         with self._mode:
             return torch.empty((0, size), dtype=torch.uint8, device=self._plan.device)
-
-
-class _Values(dict[Node, Any]):
-    """What stands for each node of the program, made on first use."""
-
-    def __init__(self, make: Callable[[Node], Any]) -> None:
-        self._make = make
-
-    def __missing__(self, node: Node) -> Any:
-        self[node] = self._make(node)
-        return self[node]

@@ -1,44 +1,31 @@
-"""What each stage holds and receives, and which cuts would change what the program does.
+"""Working out which calls, state, tensors and sizes each stage has.
 
-Only tensors cross a cut, because that is all a pipeline sends. A later stage works a size out
-again from the axes of what it receives.
+A value crosses a cut if it is made before the cut and used after it. Only tensors can cross,
+because that is all a pipeline sends. A later stage reads the sizes that it needs from their axes.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from exportkit._errors import GraphError
-from exportkit._graph.bodies import bodies_of
-from exportkit._graph.calls import aten_name
-from exportkit._graph.effects.calls import READS_STORAGE
 from exportkit._graph.types.recorded import symbolic_values
-from exportkit._graph.walk import all_nodes, outputs
+from exportkit._graph.walk import outputs
 from exportkit._partition.cuts import NUMBERS, Cuts, is_number
 from exportkit._program.state.lookup import STATE_MUTATIONS, input_specs, memory_of, state_specs
-from exportkit._tensors.strides import has_gaps, has_overlapping_windows, is_contiguous
 from exportkit._torch.operators import schema_of
-from exportkit._torch.shapes.symbols import (
-    example_of,
-    expression,
-    range_of,
-)
+from exportkit._torch.shapes.symbols import example_of, expression, range_of
 
 Sizes = dict[Any, int | torch.SymInt]
 """Sizes by their sympy expressions."""
-
-# ATen ops that may copy a tensor with gaps, and return a view of one without.
-_COPIES_UNLESS_DENSE = {"contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"}
 
 
 @dataclass
@@ -61,13 +48,13 @@ class Stage:
 
 
 class StagePlan:
-    """The stages of a program. Making one raises `GraphError` for a cut that cannot be made.
+    """The stages of a program. Making one raises `GraphError` if a value cannot cross a cut.
 
     Attributes:
         inputs: The program's user inputs.
         results: What the program returns to its user.
-        device: Where the program computes its last tensor.
-        tokens: For each node that is an effect token, the placeholder that it descends from.
+        device: The device of the last tensor that the program computes.
+        tokens: For each node that is an effect token, the placeholder that starts its chain.
     """
 
     def __init__(self, program: ExportedProgram, cuts: Cuts) -> None:
@@ -87,7 +74,7 @@ class StagePlan:
         self.results: list[Any] = []
         self.stages = [Stage() for _ in range(cuts.last + 1)]
         self._last_use: dict[Node, int] = {}
-        self._outside = {
+        self._input_of_block = {
             block: node
             for node in (*self.inputs, *self.state)
             for block in self.memory.blocks(node)
@@ -97,10 +84,6 @@ class StagePlan:
             self._use(node.all_input_nodes, stage)
         self._place_outputs(program)
         self._route()
-        self._refuse_split_state()
-        for cut in range(1, cuts.last + 1):
-            self._refuse_lost_writes(cut)
-            self._refuse_other_layouts(cut)
         self._add_sizes()
 
     def stage_of(self, node: Node) -> int:
@@ -109,13 +92,19 @@ class StagePlan:
     def is_written_in(self, node: Node, stage: int) -> bool:
         return any(self.stage_of(writer) == stage for writer in self.memory.writers(node))
 
-    def outlives_the_call(self, node: Node) -> Node | None:
-        """The user input or state whose memory this value may share."""
+    def aliased_input(self, node: Node) -> Node | None:
+        """The placeholder of a user input or of state whose memory this value may share."""
         return next(
-            (self._outside[b] for b in self.memory.blocks(node) if b in self._outside), None
+            (
+                self._input_of_block[b]
+                for b in self.memory.blocks(node)
+                if b in self._input_of_block
+            ),
+            None,
         )
 
     def _use(self, values: Iterable[Any], stage: int) -> None:
+        """Record that a stage reads these values, and the numbers that it recomputes them from."""
         pending = [value for value in values if isinstance(value, Node)]
         while pending:
             node = pending.pop()
@@ -127,6 +116,7 @@ class StagePlan:
                     pending += node.all_input_nodes
 
     def _place_outputs(self, program: ExportedProgram) -> None:
+        """Decide which stage returns each output of the program."""
         specs = program.graph_signature.output_specs
         named = {spec.target: node for node, spec in self.state.items()}
         for spec, value in zip(specs, outputs(program.graph), strict=True):
@@ -142,19 +132,21 @@ class StagePlan:
                 self.stages[stage].updates.append((spec, value))
             elif spec.kind is OutputKind.USER_INPUT_MUTATION:
                 if self.stage_of(value) > 0:
-                    raise self.cuts.refusal(1, _changes_input(str(spec.target), value))
+                    raise self.cuts.refusal(1, input_change_reason(str(spec.target), value))
                 self._use([value], 0)
                 self.stages[0].updates.append((spec, value))
             else:
                 raise GraphError("a program that computes gradients cannot be split into stages")
 
     def _place_token(self, spec: OutputSpec, placeholder: Node) -> None:
+        """Have each stage that has effects return the last token that it makes."""
         latest = {self.stage_of(token): token for token in _token_chain(placeholder)}
         for stage, token in latest.items():
             if token is not placeholder:
                 self.stages[stage].updates.append((spec, token))
 
     def _route(self) -> None:
+        """Pass each value that crosses a cut through every stage up to its last use."""
         for node in sorted(self._last_use):
             first = self.stage_of(node) + 1
             if problem := _why_not_sent(node):
@@ -166,80 +158,20 @@ class StagePlan:
                 elif not is_arithmetic(node):
                     stage.sizes |= sizes_in(node)
 
-    def _refuse_split_state(self) -> None:
-        holders: dict[Hashable, int] = {}
-        for index, stage in enumerate(self.stages):
-            for node in filter(self.memory.is_written, sorted(stage.held & self.state.keys())):
-                first = min(holders.setdefault(b, index) for b in self.memory.blocks(node))
-                if first != index:
-                    raise self.cuts.refusal(
-                        first + 1,
-                        f"'{self.state[node].target}' is mutated and used on both sides, so the "
-                        "stages' copies would differ. Keep all its uses in one stage.",
-                    )
-
-    def _refuse_lost_writes(self, cut: int) -> None:
-        """A stage gets copies, so what it writes must be seen through no other value."""
-        seen: dict[Hashable, Node] = {}
-        for node in self.stages[cut].received:
-            writers = [w for w in self.memory.writers(node) if self.stage_of(w) >= cut]
-            if not writers:
-                continue
-            outside = self.outlives_the_call(node)
-            if outside is not None and outside not in self.state:
-                raise self.cuts.refusal(cut, _changes_input(outside.name, writers[0]))
-            others = {seen.setdefault(block, node) for block in self.memory.blocks(node)} - {node}
-            if outside is not None or others:
-                other = min(others).name if outside is None else self.state[outside].target
-                raise self.cuts.refusal(
-                    cut,
-                    f"'{node.name}' may share memory with '{other}', and '{writers[0].name}' "
-                    "writes to it after the cut. Cut elsewhere, or call run_decompositions first.",
-                )
-
-    def _refuse_other_layouts(self, cut: int) -> None:
-        """A stage restores the order of a tensor's axes and what was expanded, but no more."""
-        calls = self.stages[cut].calls
-        raw = _calls_of(READS_STORAGE, calls)
-        copying = _calls_of(_COPIES_UNLESS_DENSE, calls)
-        for node in self.stages[cut].received:
-            value = node.meta["val"]
-            readers = self._sharing(node, raw)
-            dependents = readers if readers and not self._fills_its_storage(node) else []
-            if writers := [w for w in self.memory.writers(node) if self.stage_of(w) >= cut]:
-                dependents += writers if has_overlapping_windows(value) else []
-                dependents += self._sharing(node, copying) if has_gaps(value) else []
-            if dependents:
-                raise self.cuts.refusal(
-                    cut,
-                    f"'{dependents[0].name}' depends on how '{node.name}' lies in memory, which "
-                    "changes when it is sent. Cut elsewhere.",
-                )
-
-    def _sharing(self, node: Node, calls: dict[Node, list[Node]]) -> list[Node]:
-        """The calls that have an operand on the memory of `node`."""
-        shares = partial(self.memory.may_share, node)
-        return [call for call, operands in calls.items() if any(map(shares, operands))]
-
-    def _fills_its_storage(self, node: Node) -> bool:
-        tensors = (n for n in node.graph.nodes if isinstance(n.meta.get("val"), torch.Tensor))
-        base = next(other for other in tensors if self.memory.may_share(node, other))
-        value = node.meta["val"]
-        return (
-            is_contiguous(value)
-            and statically_known_true(value.storage_offset() == 0)
-            and statically_known_true(value.numel() == base.meta["val"].numel())
-        )
-
     def _add_sizes(self) -> None:
-        """Give each stage an axis for each of its symbols, as the program's own inputs have."""
+        """Make sure that each later stage can work out every symbol in its inputs' sizes.
+
+        An axis of size `a*b` gives neither `a` nor `b`. So the stage also receives the sizes from
+        which the whole program gets those symbols, and the stages before it pass them on.
+        """
         given = {size: value for node in self.inputs for size, value in sizes_in(node).items()}
         later: Sizes = {}
         for stage in reversed(self.stages[1:]):
             axes = {size for node in stage.received for size in sizes_in(node)}
             symbols = {symbol for size in (*axes, *stage.sizes) for symbol in size.free_symbols}
             for symbol in sorted(symbols, key=str):
-                sources = [symbol] if symbol in given else _mentioning(symbol, given)
+                mentions = (size for size in given if symbol in size.free_symbols)
+                sources = [symbol] if symbol in given else mentions
                 later |= {size: given[size] for size in sources}
             stage.sizes = {s: v for s, v in (later | stage.sizes).items() if s not in axes}
             if not (stage.received or stage.sizes):
@@ -247,45 +179,28 @@ class StagePlan:
 
 
 def sizes_in(node: Node) -> Sizes:
-    """The symbolic sizes of a tensor, or the symbolic int that a node is."""
+    """The symbolic sizes of a node's tensor, or its own value if that is a symbolic int."""
     values = (value for value in symbolic_values(node) if isinstance(value, torch.SymInt))
     return {expression(value): value for value in values if expression(value).free_symbols}
 
 
 def is_arithmetic(node: Node) -> bool:
     """Whether this is a number computed from numbers, so that any stage can compute it again."""
-    # An operator that returns a number may give another one each time.
+    # Only Python's arithmetic counts. A torch op may return another number each time.
     in_python = node.op == "call_function" and schema_of(node.target) is None
     return in_python and all(map(is_number, (node, *node.all_input_nodes)))
 
 
 def constant_of(node: Node) -> Any:
-    """The value of a node that is the same in every call. For any other, the node itself."""
+    """The value of a node if it is the same in every call, or else the node itself."""
     value = node.meta.get("val", node)
     if isinstance(value, torch.SymInt) and not sizes_in(node):
         return int(expression(value))
     return value if isinstance(value, int | float | str | None) else node
 
 
-def _calls_of(names: Collection[str], calls: Iterable[Node]) -> dict[Node, list[Node]]:
-    """The calls that run one of these ATen ops, with the inputs that it may be applied to."""
-    found = {}
-    for call in calls:
-        if aten_name(call) in names:
-            found[call] = call.all_input_nodes[:1]
-        elif any(
-            aten_name(node) in names for body in bodies_of(call) for node in all_nodes(body.module)
-        ):
-            found[call] = call.all_input_nodes
-    return found
-
-
-def _mentioning(symbol: Any, sizes: Sizes) -> list[Any]:
-    return [size for size in sizes if symbol in size.free_symbols]
-
-
 def _token_chain(token: Node | None) -> Iterator[Node]:
-    """A token and those that follow it. Each call that takes one returns the next first."""
+    """A token and those that follow it. A call that takes one returns the next as its result 0."""
     while token is not None:
         yield token
         items = (item for call in token.users for item in call.users)
@@ -293,6 +208,7 @@ def _token_chain(token: Node | None) -> Iterator[Node]:
 
 
 def _why_not_sent(node: Node) -> str | None:
+    """Why a value cannot cross a cut, as the end of a sentence, or None if it can."""
     value = node.meta.get("val")
     if "val" not in node.meta:
         return "but has no meta['val']. Call sync_signature_ after editing a graph."
@@ -312,7 +228,8 @@ def _why_not_sent(node: Node) -> str | None:
     return "but only dense tensors and sizes can pass between stages. Cut after its last use."
 
 
-def _changes_input(name: str, writer: Node) -> str:
+def input_change_reason(name: str, writer: Node) -> str:
+    """Why a cut is refused when `writer` changes a user input after it."""
     return (
         f"'{writer.name}' changes the input '{name}' after the cut, and only the first stage can "
         "reach the caller's tensor. Cut later, or have the model change a copy."

@@ -1,4 +1,8 @@
-"""Splitting a program into the stages of a pipeline."""
+"""`split_program`, which splits a program into the stages of a pipeline.
+
+It finds the cuts (`cuts.py`), works out what each stage holds and receives (`plan.py`), refuses
+cuts that would change the result (`hazards.py`), and writes each stage (`graph.py`, `guards.py`).
+"""
 
 from __future__ import annotations
 
@@ -10,20 +14,17 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from exportkit._errors import (
-    require_type,
-)
+from exportkit._errors import require_type
 from exportkit._graph.types.fake import detect_fake_mode
-from exportkit._partition.cuts import find_cuts, opened_at
-from exportkit._partition.stage_graph import StageGraph
-from exportkit._partition.stage_guards import guards_for
-from exportkit._partition.stage_plan import StagePlan, sizes_in
+from exportkit._partition.cuts import find_cuts, inline_cut_calls
+from exportkit._partition.graph import StageGraph
+from exportkit._partition.guards import guards_for
+from exportkit._partition.hazards import refuse_hazards
+from exportkit._partition.plan import StagePlan, sizes_in
 from exportkit._program.rebuild import Interface, build_program, interface_of
 from exportkit._program.state.edits import copy_mutated_state_
 from exportkit._torch.shapes.fake import FakeTensorMode, fake_mode_of, unset_fake_temporarily
-from exportkit._torch.shapes.symbols import (
-    typical_size,
-)
+from exportkit._torch.shapes.symbols import typical_size
 from exportkit._torch.trees.pytree import pytree
 
 
@@ -65,38 +66,42 @@ def split_program(
         at = [at] if isinstance(at, str) else list(at)
         if not all(isinstance(name, str) for name in at):
             raise TypeError(f"`at` takes submodule names or a function of a node, got {at!r}")
-        program = opened_at(program, at)
+        program = inline_cut_calls(program, at)
     plan = StagePlan(program, find_cuts(program, at))
+    refuse_hazards(plan)
     names = [node.name for node in program.graph.nodes]
     mode = detect_fake_mode(program) or FakeTensorMode()
-    # The shape environment is the program's own, and must learn nothing from the new nodes.
+    # The shape environment belongs to the user's program, so the new nodes must add no guard to it.
     with nullcontext() if mode.shape_env is None else mode.shape_env.suppress_guards():
         graphs = [StageGraph(plan, index, names, mode) for index in range(len(plan.stages))]
-    return tuple(_stage(program, plan, index, parts) for index, parts in enumerate(graphs))
+    return tuple(_build_stage(program, plan, index, graph) for index, graph in enumerate(graphs))
 
 
-def _stage(
-    program: ExportedProgram, plan: StagePlan, index: int, parts: StageGraph
+def _build_stage(
+    program: ExportedProgram, plan: StagePlan, index: int, graph: StageGraph
 ) -> ExportedProgram:
     whole = interface = interface_of(program)
     if index > 0:
-        example = tuple(_example_like(node.meta["val"], program) for node in parts.inputs)
-        interface = Interface((example, {}), guards_for(program, plan.inputs, parts.inputs))
+        example = tuple(_example_like(node.meta["val"], program) for node in graph.inputs)
+        interface = Interface((example, {}), guards_for(program, plan.inputs, graph.inputs))
     interface = replace(interface, out_spec=whole.out_spec if index == plan.cuts.last else None)
     updates = [spec for spec, _ in plan.stages[index].updates]
-    stage = build_program(program, parts.graph, interface, updates=updates)
+    stage = build_program(program, graph.graph, interface, updates=updates)
     copy_mutated_state_(stage)
-    # torch traces as if no size were 1, so a bound that it derives, such as `a*b >= 4`, would
-    # refuse calls that the whole program takes.
+    # torch derives bounds as if no size could be 1, such as `a*b >= 4`. They would refuse calls
+    # that the whole program takes, so the lower bound of each new size is dropped.
     ranges = stage.range_constraints
-    for size in {size for node in parts.inputs for size in sizes_in(node)}:
+    for size in {size for node in graph.inputs for size in sizes_in(node)}:
         if size not in program.range_constraints:
             ranges[size] = type(ranges[size])(0, ranges[size].upper)
     return stage
 
 
 def _example_like(value: torch.Tensor, program: ExportedProgram) -> torch.Tensor:
-    """Zeros, or a fake tensor if the program has no real one to show that the device exists."""
+    """An example input of this type, filled with zeros.
+
+    On an accelerator it is fake, unless a real tensor of the program shows that the device exists.
+    """
     held = [*program.state_dict.values(), *program.constants.values()]
     tensors = (*pytree.tree_leaves(program.example_inputs), *held)
     modes = [
