@@ -1,4 +1,4 @@
-"""`torch.equal` and `torch.allclose`, which export cannot trace, in a form that it can."""
+"""Tests that turn tensors into a Python bool, such as `torch.equal`, as traceable tensor ops."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class TraceableComparisons(TorchFunctionMode):
-    """Turns each into a branch on a tensor, which a draft can assume and assert."""
+    """Runs `equal` and `allclose` as the truth of a tensor, which a draft can assume and assert."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -38,7 +38,7 @@ _REPLACEMENTS: dict[Any, Callable[..., bool]] = {
 
 
 def as_tensor(node: ast.expr | None) -> ast.expr | None:
-    """If `node` asks tensors for a Python bool, the expression that gives it as a tensor."""
+    """If `node` is such a test, an expression that gives the same answer as a tensor."""
     match node:
         case ast.Compare(item, [ast.In() | ast.NotIn() as operator], [owner]):
             test, name = (ast.Eq(), "any") if isinstance(operator, ast.In) else (ast.NotEq(), "all")

@@ -1,4 +1,4 @@
-"""A traced value in a few characters."""
+"""Short descriptions of traced values, for the list of locals in a finding."""
 
 from __future__ import annotations
 
@@ -7,17 +7,14 @@ from typing import Any
 import torch
 
 from exportkit._text import tensor_type
-from exportkit._torch.shapes.symbols import (
-    SYMBOLIC,
-    traced_dim_names,
-)
+from exportkit._torch.shapes.symbols import SYMBOLIC, traced_dim_names
 from exportkit._torch.tracing.real_values import as_sympy, example_number
 
 _LONGEST_LIST = 4
 
 
 def describe(value: Any) -> str | None:
-    """`f32[batch=4, 8]` for a tensor, and its example value for a traced number."""
+    """`f32[batch=4, 8]` for a tensor, the example's value for a traced number, or else None."""
     if isinstance(value, torch.Tensor) and not value.is_nested:
         return tensor_type(value.dtype, map(_number, value.shape))
     if isinstance(value, SYMBOLIC):

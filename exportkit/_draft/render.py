@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 import jinja2
 
+from exportkit._text import counted
+
 if TYPE_CHECKING:
     from exportkit._draft.result import DraftResult, Finding
 
@@ -18,11 +20,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def headline(result: DraftResult) -> str:
-    count = len(result.findings)
-    return f"{count or 'no'} finding{'' if count == 1 else 's'}"
+    return counted(len(result.findings), "finding") if result.findings else "no findings"
 
 
 def outlook(result: DraftResult) -> str:
+    """A sentence on whether there is a program, and how far it can be trusted."""
     if result.ok:
         return "The model exports as it is."
     if result.program is None:
@@ -51,7 +53,7 @@ def finding_text(finding: Finding) -> str:
     fix = "\n".join(_wrapped(finding.fix)) if finding.kind == "untraceable" else finding.fix
     body += ["Fix:", textwrap.indent(fix, "  ")]
     text = title + "\n" + textwrap.indent("\n".join(body), "   ")
-    # An error's text must not be able to drive the terminal.
+    # Control characters in an error's text are escaped, so that the terminal does not obey them.
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 

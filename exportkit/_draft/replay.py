@@ -1,6 +1,6 @@
-"""Holding a draft program to the model's own result and writes on the example.
+"""Running a draft program and its model on the example, to check that they agree.
 
-A trace can go wrong with no error, as when the model catches what a fake tensor raises.
+A trace can go wrong without an error, as when the model catches what a fake tensor raises.
 """
 
 from __future__ import annotations
@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from exportkit._draft.untraceable import summary
+from exportkit._draft.untraceable import SUMMARY_LENGTH
 from exportkit._export.examples import independent_copy
 from exportkit._program.state.writes import Arguments, Left, ModelState
 from exportkit._pytree.signatures import bind_inputs
 from exportkit._tensors.compare import DEFAULT_TOLERANCE, Difference, compare
 from exportkit._tensors.restore import beside_parameters, restoring, restoring_data
+from exportkit._text import error_summary
 from exportkit._torch.tracing.real_tracing import as_if_exporting
 from exportkit._torch.trees.pytree import pytree
 
@@ -28,8 +29,9 @@ _WHOLE = "it"
 
 @dataclass(frozen=True)
 class _Outcome:
+    """The leaves of one run's result with their key paths, and what the run left behind."""
+
     outputs: list[tuple[Any, Any]]
-    """The leaves of the result, each with its key path."""
     arguments: Left
     state: dict[str, Any]
 
@@ -44,7 +46,7 @@ class Disagreement:
 def disagreement(
     model: torch.nn.Module, program: ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Disagreement | None:
-    """How the program differs from the model, where the model has one answer to hold it to."""
+    """The first way in which the program differs from the model, or None if none can be shown."""
     roots = (model, program.state_dict, program.constants, program.graph_module)
     if any(map(_cannot_run, pytree.tree_leaves((args, kwargs, roots)))):
         return None
@@ -74,12 +76,13 @@ def disagreement(
 
     try:
         expected = run(model)
-    except Exception:  # It may be written for export alone.
+    except Exception:  # The model may be written to run under export only.
         return None
     try:
         found = differences(run(program.module(check_guards=False)), expected)
     except Exception as error:
-        found = [Disagreement(Difference(_WHOLE, None, f"raises {summary(error)}"), True)]
+        text = f"raises {error_summary(error, SUMMARY_LENGTH)}"
+        found = [Disagreement(Difference(_WHOLE, None, text), True)]
     if not found:
         return None
     try:
@@ -87,8 +90,8 @@ def disagreement(
             again = run(model)
     except Exception:
         return None
-    # The model may not repeat itself, or may ask to be different in a program. That excuses the
-    # values that change, and no others.
+    # A model may give other values each time, or when it sees that it is being exported. The
+    # values that changed between its two runs are not held against the program.
     unsteady = {each.difference.path for each in differences(again, expected)}
     if _WHOLE in unsteady:
         found = [each for each in found if not each.in_result]
@@ -96,7 +99,7 @@ def disagreement(
 
 
 def _cannot_run(value: object) -> bool:
-    """It has no data, or has state that cannot be put back."""
+    """Whether the value has no data, or has state that cannot be restored after a run."""
     is_meta = isinstance(value, torch.Tensor) and value.is_meta
     return is_meta or isinstance(value, torch.ScriptObject)
 

@@ -25,7 +25,7 @@ _JSON_VERSION = 1
 @stored
 @dataclass(frozen=True)
 class Frame:
-    """One call on the way to a finding."""
+    """One of the calls in the model that led to a finding."""
 
     filename: str
     lineno: int
@@ -71,7 +71,10 @@ class Finding:
 @stored
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class DraftResult:
-    """A draft of a program, and everything that stands between it and a plain export.
+    """A draft of a program, and the problems that keep its model from a plain export.
+
+    Test `result.ok` to learn whether the model exports as it is. The result itself is always
+    true, with or without findings, so `if result:` tells nothing.
 
     Attributes:
         program: A program that gives eager's result on the example, and raises on inputs that
@@ -98,7 +101,17 @@ class DraftResult:
         return f"<DraftResult: {render.headline(self)}>"
 
     def to_json(self) -> str:
-        """The findings as JSON text."""
+        """The findings as JSON text.
+
+        Examples:
+            >>> import json
+            >>> result = ek.draft_export(torch.nn.ReLU(), (torch.ones(2),))
+            >>> json.loads(result.to_json())
+            {'version': 1, 'ok': True, 'has_program': True, 'findings': []}
+
+        Returns:
+            A JSON object with these four keys. Each finding has the fields of `Finding`.
+        """
         report = {
             "version": _JSON_VERSION,
             "ok": self.ok,
@@ -108,13 +121,44 @@ class DraftResult:
         return json.dumps(report, indent=2)
 
     def to_html(self) -> str:
-        """The findings as one HTML page that has no script and loads nothing."""
+        """The findings as an HTML page.
+
+        Examples:
+            >>> result = ek.draft_export(torch.nn.ReLU(), (torch.ones(2),))
+            >>> "<h1>Draft export: no findings</h1>" in result.to_html()
+            True
+
+        Returns:
+            A whole page, which has no script and loads nothing.
+        """
         return render.page(self)
 
     def write_json(self, path: str | os.PathLike[str]) -> None:
-        """Write `to_json()` to a file."""
+        """Write `to_json()` to a file, as UTF-8.
+
+        Examples:
+            >>> result = ek.draft_export(torch.nn.ReLU(), (torch.ones(2),))
+            >>> result.write_json("draft.json")
+
+        Args:
+            path: The file to write. One that exists is replaced.
+
+        Raises:
+            OSError: The file cannot be written.
+        """
         Path(path).write_text(self.to_json() + "\n", encoding="utf-8")
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
-        """Write `to_html()` to a file."""
+        """Write `to_html()` to a file, as UTF-8.
+
+        Examples:
+            >>> result = ek.draft_export(torch.nn.ReLU(), (torch.ones(2),))
+            >>> result.write_html("draft.html")
+
+        Args:
+            path: The file to write. One that exists is replaced.
+
+        Raises:
+            OSError: The file cannot be written.
+        """
         Path(path).write_bytes(self.to_html().encode(errors="backslashreplace"))

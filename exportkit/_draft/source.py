@@ -1,9 +1,12 @@
-"""The syntax of the statement that was running, for fixes in the user's own words."""
+"""Finding the syntax of the code that a frame is running, so that a fix can quote it.
+
+The *head* of a compound statement, such as `if` or `for`, is the part before its body. The head of
+any other statement is all of it.
+"""
 
 from __future__ import annotations
 
 import ast
-import copy
 import dis
 import functools
 import inspect
@@ -12,46 +15,52 @@ import re
 import tokenize
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FrameType, TracebackType
+from typing import Any
+
+import executing
 
 _SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+# Python may put these between the instruction that computes a value and the one that tests it.
 _BOOKKEEPING = ("PRECALL", "EXTENDED_ARG", "COPY", "TO_BOOL", "NOP")
 
 
 @dataclass(frozen=True)
 class Statement:
-    """One statement. The head of a compound statement is the part before its body."""
+    """A statement of the model. Its node is shared with later drafts, so it must not be edited."""
 
     node: ast.stmt
-    following: tuple[ast.stmt, ...]
-    """The rest of its block."""
-    code: CodeType
+    source: executing.Source
+
+    @property
+    def following(self) -> list[ast.stmt]:
+        """The statements after this one in its block."""
+        fields = (value for _, value in ast.iter_fields(vars(self.node)["parent"]))
+        block = next(value for value in fields if isinstance(value, list) and self.node in value)
+        return block[block.index(self.node) + 1 :]
 
     @property
     def is_elif(self) -> bool:
-        line = linecache.getline(self.code.co_filename, self.node.lineno)
-        return bool(re.match(r"\s*elif\b", line))
+        return bool(re.match(r"\s*elif\b", self.source.lines[self.node.lineno - 1]))
 
     @property
     def last_line_of_head(self) -> int:
-        if not hasattr(self.node, "body") or self._body_is_on_head:
+        if not hasattr(self.node, "body") or self._body_on_head:
             return int(getattr(self.node, "body", [self.node])[-1].end_lineno)
-        ends = (node.end_lineno or 0 for node in self.expressions())
-        return self._line_of_colon(max(ends, default=self.node.lineno))
+        last = max((node.end_lineno or 0 for node in self.expressions()), default=self.node.lineno)
+        while self.source.lines[last].lstrip().startswith(")"):  # The head may end with `):`.
+            last += 1
+        return last
 
     @property
-    def _body_is_on_head(self) -> bool:
-        first = getattr(self.node, "body", [self.node])[0]
-        before = linecache.getline(self.code.co_filename, first.lineno)[: first.col_offset]
-        return bool(before.strip())
-
-    def _line_of_colon(self, lineno: int) -> int:
-        """The head may end with a lone `):` below its last expression."""
-        following = linecache.getline(self.code.co_filename, lineno + 1).strip()
-        return self._line_of_colon(lineno + 1) if following.startswith(")") else lineno
+    def _body_on_head(self) -> list[ast.stmt]:
+        """The body if it is written on the head's line, as in `if a: b`, and otherwise nothing."""
+        body = getattr(self.node, "body", [])
+        before = self.source.lines[body[0].lineno - 1][: body[0].col_offset] if body else ""
+        return body if before.strip() else []
 
     def expressions(self) -> Iterator[ast.expr]:
-        """Those of the head, but for the inside of comprehensions and lambdas."""
+        """The expressions in the head, except those inside a comprehension or a lambda."""
         pending = [n for n in ast.iter_child_nodes(self.node) if not isinstance(n, ast.stmt)]
         for node in pending:
             if isinstance(node, ast.expr):
@@ -62,24 +71,12 @@ class Statement:
     def names(self) -> list[str]:
         """The variables and attribute chains that the head reads, from left to right."""
         nodes = [n for n in self.expressions() if isinstance(n, ast.Name | ast.Attribute)]
-        read = sorted((n for n in nodes if isinstance(n.ctx, ast.Load)), key=span)
+        read = sorted((n for n in nodes if isinstance(n.ctx, ast.Load)), key=_span)
         texts = dict.fromkeys(map(ast.unparse, read))
         return [text for text in texts if all(map(str.isidentifier, text.split(".")))]
 
-    def computed_at(self, offset: int) -> ast.expr | None:
-        """The expression whose value the instruction at `offset` gives."""
-        return self._expression(_instructions_up_to(self.code, offset)[-1])
-
-    def tested_at(self, offset: int) -> ast.expr | None:
-        """The expression whose truth the instruction at `offset` takes, if it does that."""
-        if not takes_truth(self.code, offset):
-            return None
-        earlier = _instructions_up_to(self.code, offset)[:-1]
-        operand = next(i for i in reversed(earlier) if i.opname not in _BOOKKEEPING)
-        return self._expression(operand)
-
-    def shields(self, node: ast.expr) -> list[ast.expr]:
-        """The operands before `node` in an `and`, which must hold for it to be computed."""
+    def preconditions(self, node: ast.expr) -> list[ast.expr]:
+        """The operands before `node` in an `and`. Python computes `node` only if they are true."""
         for parent in self.expressions():
             if isinstance(parent, ast.BoolOp) and isinstance(parent.op, ast.And):
                 for index, operand in enumerate(parent.values):
@@ -90,74 +87,131 @@ class Statement:
     def head_with(self, replacements: Mapping[ast.expr, ast.expr]) -> str:
         """The source of the head, with some of its expressions replaced."""
         text = ast.unparse(replaced(self.node, replacements)).partition("\n")[0]
-        if hasattr(self.node, "body") and self._body_is_on_head:
-            text += " " + "; ".join(map(ast.unparse, self.node.body))
+        if body := self._body_on_head:
+            text += " " + "; ".join(map(ast.unparse, body))
         return f"el{text}" if self.is_elif else text
 
-    def _expression(self, instruction: dis.Instruction) -> ast.expr | None:
-        at = getattr(instruction, "positions", None)  # Python 3.10 keeps no columns.
-        wanted = at and (at.lineno, at.col_offset, at.end_lineno, at.end_col_offset)
-        return next((node for node in self.expressions() if span(node) == wanted), None)
+
+@dataclass(frozen=True)
+class Instruction:
+    """A bytecode instruction of the model, and as much of its syntax as could be found.
+
+    Attributes:
+        statement: None in a lambda or a comprehension, and when there is no source to read.
+        computed: The expression in the statement's head whose value the instruction computes.
+        takes_truth: Whether it is the test of an `if`, `while`, `and`, `or` or `not`.
+        tested: If it is such a test, the expression whose truth it takes.
+    """
+
+    code: CodeType
+    offset: int
+    lineno: int
+    statement: Statement | None = None
+    computed: ast.expr | None = None
+    takes_truth: bool = False
+    tested: ast.expr | None = None
+
+    def names(self) -> list[str]:
+        """The names that the statement reads. Without source, the line's bytecode gives them."""
+        if self.statement:
+            return self.statement.names()
+        spans = [range(start, end) for start, end, n in self.code.co_lines() if n == self.lineno]
+        loads = (i for i in _bytecode(self.code) if i.opname.startswith("LOAD"))
+        on_line = (i.argval for i in loads if any(i.offset in span for span in spans))
+        return [name for name in on_line if isinstance(name, str)]
 
 
-def takes_truth(code: CodeType, offset: int) -> bool:
-    """Whether an instruction is the test of an `if`, `while`, `and`, `or` or `not`."""
-    name = _instructions_up_to(code, offset)[-1].opname
-    return "JUMP_" in name or name in ("UNARY_NOT", "TO_BOOL")
+def instruction_in(frame: FrameType, lineno: int) -> Instruction:
+    """The instruction that a frame is running. The result keeps no reference to the frame."""
+    code, offset = frame.f_code, frame.f_lasti
+    bytecode = _bytecode(code)
+    *earlier, current = (each for each in bytecode if each.offset <= offset)
+    if current.opname == "PRECALL":  # Python 3.11 may call a builtin one instruction early.
+        current = bytecode[len(earlier) + 1]
+    takes_truth = "JUMP_" in current.opname or current.opname in ("UNARY_NOT", "TO_BOOL")
+    source = _FunctionSource.executing(frame).source
+    # A line may hold several statements. In `if a: b`, the first is the likelier cause.
+    node: Any = min(source.statements_at_line(lineno), key=_span, default=None)
+    if node is None:
+        return Instruction(code, offset, lineno, takes_truth=takes_truth)
+    statement = Statement(node, source)
+
+    def result_of(instruction: dis.Instruction) -> ast.expr | None:
+        # `executing` takes a traceback in place of a frame, and one can point at any instruction.
+        pointer = TracebackType(None, frame, instruction.offset, lineno)
+        found: Any = _FunctionSource.executing(pointer).node
+        return found if found in statement.expressions() and _stands_alone(found) else None
+
+    tested = None
+    if takes_truth:
+        tested = result_of(next(i for i in reversed(earlier) if i.opname not in _BOOKKEEPING))
+    return Instruction(code, offset, lineno, statement, result_of(current), takes_truth, tested)
 
 
-def _instructions_up_to(code: CodeType, offset: int) -> list[dis.Instruction]:
-    return [each for each in _instructions(code) if each.offset <= offset]
+def file_lines(code: CodeType) -> list[str]:
+    """The lines of the code's file as they are now, since users edit it between two drafts."""
+    linecache.checkcache(code.co_filename)
+    return linecache.getlines(code.co_filename)
+
+
+def _stands_alone(node: ast.expr) -> bool:
+    """Whether a fix could compute the expression by itself, above its statement."""
+    match node:
+        case ast.Name(ctx=ast.Store()):  # It is the `n` of `n := x.sum()`.
+            return False
+        case ast.Compare(ops=[_, _, *_]):  # `0 < x < 5` itself takes the truth of `0 < x`.
+            return False
+    return True
+
+
+class _FunctionSource(executing.Source):
+    """The source of one function, with the lines and columns that it has in its file.
+
+    `executing` would parse the whole file, which fails for a model in a Markdown page, and would
+    keep the tree until the process ends. It keeps these smaller trees and the functions' code
+    objects instead, and never a frame.
+    """
+
+    @classmethod
+    def for_frame(cls, frame: FrameType, use_cache: bool = True) -> executing.Source:
+        code = frame.f_code
+        lines = file_lines(code)[code.co_firstlineno - 1 :]
+        try:
+            # A lambda or a comprehension holds no statements.
+            block = [] if code.co_name.startswith("<") else inspect.getblock(lines)
+        except (SyntaxError, tokenize.TokenError):
+            block = []
+        above = ["\n"] * (code.co_firstlineno - 1)
+        if block and block[0][0].isspace():
+            # An indented function needs a block around it. Python adds the class's name to
+            # private names such as `self.__mask`, so it is the real name where that is known.
+            classes = re.findall(r"(\w+)\.(?!<locals>)", getattr(code, "co_qualname", ""))
+            above[-1:] = [f"class {classes[-1] if classes else '_'}:\n"]
+        return _parsed(code.co_filename, (*above, *block))
+
+
+_parsed = functools.cache(_FunctionSource)
 
 
 @functools.lru_cache(maxsize=64)
-def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
+def _bytecode(code: CodeType) -> tuple[dis.Instruction, ...]:
     return tuple(dis.get_instructions(code))
+
+
+def _span(node: Any) -> tuple[int, int, int, int]:
+    return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
 
 
 def line_range(first: int, last: int) -> str:
     return f"line {first}" if first == last else f"lines {first}-{last}"
 
 
-def span(node: ast.expr) -> tuple[int, int, int | None, int | None]:
-    return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
-
-
-def replaced(node: ast.AST, replacements: Mapping[ast.expr, ast.expr]) -> ast.AST:
-    """A copy of `node` with other expressions in the place of some."""
-    return copy.deepcopy(node, {id(old): new for old, new in replacements.items()})
-
-
-def statement_at(code: CodeType, lineno: int) -> Statement | None:
-    """The innermost statement of `code` on a line, or None when there is no source to read."""
-    if code.co_name.startswith("<"):  # A lambda or a comprehension holds no statements.
-        return None
-    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
-    try:
-        tree = _parse("".join(inspect.getblock(lines)), code.co_firstlineno)
-    except (SyntaxError, tokenize.TokenError):
-        return None
-    found = None
-    for block in _blocks(tree):
-        for index, node in enumerate(block):
-            if node.lineno <= lineno <= (node.end_lineno or 0):
-                candidate = Statement(node, tuple(block[index + 1 :]), code)
-                # In `if a: b` the head comes first, and is the likelier cause.
-                if found is None or node.lineno > found.node.lineno:
-                    found = candidate
-    return found
-
-
-@functools.lru_cache(maxsize=64)
-def _parse(function: str, first_line: int) -> ast.AST:
-    """The tree of a function, with the lines and columns that it has in its file."""
-    if not function[:1].isspace():
-        return ast.increment_lineno(ast.parse(function), first_line - 1)
-    return ast.increment_lineno(ast.parse(f"if True:\n{function}").body[0], first_line - 2)
-
-
-def _blocks(tree: ast.AST) -> Iterator[list[ast.stmt]]:
-    for node in ast.walk(tree):
-        for name in ("body", "orelse", "finalbody"):
-            if isinstance(block := getattr(node, name, None), list):
-                yield block
+def replaced(node: Any, replacements: Mapping[ast.expr, ast.expr]) -> Any:
+    """A copy of a syntax tree, with some of its expressions replaced."""
+    # `copy.deepcopy` would follow the `parent` attributes that `executing` adds.
+    if isinstance(node, list):
+        return [replaced(item, replacements) for item in node]
+    if not isinstance(node, ast.AST) or node in replacements:
+        return replacements.get(node, node)
+    fields = {name: replaced(value, replacements) for name, value in ast.iter_fields(node)}
+    return ast.copy_location(type(node)(**fields), node)

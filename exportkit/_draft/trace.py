@@ -1,4 +1,4 @@
-"""One trace of a model with real values, and all that it met."""
+"""One trace of a model with real values, and the record of the problems that it met."""
 
 from __future__ import annotations
 
@@ -12,26 +12,35 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from exportkit._draft import untraceable
 from exportkit._draft.comparisons import TraceableComparisons
-from exportkit._draft.data import findings as data_dependent
 from exportkit._draft.data.assertions import explain_assertions_
 from exportkit._draft.data.assumptions import Assumption, Origin, assumption
-from exportkit._draft.dims.findings import Guard
+from exportkit._draft.data.findings import data_dependent_finding
+from exportkit._draft.dims.narrowings import Guard
 from exportkit._draft.kernels.watch import OpWatch
+from exportkit._draft.places import Locator
 from exportkit._draft.result import Finding
-from exportkit._draft.stack import Locator
+from exportkit._draft.source import instruction_in
 from exportkit._errors import InputError
+from exportkit._text import error_summary
 from exportkit._torch.shapes.declared_dims import is_about_the_call, is_dim_violation
 from exportkit._torch.tracing.custom_ops import OpCall
 from exportkit._torch.tracing.real_tracing import tracing_with_real_values
 
 
 class Trace:
-    """The observer of a trace. After `run`, it has a `program`, a `violation` or a `stop`."""
+    """Runs one export, and is its `Observer`. After `run`, one of the first three is set.
+
+    Attributes:
+        program: The program, if the trace gave one.
+        violation: torch's reason, if it traced the model but refused the dynamic shapes.
+        stop: The `untraceable` finding, if the trace could not go on.
+        env: The shape environment, once torch has accepted the call.
+        guards: The conditions on the sizes of the inputs that the code relied on, in order.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.program: ExportedProgram | None = None
         self.violation: str | None = None
-        """Why torch refused the dynamic shapes."""
         self.stop: Finding | None = None
         self.env: ShapeEnv | None = None
         self.guards: list[Guard] = []
@@ -46,35 +55,34 @@ class Trace:
                 program = export()
         except Exception as error:
             if is_about_the_call(error):
-                reason = untraceable.summary(error)
-                raise InputError(
-                    f"torch refuses the example or its dynamic_shapes: {reason}"
-                ) from error
+                reason = error_summary(error, untraceable.SUMMARY_LENGTH)
+                message = f"torch refuses the example or its dynamic_shapes: {reason}"
+                raise InputError(message) from error
             if self.env is None:
                 raise
             if is_dim_violation(error):
-                self.violation = untraceable.summary(error)
+                self.violation = error_summary(error, untraceable.SUMMARY_LENGTH)
             else:
                 self._stop_at(error)
             return
         assumptions = [each for line in self._assumptions.values() for each in line]
         if unchecked := explain_assertions_(program, assumptions):
-            self.stop = self.stop or untraceable.of_unchecked(unchecked[0].site)
+            self.stop = self.stop or untraceable.of_unchecked(unchecked[0].place)
         if self.stop is None:
             self.program = program
 
     def _stop_at(self, error: Exception) -> None:
-        site = self.locator.of_error(error)
-        self.stop = self.stop or untraceable.of_error(error, site)
-        line = site.first_line()
-        # What the failing op assumed on its way is the same problem.
-        if all(a.site.offset == site.offset for a in self._assumptions.get(line, ())):
-            self._assumptions.pop(line, None)
+        place = self.locator.of_error(error)
+        self.stop = self.stop or untraceable.of_error(error, place)
+        # What the failing instruction assumed before it failed is part of the same problem.
+        assumed = self._assumptions.get(place.first_line, ())
+        if all(each.place.instruction.offset == place.instruction.offset for each in assumed):
+            self._assumptions.pop(place.first_line, None)
 
     def findings(self) -> list[Finding]:
-        """Those on values and on kernels."""
+        """The findings about data-dependent code and about fake kernels."""
         lines = self._assumptions.values()
-        found = [data_dependent.finding(line, self._origins) for line in lines]
+        found = [data_dependent_finding(line, self._origins) for line in lines]
         return found + [op.finding() for op in self._ops.values() if op.faults]
 
     def started(self, env: ShapeEnv) -> None:
@@ -83,14 +91,12 @@ class Trace:
     def created(self, number: sympy.Basic, axis: int | None) -> None:
         if frame := self.locator.frame():
             (symbol,) = number.free_symbols
-            self._origins[symbol] = Origin(
-                number, frame.f_code, frame.f_lasti, frame.f_lineno, axis
-            )
+            self._origins[symbol] = Origin(number, instruction_in(frame, frame.f_lineno), axis)
 
     def assumed(self, condition: sympy.Basic) -> None:
-        site, frame = self.locator.here(), self.locator.frame()
-        assumed = assumption(condition, site, frame.f_locals if frame else {})
-        self._assumptions.setdefault(site.first_line(), []).append(assumed)
+        place, frame = self.locator.here(), self.locator.frame()
+        assumed = assumption(condition, place, frame.f_locals if frame else {})
+        self._assumptions.setdefault(place.first_line, []).append(assumed)
 
     def guarded(self, condition: sympy.Basic) -> None:
         self.guards.append(Guard(condition, self.locator.here()))

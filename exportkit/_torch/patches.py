@@ -22,6 +22,9 @@ Never undone:
   them among the ranges of symbols, where nothing looks them up and `run_decompositions` fails on
   them. They stay in `range_constraints`, so the only effect on the original is that it can now be
   decomposed too. (`_torch.shapes.environments.mend_loaded_`)
+- `draft_export` fills the caches of the `executing` library with the code object and syntax tree of
+  each function whose source it looks up. That library also sets `parent` on the operator and
+  context nodes, such as `ast.Load()`, that all parsed trees share. (`_draft.source.instruction_in`)
 
 Undone when the generated function is freed:
 

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import runpy
 import tempfile
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import exportkit as ek
+from exportkit._torch.tracing import real_tracing
 from tests.draft.support import FIRST_LINE, model_of, new_op, option, pasted, with_fixes
 from tests.support.programs import assert_same, assert_sound, module_of
 from tests.support.properties import examples
@@ -228,6 +230,24 @@ def test_program_keeps_no_real_values():
     mode = ek.detect_fake_mode(program)
     assert (type(mode), type(mode.shape_env)) == (FakeTensorMode, ShapeEnv)
     assert not mode.shape_env.real_tensor_prop_unbacked_vals
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (ShapeEnv, "guard_or_defer_runtime_assert"),
+        (ShapeEnv, "_log_guard"),
+        (ShapeEnv, "_log_real_tensor_propagation"),
+        (ShapeEnv, "_get_user_frame"),
+        (ShapeEnv, "_is_python_assert"),
+        (FakeTensorMode, "_make_cache_entry"),
+        (FakeTensorMode, "dispatch"),
+    ],
+)
+def test_a_method_that_torch_renames_is_an_error(owner, name, monkeypatch):
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(ek.UnsupportedError, match=f"lacks: .*'{name}'"):
+        runpy.run_path(real_tracing.__file__)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

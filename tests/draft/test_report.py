@@ -69,6 +69,12 @@ def test_clean_report():
     assert "no findings" in result.to_html()
 
 
+def test_a_result_is_true_even_with_findings(result):
+    clean = ek.draft_export(model_of("return x + 1"), (torch.ones(2),))
+    assert (bool(result), result.ok) == (True, False)
+    assert (bool(clean), clean.ok) == (True, True)
+
+
 def test_json(result, tmp_path):
     result.write_json(str(tmp_path / "draft.json"))
     report = json.loads((tmp_path / "draft.json").read_bytes())

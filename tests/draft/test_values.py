@@ -1,6 +1,8 @@
 """Findings of the kind `data_dependent`."""
 
-import sys
+import gc
+import runpy
+import weakref
 
 import pytest
 import torch
@@ -11,7 +13,6 @@ from tests.draft.support import FIRST_LINE, model_of, only_finding, option, with
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
 
 X = torch.tensor([1.0, 2.0, 3.0, -1.0])
-needs_columns = pytest.mark.skipif(sys.version_info < (3, 11), reason="bytecode has no columns")
 
 
 def test_finding_has_place_stack_and_shapes():
@@ -79,27 +80,23 @@ def test_checked_module_runs_a_draft():
         ("kept = x[x > 0]\nreturn sum(v for v in kept.unbind())", "kept.shape[0] == 3"),
         ("ns = x.long().tolist()\nreturn x + 1 if ns[0] < ns[1] else x", "ns[0] < ns[1]"),
         ("low = (x > 9).any().item()\nreturn x if low else x + 1", "torch.sym_not(low)"),
-        *(
-            pytest.param(*case, marks=needs_columns)
-            for case in [
-                ("if x.sum() > 0:\n    x = x + 1\nreturn x", "value"),
-                ("if x.sum(): x = x + 1\nelse: x = x - 1\nreturn x", "value"),
-                ("if (\n    x.any()\n    and x.min() < 0\n):\n    x = x + 1\nreturn x", "value_2"),
-                ("value = 2\nreturn x * value * int(x.long().max())", "value_2 == 3"),
-                ("for _ in range(x.long().max()):\n    x = x + 1\nreturn x", "value == 3"),
-                ("return x + 1 if x[x > 0].shape[0] > 2 else x", "value.shape[0] > 2"),
-                ("return [x, x + 1, x + 2][x.long()[0]]", "value == 1"),
-                ("return x if torch.equal(x, x.abs()) else x + 1", "torch.sym_not(value)"),
-                ("return x * len(x.long().unique())", "value.shape[0] == 4"),
-                (
-                    "return x + 1 if torch.where(x > 0)[0].numel() > 1 else x",
-                    "value[0].shape[0] > 1",
-                ),
-                ("return x + 1 if 2 in x else x", "value"),
-                ("return x + 1 if 0 not in x else x", "torch.sym_not(value)"),
-                ("assert x.sum() > 0\nreturn x + 1", "value"),
-            ]
+        ("if x.sum() > 0:\n    x = x + 1\nreturn x", "value"),
+        ("if x.sum(): x = x + 1\nelse: x = x - 1\nreturn x", "value"),
+        ("if (\n    x.any()\n    and x.min() < 0\n):\n    x = x + 1\nreturn x", "value_2"),
+        ("value = 2\nreturn x * value * int(x.long().max())", "value_2 == 3"),
+        ("for _ in range(x.long().max()):\n    x = x + 1\nreturn x", "value == 3"),
+        ("return x + 1 if x[x > 0].shape[0] > 2 else x", "value.shape[0] > 2"),
+        ("return [x, x + 1, x + 2][x.long()[0]]", "value == 1"),
+        ("return x if torch.equal(x, x.abs()) else x + 1", "torch.sym_not(value)"),
+        ("return x * len(x.long().unique())", "value.shape[0] == 4"),
+        (
+            "return x + 1 if torch.where(x > 0)[0].numel() > 1 else x",
+            "value[0].shape[0] > 1",
         ),
+        ("return x + 1 if 2 in x else x", "value"),
+        ("return x + 1 if 0 not in x else x", "torch.sym_not(value)"),
+        ("assert x.sum() > 0\nreturn x + 1", "value"),
+        ("return x * int(x.long()\n    .max()\n    .item())", "value == 3"),
     ],
 )
 def test_suggested_check_makes_the_model_export(body, check):
@@ -127,7 +124,6 @@ def test_suggested_cond_keeps_both_branches(body):
         assert_same(module(x.clone()), model(x.clone()))
 
 
-@needs_columns
 def test_suggested_check_keeps_a_test_for_none_before_the_tensor():
     model = model_of("if mask is not None and mask.any():\n    x = x + 1\nreturn x * 2", "x, mask")
     finding = only_finding(model, X, X > 9)
@@ -189,3 +185,51 @@ def test_model_without_source_still_gets_a_line_and_names():
     finding = only_finding(module_of(namespace["f"]), X)
     assert (finding.lineno, finding.source, finding.shapes["n"]) == (3, "", "2")
     assert "torch._check(n > 1)" in finding.fix
+
+
+@pytest.mark.parametrize("test", ["(high := x.sum() > 0)", "0 < x.sum() < 9"])
+def test_no_check_quotes_an_expression_that_cannot_run_alone(test):
+    finding = only_finding(model_of(f"if {test}:\n    x = x + 1\nreturn x"), X)
+    assert "in a variable, `value`" in finding.fix
+    assert "value =" not in finding.fix
+
+
+def test_fix_stays_the_same_once_python_has_specialized_the_function():
+    model = model_of("return x * len(x[x > 0])")
+    first = only_finding(model, X)
+    for _ in range(100):
+        model(X)
+    assert "value = x[x > 0]" in first.fix
+    assert only_finding(model, X) == first
+
+
+def test_fix_quotes_a_file_that_was_edited_and_loaded_again():
+    model = model_of("return x + 1 if x.sum() > 0 else x")
+    assert "value = (x.sum() > 0).item()" in only_finding(model, X).fix
+    model.path.write_text(model.path.read_text().replace("x.sum()", "x.amax()"))
+    finding = only_finding(runpy.run_path(str(model.path))["Model"](), X)
+    assert "x.amax()" in finding.source
+    assert "value = (x.amax() > 0).item()" in finding.fix
+
+
+def test_reading_the_source_keeps_no_model_alive():
+    model = model_of("return x + 1 if x.sum() > 0 else x")
+    finding, reference = only_finding(model, X), weakref.ref(model)
+    del model
+    gc.collect()
+    assert finding.kind == "data_dependent"
+    assert reference() is None
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+@pytest.mark.parametrize(
+    "make_buffer",
+    [lambda: torch.tensor([1j]).conj().imag, lambda: -torch.eye(2).to_sparse_csr()],
+    ids=["negated view", "csr"],
+)
+def test_values_of_a_buffer_that_is_not_plain_memory(make_buffer):
+    model = model_of("return x + 1 if self.w.to_dense().sum() > 0 else x - 1")
+    model.w = torch.nn.Buffer(make_buffer())
+    result = ek.draft_export(model, (X,))
+    assert [finding.kind for finding in result.findings] == ["data_dependent"]
+    assert_same(result.program.module()(X), model(X))

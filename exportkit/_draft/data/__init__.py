@@ -1,1 +1,1 @@
-"""Findings for code that depends on the values in tensors."""
+"""Findings for code that depends on the values in tensors, which have the kind `data_dependent`."""

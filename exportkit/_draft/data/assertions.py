@@ -1,8 +1,7 @@
-"""Making sure that a draft asserts what it assumed, and says where."""
+"""Checking that a draft program asserts what was assumed, and adding the model's line to it."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,9 +10,9 @@ from torch.export import ExportedProgram
 from exportkit._draft.data.assumptions import Assumption
 from exportkit._graph.walk import graph_modules
 from exportkit._torch.operators import ASSERT_SCALAR
+from exportkit._torch.tracing.messages import data_symbols_in
 
 _NOTE = "This draft assumes that the data behaves like its example"
-_SYMBOL = re.compile(r"\b(?:u|zuf)\d+\b")
 
 
 def explain_assertions_(
@@ -28,16 +27,16 @@ def explain_assertions_(
         return []
     places: dict[str, dict[str, None]] = {}
     for assumption in assumptions:
-        filename, lineno = assumption.site.line
+        filename, lineno = assumption.place.line
         for symbol in assumption.condition.free_symbols:
             places.setdefault(symbol.name, {})[f"{Path(filename).name}:{lineno}"] = None
     for symbol in {s for a in assumptions for s in a.condition.free_symbols if not s.is_integer}:
-        # torch cannot save the bounds of a float, and the assertion says the same.
+        # torch cannot save the bounds of a float. They can go, because the assertion checks them.
         program.range_constraints[symbol] = program.range_constraints[symbol].unknown()
     asserted = set()
     for module in graph_modules(program.graph_module):
         for node in module.graph.find_nodes(op="call_function", target=ASSERT_SCALAR):
-            symbols = _SYMBOL.findall(node.args[1])
+            symbols = data_symbols_in(node.args[1])
             asserted.update(symbols)
             if lines := dict.fromkeys(line for s in symbols for line in places.get(s, ())):
                 node.update_arg(1, f"{node.args[1]}. {_NOTE} at {', '.join(lines)}.")

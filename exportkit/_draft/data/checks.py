@@ -1,4 +1,4 @@
-"""An assumption as a `torch._check` in the user's own words."""
+"""Writing an assumption as a `torch._check`, in the model's own variables and expressions."""
 
 from __future__ import annotations
 
@@ -6,43 +6,51 @@ import ast
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from types import CodeType
 
 import sympy
 
 from exportkit._draft import comparisons
 from exportkit._draft.data.assumptions import Assumption, Names, Origin
-from exportkit._draft.source import Statement, line_range
-from exportkit._torch.tracing.real_values import python_source
+from exportkit._draft.source import Instruction, line_range
+from exportkit._torch.tracing.printing import python_source
 
 
 @dataclass(frozen=True)
 class Check:
+    """The condition of one `torch._check`.
+
+    Attributes:
+        code: Its source, which may use variables that the fix adds.
+        meaning: Its source with the model's expressions in the place of those variables.
+        unnamed: The origins of the values that the user must put in a variable by hand.
+    """
+
     code: str
     meaning: str
-    """The condition without the variables that the fix brings in."""
     unnamed: tuple[Origin | None, ...]
-    """Where the values come from that `code` has no variable for."""
 
 
 @dataclass(frozen=True)
-class _UserValue:
-    """A part of a statement that gets a variable, so that it can be checked before it is used."""
+class _Extraction:
+    """A part of a statement that moves into a new variable, so that a check can come before it.
+
+    Attributes:
+        part: The expression that the variable replaces.
+        assigned: The expression that the variable is set to, such as `part.item()`.
+        suffix: What to add to the variable to get the checked number, such as `.shape[0]`.
+    """
 
     part: ast.expr
     assigned: ast.expr
     suffix: str = ""
-    """What leads from the variable to the number, such as `.shape[0]`."""
 
 
 class CheckWriter:
     """Writes the checks for one statement."""
 
-    def __init__(
-        self, statement: Statement | None, code: CodeType, origins: Mapping[sympy.Symbol, Origin]
-    ) -> None:
-        self._statement = statement
-        self._code = code
+    def __init__(self, instruction: Instruction, origins: Mapping[sympy.Symbol, Origin]) -> None:
+        self._statement = instruction.statement
+        self._code = instruction.code
         self._origins = origins
         self._variables: dict[ast.expr, tuple[str, ast.expr]] = {}
 
@@ -50,10 +58,10 @@ class CheckWriter:
         names, meanings, unnamed = dict(assumed.names), dict(assumed.names), []
         for symbol in sorted(_unnamed(assumed.condition, names), key=str):
             origin = self._origins.get(symbol)
-            if origin and (value := self._value(origin, assumed)):
+            if origin and (value := self._extraction(origin, assumed)):
                 new = (self._new_name(), value.assigned)
                 name = self._variables.setdefault(value.part, new)[0] + value.suffix
-                meaning = ast.unparse(_affirmed(value.part)) + value.suffix
+                meaning = ast.unparse(_without_not(value.part)) + value.suffix
             else:
                 unnamed.append(origin)
                 name = "value" if len(unnamed) == 1 else f"value_{len(unnamed)}"
@@ -70,9 +78,10 @@ class CheckWriter:
             names = {part: _use(name, part) for part, (name, _) in self._variables.items()}
             lines += ["# and write the `elif` as:"] * self._statement.is_elif
             lines.append(self._statement.head_with(names))
-        return "\n".join([f"# If this holds for every input, {self._place(checks)}:", *lines])
+        return "\n".join([f"# If this holds for every input, {self._where(checks)}:", *lines])
 
-    def _place(self, checks: Sequence[Check]) -> str:
+    def _where(self, checks: Sequence[Check]) -> str:
+        """The words that tell the user where to put the fix."""
         statement = self._statement
         if origins := [origin for check in checks for origin in check.unnamed]:
             what = origins[0] or "the value"
@@ -95,44 +104,42 @@ class CheckWriter:
         candidates = itertools.chain(["value"], (f"value_{n}" for n in itertools.count(2)))
         return next(name for name in candidates if name not in taken)
 
-    def _value(self, origin: Origin, assumed: Assumption) -> _UserValue | None:
-        statement = self._statement
-        if statement is None:
+    def _extraction(self, origin: Origin, assumed: Assumption) -> _Extraction | None:
+        """How to get a symbol into a variable, if this statement is the one that computes it."""
+        if self._statement is None:
             return None
-        match statement.computed_at(assumed.site.offset):
+        match assumed.place.instruction.computed:
             case ast.Call(ast.Name("len"), [tensor]) if assumed.fixes_a_symbol:
-                return _UserValue(tensor, tensor, ".shape[0]")
-        if origin.code is not self._code:
+                return _Extraction(tensor, tensor, ".shape[0]")
+        if origin.instruction.statement != self._statement:
             return None
-        node = statement.computed_at(origin.offset)
-        value = _truth_value(statement.tested_at(origin.offset), node)
+        node = origin.instruction.computed
+        value = _extract_truth(origin.instruction.tested, node)
         if value is None:
-            return _number_value(node, origin.axis) if node else None
-        # In `mask is not None and mask.any()` the second part cannot stand alone.
-        shields = [e for e in statement.shields(value.part) if not self._has_variable(e)]
-        if shields:
-            return _UserValue(
-                value.part, ast.BoolOp(ast.And(), [*map(_bool, shields), value.assigned])
-            )
-        return value
+            return _extract_number(node, origin.axis) if node else None
+        # In `mask is not None and mask.any()`, the second part must not run without the first.
+        needed = [e for e in self._statement.preconditions(value.part) if not self._has_variable(e)]
+        if not needed:
+            return value
+        return _Extraction(value.part, ast.BoolOp(ast.And(), [*map(_bool, needed), value.assigned]))
 
     def _has_variable(self, node: ast.expr) -> bool:
         return any(part in self._variables for part in ast.walk(node))
 
 
-def _truth_value(tested: ast.expr | None, node: ast.expr | None) -> _UserValue | None:
+def _extract_truth(tested: ast.expr | None, node: ast.expr | None) -> _Extraction | None:
     if tested:
-        return _UserValue(tested, _truth(tested))
-    if node and (tensor := comparisons.as_tensor(_affirmed(node))):
-        return _UserValue(node, _method(tensor, "item"))
+        return _Extraction(tested, _truth(tested))
+    if node and (tensor := comparisons.as_tensor(_without_not(node))):
+        return _Extraction(node, _method(tensor, "item"))
     match node:
         case ast.Call(ast.Name("bool"), [operand]):
-            return _UserValue(node, _truth(operand))
+            return _Extraction(node, _truth(operand))
     return None
 
 
-def _affirmed(node: ast.expr) -> ast.expr:
-    """For `a not in b`, the trace sees the value of `a in b`."""
+def _without_not(node: ast.expr) -> ast.expr:
+    """`a in b` for `a not in b`, since that is the value that the trace sees. Others stay."""
     match node:
         case ast.Compare(item, [ast.NotIn()], owners):
             return ast.Compare(item, [ast.In()], owners)
@@ -140,24 +147,25 @@ def _affirmed(node: ast.expr) -> ast.expr:
 
 
 def _use(name: str, part: ast.expr) -> ast.expr:
-    return ast.Name(name) if _affirmed(part) is part else ast.UnaryOp(ast.Not(), ast.Name(name))
+    """The expression that takes the place of `part` once it is in the variable `name`."""
+    return ast.Name(name) if _without_not(part) is part else ast.UnaryOp(ast.Not(), ast.Name(name))
 
 
-def _number_value(node: ast.expr, axis: int | None) -> _UserValue | None:
+def _extract_number(node: ast.expr, axis: int | None) -> _Extraction | None:
     if axis is not None:
-        return _UserValue(node, node, f"{'[0]' * _gives_indices(node)}.shape[{axis}]")
+        return _Extraction(node, node, f"{'[0]' * _gives_indices(node)}.shape[{axis}]")
     match node:
         case ast.Call(ast.Name("int" | "float" | "range"), [operand]):
-            return _UserValue(operand, _method(operand, "item"))
+            return _Extraction(operand, _method(operand, "item"))
         case ast.Call(ast.Attribute(_, "item")):
-            return _UserValue(node, node)
+            return _Extraction(node, node)
         case ast.Subscript(_, index) if not isinstance(index, ast.Tuple | ast.Slice):
-            return _UserValue(index, _method(index, "item"))
+            return _Extraction(index, _method(index, "item"))
     return None
 
 
 def _gives_indices(node: ast.expr) -> bool:
-    """Whether it gives a tuple with a tensor of indices for each axis."""
+    """Whether a call gives a tuple of index tensors, as `torch.where(mask)` does."""
     match node:
         case ast.Call(ast.Attribute(_, "where"), [_], []):
             return True
@@ -167,6 +175,7 @@ def _gives_indices(node: ast.expr) -> bool:
 
 
 def _unnamed(expr: sympy.Basic, names: Names) -> set[sympy.Symbol]:
+    """The symbols of `expr` that are in no part of it that has a name."""
     if expr in names or (isinstance(expr, sympy.Ne) and expr.negated in names):
         return set()
     return {expr} if expr.is_Symbol else set().union(*(_unnamed(a, names) for a in expr.args))
@@ -177,11 +186,12 @@ def _method(owner: ast.expr, name: str) -> ast.expr:
 
 
 def _bool(test: ast.expr) -> ast.expr:
-    """`torch._check` takes no other type."""
+    """The test as a bool, which is the only type that `torch._check` takes."""
     return test if isinstance(test, ast.Compare) else ast.Call(ast.Name("bool"), [test], [])
 
 
 def _truth(tensor: ast.expr) -> ast.expr:
+    """An expression for the truth of a tensor that export can trace."""
     match tensor:
         case ast.Compare() | ast.Call(ast.Attribute(_, "any" | "all")):
             return _method(tensor, "item")

@@ -14,20 +14,23 @@ from exportkit._draft.data.assumptions import Assumption, Origin
 from exportkit._draft.data.branches import as_cond
 from exportkit._draft.data.checks import Check, CheckWriter
 from exportkit._draft.result import Finding
-from exportkit._draft.source import Statement, line_range, takes_truth
-from exportkit._draft.stack import CodePlace
+from exportkit._draft.source import Instruction, Statement, line_range
 
 
-def finding(assumptions: Sequence[Assumption], origins: Mapping[sympy.Symbol, Origin]) -> Finding:
+def data_dependent_finding(
+    assumptions: Sequence[Assumption], origins: Mapping[sympy.Symbol, Origin]
+) -> Finding:
     """The one finding for all that was assumed in a statement."""
-    site = assumptions[0].site
-    statement = site.statement()
-    writer = CheckWriter(statement, site.code, origins)
-    # One run of a line may assume several things; each is a series over the runs.
+    place = assumptions[0].place
+    statement = place.instruction.statement
+    writer = CheckWriter(place.instruction, origins)
+    # A statement may assume several things each time that it runs. A series has the checks for one
+    # of those things, over all the runs. Python compiles the test of a `while` twice, so there the
+    # offset of the instruction does not tell series apart.
     series: dict[Any, list[Check]] = {}
-    is_loop = statement and isinstance(statement.node, ast.While)  # Its test is compiled twice.
+    is_while = statement and isinstance(statement.node, ast.While)
     for each in _strongest(assumptions):
-        key = (is_loop or each.site.offset, each.site.path)
+        key = (is_while or each.place.instruction.offset, each.place.library_calls)
         series.setdefault(key, []).append(writer.check(each))
     checks = list(dict.fromkeys(itertools.chain(*series.values())))
     varies = any(len(set(each)) > 1 for each in series.values())
@@ -42,28 +45,28 @@ def finding(assumptions: Sequence[Assumption], origins: Mapping[sympy.Symbol, Or
     options = [] if varies or any(map(_fixes_a_float, assumptions)) else [writer.fix(checks)]
     options += [_rewrite_fix(statement, assumptions)]
     count = max(map(len, series.values()))
-    return site.finding("data_dependent", message, "\n\n".join(options), count)
+    return place.finding("data_dependent", message, "\n\n".join(options), count)
 
 
 def _strongest(assumptions: Sequence[Assumption]) -> list[Assumption]:
     """Leave out `n != 0` when the same instruction goes on to assume `n == 4`."""
 
     def subject(assumed: Assumption) -> tuple[int, frozenset[sympy.Symbol]]:
-        return assumed.site.offset, frozenset(assumed.condition.free_symbols)
+        return assumed.place.instruction.offset, frozenset(assumed.condition.free_symbols)
 
     fixed = {subject(a): a for a in assumptions if a.fixes_a_symbol}
     return [a for a in assumptions if fixed.get(subject(a), a) is a]
 
 
 def _fixes_a_float(assumed: Assumption) -> bool:
-    """No model promises that a float it computes is always the same."""
+    """Whether a float must equal the example's. That is never worth suggesting as a check."""
     is_float = any(not symbol.is_integer for symbol in assumed.condition.free_symbols)
     return is_float and isinstance(assumed.condition, sympy.Eq)
 
 
 def _rewrite_fix(statement: Statement | None, assumptions: Sequence[Assumption]) -> str:
-    """How to make a program that takes all inputs."""
-    is_branch = all(_is_branch(each.site, statement) for each in assumptions)
+    """The fix that makes the program right for all inputs, where a check only refuses some."""
+    is_branch = all(_is_branch(each.place.instruction) for each in assumptions)
     match statement and statement.node:
         case ast.Assert() | ast.If(body=[ast.Raise()]):
             return _VALIDATION_ADVICE
@@ -71,18 +74,18 @@ def _rewrite_fix(statement: Statement | None, assumptions: Sequence[Assumption])
             return _FOR_ADVICE
         case ast.While() if is_branch:
             return _WHILE_ADVICE
-    if statement and is_branch and (cond := as_cond(statement, assumptions[0].variables)):
+    if statement and is_branch and (cond := as_cond(statement, assumptions[0].is_tensor)):
         lines = line_range(statement.node.lineno, cond[0])
         return f"# To keep both branches, replace {lines} with:\n{cond[1]}"
     return _BRANCH_ADVICE if is_branch else _NUMBER_ADVICE
 
 
-def _is_branch(site: CodePlace, statement: Statement | None) -> bool:
-    """Whether Python asked for a truth value, not for a number."""
-    match node := statement.computed_at(site.offset) if statement else None:
+def _is_branch(instruction: Instruction) -> bool:
+    """Whether the instruction needed a truth value, and not a number."""
+    match instruction.computed:
         case ast.Call(ast.Name("bool")):
             return True
-    return bool(comparisons.as_tensor(node)) or takes_truth(site.code, site.offset)
+    return instruction.takes_truth or bool(comparisons.as_tensor(instruction.computed))
 
 
 _BRANCH_ADVICE = (

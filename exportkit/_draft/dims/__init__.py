@@ -1,1 +1,1 @@
-"""Findings for code that does not accept every declared size."""
+"""Findings for code that does not accept every declared size, which have the kind `guard_added`."""

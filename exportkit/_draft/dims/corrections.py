@@ -23,18 +23,19 @@ class Correction:
 
 
 def corrections(dynamic_shapes: Any, forms: Mapping[DeclaredAxis, Form]) -> Iterator[Correction]:
-    """Replacements for `dynamic_shapes`: the closest first, then ever safer ones.
+    """Three replacements for `dynamic_shapes`, to be tried in order.
 
-    torch cannot prove all that is true, so it may refuse the closest.
+    The first keeps the user's named dims, but torch may fail to prove that the code accepts them.
+    The second has `Dim.AUTO` with their limits, and the third has `Dim.AUTO` without limits.
     """
     for loose in (False, True):
         yield _correction(dynamic_shapes, {a: _dim(a, form, loose) for a, form in forms.items()})
-    yield _correction(dynamic_shapes, dict.fromkeys(forms, _Spelled(Dim.AUTO, "Dim.AUTO")))
+    yield _correction(dynamic_shapes, dict.fromkeys(forms, _WrittenDim(Dim.AUTO, "Dim.AUTO")))
 
 
 @dataclass(frozen=True, repr=False)
-class _Spelled:
-    """A leaf of `dynamic_shapes` with its source text."""
+class _WrittenDim:
+    """A leaf of `dynamic_shapes`, its source text, and the line that defines the `Dim` in it."""
 
     value: Any
     text: str
@@ -44,31 +45,31 @@ class _Spelled:
         return self.text
 
 
-def _dim(axis: DeclaredAxis, form: Form, loose: bool) -> _Spelled:
+def _dim(axis: DeclaredAxis, form: Form, loose: bool) -> _WrittenDim:
     if axis.may_be_static or (form.root and not axis.root):
         hint = "AUTO" if axis.may_be_static else "DYNAMIC"
         return _hint(hint, axis.low, axis.high)
     if form.root is None:
-        return _Spelled(Dim.STATIC, "Dim.STATIC")
+        return _WrittenDim(Dim.STATIC, "Dim.STATIC")
     if loose or form.root.loose:
         return _hint("AUTO", *form.bounds)
     return _named(form.root, form.slope, form.offset)
 
 
-def _hint(kind: str, low: int, high: int | None) -> _Spelled:
+def _hint(kind: str, low: int, high: int | None) -> _WrittenDim:
     hint, limits = getattr(Dim, kind), _limits(low, high)
     if not limits:
-        return _Spelled(hint, f"Dim.{kind}")
-    return _Spelled(hint(**limits), f"Dim.{kind}({_keywords(limits)})")
+        return _WrittenDim(hint, f"Dim.{kind}")
+    return _WrittenDim(hint(**limits), f"Dim.{kind}({_keywords(limits)})")
 
 
-def _named(root: Root, slope: int, offset: int) -> _Spelled:
+def _named(root: Root, slope: int, offset: int) -> _WrittenDim:
     name, limits = str(root.name), _limits(root.low, root.high)
     variable = f"{name}_" if keyword.iskeyword(name) or name == "Dim" else name
     dim = Dim(name, **limits)
     dim = dim if slope == 1 else slope * dim
     definition = f'{variable} = Dim("{name}"{", " * bool(limits)}{_keywords(limits)})'
-    return _Spelled(dim + offset if offset else dim, linear(slope, variable, offset), definition)
+    return _WrittenDim(dim + offset if offset else dim, linear(slope, variable, offset), definition)
 
 
 def _limits(low: int, high: int | None) -> dict[str, int]:
@@ -79,14 +80,14 @@ def _keywords(limits: Mapping[str, int]) -> str:
     return ", ".join(f"{key}={value}" for key, value in limits.items())
 
 
-def _correction(dynamic_shapes: Any, dims: Mapping[DeclaredAxis, _Spelled]) -> Correction:
+def _correction(dynamic_shapes: Any, dims: Mapping[DeclaredAxis, _WrittenDim]) -> Correction:
     leaves, structure = pytree.tree_flatten(dynamic_shapes)
-    spelled = [_Spelled(x, "Dim.STATIC" if x == Dim.STATIC else repr(x)) for x in leaves]
+    sources = [_WrittenDim(x, "Dim.STATIC" if x == Dim.STATIC else repr(x)) for x in leaves]
     for axis, dim in dims.items():
-        spelled[axis.position] = dim
-    definitions = dict.fromkeys(dim.definition for dim in spelled if dim.definition)
+        sources[axis.position] = dim
+    definitions = dict.fromkeys(dim.definition for dim in sources if dim.definition)
     start = "dynamic_shapes = "
-    literal = pprint.pformat(structure.unflatten(spelled), width=92 - len(start), sort_dicts=False)
+    literal = pprint.pformat(structure.unflatten(sources), width=92 - len(start), sort_dicts=False)
     lines = ["from torch.export import Dim", *definitions]
     lines.append(start + literal.replace("\n", "\n" + " " * len(start)))
-    return Correction(structure.unflatten(dim.value for dim in spelled), "\n".join(lines))
+    return Correction(structure.unflatten(dim.value for dim in sources), "\n".join(lines))

@@ -1,4 +1,8 @@
-"""Declared dims, narrowed one guard at a time until the model's code accepts them."""
+"""Narrowing declared dims, one guard at a time, until the model's code accepts them.
+
+As in torch's `Dim`, each size has the *form* `slope * root + offset`, where the *root* is an
+integer that varies within a range. The example's sizes always stay among those that are allowed.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +20,14 @@ _LARGEST = 2**62
 
 @dataclass(frozen=True)
 class Root:
-    """A free integer that sizes are made from."""
+    """An integer that varies from `low` to `high`, or without limit if `high` is None."""
 
     name: str | None
     low: int
     high: int | None
     example: int
     loose: bool = False
-    """It obeys a condition that no `Dim` can state."""
+    """Whether it must also meet a condition that no `Dim` can state, such as `n % 3 != 0`."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Form:
 
 
 class DimSolver:
+    """Keeps the form of each declared axis up to date as guards are added."""
+
     def __init__(self, axes: Sequence[DeclaredAxis]) -> None:
         self._roots: dict[sympy.Symbol, Root] = {}
         self._sizes: dict[DeclaredAxis, sympy.Expr] = {}
@@ -59,6 +65,7 @@ class DimSolver:
         return Form(self._roots[symbol], int(size.coeff(symbol)), int(size.subs(symbol, 0)))
 
     def fix(self, axis: DeclaredAxis) -> None:
+        """Allow only the example's size for this axis, and for those that share its root."""
         for symbol in self._sizes[axis].free_symbols:
             self._fix(symbol)
 
@@ -85,7 +92,11 @@ class DimSolver:
             self._trim(condition, symbols)
 
     def _range(self, symbol: sympy.Symbol) -> tuple[int, int | None]:
-        """The values that guards must hold for. Sizes 0 and 1 are exempt, but not `5*n` at 1."""
+        """The values of a root for which guards must hold.
+
+        torch needs no guard to hold for the sizes 0 and 1. A root below 2 still counts if all its
+        sizes are at least 2, as `5 * n` is when `n` is 1.
+        """
         root = self._roots[symbol]
         sizes = [size for size in self._sizes.values() if symbol in size.free_symbols]
         least = _SMALLEST
@@ -94,9 +105,9 @@ class DimSolver:
         return min(max(root.low, least), root.example), root.high
 
     def _divide(self, condition: sympy.Basic, symbol: sympy.Symbol) -> bool:
-        """Turn `n % 4 == 1` into `n = 4 * m + 1`."""
+        """Turn `n % 4 == 1` into `n = 4 * m + 1`, and say whether that was possible."""
         root = self._roots[symbol]
-        # `n % 4 != 0` has three such forms, and one of them would lose most sizes.
+        # `n % 4 != 0` holds for three remainders, and keeping only one would lose most sizes.
         if any(condition.subs(symbol, root.example + n) is sympy.true for n in (-1, 1)):
             return False
         for step in _steps(condition, symbol):
@@ -125,7 +136,7 @@ class DimSolver:
         self._limit(symbol, start, end)
 
     def _trim(self, condition: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> None:
-        """For `m < n`, drop the sizes of each that fail whatever the other is.
+        """For a guard such as `m < n`, drop the values of each root that can never pass.
 
         torch keeps the relation itself as a guard, and needs no declaration for it.
         """
@@ -134,18 +145,17 @@ class DimSolver:
         def fails(symbol: sympy.Symbol, start: int, end: int | None) -> bool:
             return always_holds(~condition, {**ranges, symbol: (start, end)})
 
-        def rest(symbol: sympy.Symbol) -> tuple[int, int | None]:
+        def remaining(symbol: sympy.Symbol) -> tuple[int, int | None]:
             (low, high), example = ranges[symbol], self._roots[symbol].example
             below, above = range(low, example), range(example + 1, (high or _LARGEST) + 1)
             start = low + bisect.bisect(below, False, key=lambda n: not fails(symbol, low, n))
             if not (above and fails(symbol, above[-1], high)):
                 return start, high
-            return start, example + bisect.bisect(
-                above, False, key=lambda n: fails(symbol, n, high)
-            )
+            passing = bisect.bisect(above, False, key=lambda n: fails(symbol, n, high))
+            return start, example + passing
 
         for symbol in symbols:
-            self._limit(symbol, *rest(symbol))
+            self._limit(symbol, *remaining(symbol))
 
     def _limit(self, symbol: sympy.Symbol, start: int, end: int | None) -> None:
         root, (low, _) = self._roots[symbol], self._range(symbol)
@@ -155,12 +165,12 @@ class DimSolver:
             self._fix(symbol)
 
     def _tie(self, condition: sympy.Eq, symbols: Sequence[sympy.Symbol]) -> bool:
-        """Turn `m == 2 * n + 1` into a definition of one of the two."""
+        """Turn `m == 2 * n + 1` into a form for one of the roots, and say whether that worked."""
         difference = sympy.expand(condition.lhs - condition.rhs)
         line = difference.as_poly(*symbols)
         if len(symbols) != 2 or line is None or line.total_degree() != 1 or not line.domain.is_ZZ:
             return False
-        # Keep the one that has a name, or else the first.
+        # Keep the root that has a name, or else the first one.
         pair = sorted(symbols, key=lambda symbol: self._roots[symbol].name is None)
         for kept, dropped in (pair, pair[::-1]):
             slope = -difference.coeff(kept) / difference.coeff(dropped)

@@ -12,6 +12,7 @@ from exportkit._torch.tracing.custom_ops import OpCall
 
 
 def differences(call: OpCall, fake_result: Any) -> list[str]:
+    """A sentence for each difference. The list is empty if the fake kernel is right."""
     fakes, reals = result_leaves(fake_result), result_leaves(call.result)
     if len(fakes) != len(reals):
         return [_difference("number of results", len(fakes), len(reals))]
@@ -32,9 +33,10 @@ def differences(call: OpCall, fake_result: Any) -> list[str]:
 
 
 def _properties(call: OpCall, fake: Any, real: Any) -> Iterator[tuple[str, Any, Any]]:
+    """The name of each property to compare, with its fake and its real value."""
     if isinstance(fake, torch.Tensor) and isinstance(real, torch.Tensor):
         sizes = [call.example(size) for size in fake.shape]
-        if fake.dim() == real.dim():  # A size that follows the data fits any.
+        if fake.dim() == real.dim():  # A data-dependent size matches any real size.
             sizes = [seen if n is None else n for n, seen in zip(sizes, real.shape, strict=True)]
         yield "shape", sizes, list(real.shape)
         yield "dtype", fake.dtype, real.dtype
@@ -46,9 +48,9 @@ def _properties(call: OpCall, fake: Any, real: Any) -> Iterator[tuple[str, Any, 
 
 
 def _type(value: Any) -> str:
-    return (
-        "a tensor" if isinstance(value, torch.Tensor) else "None" if value is None else "a number"
-    )
+    if isinstance(value, torch.Tensor):
+        return "a tensor"
+    return "None" if value is None else "a number"
 
 
 def _memory(tensor: torch.Tensor, others: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""A fake kernel, as source text, from samples of the real one."""
+"""Writing the source of a fake kernel from samples of the real one."""
 
 from __future__ import annotations
 
@@ -11,17 +11,23 @@ from exportkit._draft.kernels.samples import Metadata, Sample
 _DYNAMIC_SIZE = "ctx.new_dynamic_size()"
 
 Sizes = tuple[str | None, ...]
-"""A formula for each size of a result. None where it follows the data, or no formula fits."""
+"""The formula for each size of one result, or None where no formula fits the samples."""
 
 
 @dataclass(frozen=True)
 class Rule:
-    """What an op returns for the calls of one form."""
+    """The sizes of an op's results, for one kind of call.
+
+    Attributes:
+        samples: The calls that the rule explains. Their inputs have the same ranks and options.
+        sizes: The formulas for each result.
+        numbers: Conditions such as `dim == 1`, for the number arguments whose other values the
+            rule is not known to cover.
+    """
 
     samples: Sequence[Sample]
     sizes: tuple[Sizes, ...]
     numbers: tuple[str, ...]
-    """Conditions on number arguments, where it is not known to hold for other values."""
 
     @property
     def unknowns(self) -> int:
@@ -33,8 +39,8 @@ def rules(samples: Sequence[Sample]) -> list[Rule]:
 
 
 def _rules(samples: Sequence[Sample]) -> list[Rule]:
-    """One rule for all values of the number arguments, unless one for each explains more."""
-    usable = [s for s in samples if s.made_up != "numbers"]
+    """One rule for all values of the number arguments, or one for each if that fits more sizes."""
+    usable = [s for s in samples if s.varied != "numbers"]
     special = [_rule(group, _numbers(group[0])) for group in _grouped(usable, _numbers)]
     if len({s.result_form for s in samples}) == 1:
         never_varied = [n for n in _numbers(samples[0]) if all(n in _numbers(s) for s in samples)]
@@ -45,6 +51,7 @@ def _rules(samples: Sequence[Sample]) -> list[Rule]:
 
 
 def _numbers(sample: Sample) -> tuple[str, ...]:
+    """For each number argument, a condition that it has the value that it has in this sample."""
     return tuple(
         f"{name} == {value}" if abs(value) < float("inf") else f"str({name}) == '{value}'"
         for name, value in sample.numbers.items()
@@ -71,7 +78,7 @@ def _rule(samples: Sequence[Sample], numbers: tuple[str, ...]) -> Rule:
 
 def _fit(shapes: Sequence[tuple[int, ...]], samples: Sequence[Sample]) -> Sizes:
     rows = [sample.sizes() for sample in samples]
-    probed = any(sample.made_up for sample in samples)
+    probed = any(sample.varied for sample in samples)
     fitted = []
     for axis, target in enumerate(zip(*shapes, strict=True)):
         same_axis_first = sorted(rows[0], key=lambda name: not name.endswith(f".shape[{axis}]"))
@@ -81,7 +88,7 @@ def _fit(shapes: Sequence[tuple[int, ...]], samples: Sequence[Sample]) -> Sizes:
 
 
 def kernel_source(name: str, parameters: str, samples: Sequence[Sample]) -> str:
-    """A kernel that answers for calls like those seen, and raises on others."""
+    """A fake kernel that handles calls like the samples, and raises on any other."""
     cases = dict.fromkeys(_case(rule) for rule in rules(samples))
     body = []
     if any(_DYNAMIC_SIZE in result for _, result in cases):
@@ -97,6 +104,7 @@ def kernel_source(name: str, parameters: str, samples: Sequence[Sample]) -> str:
 
 
 def _case(rule: Rule) -> tuple[tuple[str, ...], str]:
+    """The conditions of one `if` in the kernel, and the source of what it returns."""
     first = rule.samples[0]
     results = [_result(rule, index) for index in range(len(first.results))]
     any_rank = all(result.startswith(("torch.empty_like(", "None")) for result in results)

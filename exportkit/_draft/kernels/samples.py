@@ -1,4 +1,4 @@
-"""What went into one real call of an op and what came out, without the data."""
+"""Samples of an op. A *sample* records the inputs and results of one real call, without data."""
 
 from __future__ import annotations
 
@@ -25,17 +25,23 @@ class Metadata:
 
 @dataclass(frozen=True)
 class Sample:
-    """Inputs are keyed by their spelling in a kernel: `x`, `parts[1]`."""
+    """One call. An input has the name that a kernel would use for it, such as `parts[1]`.
+
+    Attributes:
+        tensors: The tensor inputs.
+        numbers: The int and float inputs.
+        options: Conditions that describe the other inputs, such as `bias is None`.
+        template: The nesting of the result as a format string, with `{}` for each leaf.
+        results: The leaves of the result, with a `Metadata` in the place of each tensor.
+        varied: What a probe changed, or None if the model made this call itself.
+    """
 
     tensors: dict[str, Metadata]
     numbers: dict[str, int | float]
     options: tuple[str, ...]
-    """Conditions that hold on the other inputs: `bias is None`, `len(parts) == 2`."""
     template: str
-    """The nesting of the result, with `{}` for each leaf."""
     results: tuple[Any, ...]
-    made_up: str | None = None
-    """What was changed, if the model did not make this call itself."""
+    varied: str | None = None
 
     @property
     def ranks(self) -> tuple[str, ...]:
@@ -62,7 +68,7 @@ class Sample:
         return {**axes, **integers, **counts}
 
 
-def sample(arguments: Mapping[str, Any], result: Any, made_up: str | None = None) -> Sample:
+def sample(arguments: Mapping[str, Any], result: Any, varied: str | None = None) -> Sample:
     inputs = dict(named_leaves(arguments))
     tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
     numbers = {name: value for name, value in inputs.items() if type(value) in (int, float)}
@@ -79,7 +85,7 @@ def sample(arguments: Mapping[str, Any], result: Any, made_up: str | None = None
         tuple(options),
         template(result),
         tuple(results),
-        made_up,
+        varied,
     )
 
 
@@ -105,6 +111,7 @@ def template(result: Any) -> str:
 
 
 def alias_of(tensor: torch.Tensor, others: Mapping[str, Any]) -> str | None:
+    """The name of the first of `others` that shares memory with the tensor."""
     key = storage_key(tensor)
     return next((name for name, other in others.items() if storage_key(other) == key), None)
 

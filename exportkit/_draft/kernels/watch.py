@@ -1,4 +1,8 @@
-"""Checking each call of one custom op, and standing in for its fake kernel when that fails."""
+"""Checking the fake kernel of a custom op against the real kernel, at each call.
+
+Where the fake kernel is missing or wrong, the trace goes on with a *stand-in*: a fake result that
+is built from the real one, and whose sizes the program checks when it runs.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +16,11 @@ from exportkit._draft.kernels.compare import differences
 from exportkit._draft.kernels.inference import Sizes, kernel_source, rules
 from exportkit._draft.kernels.probes import probe
 from exportkit._draft.kernels.samples import Sample, result_leaves, sample
+from exportkit._draft.places import CodePlace
 from exportkit._draft.result import Finding, Kind
-from exportkit._draft.stack import CodePlace
-from exportkit._draft.untraceable import summary
+from exportkit._draft.untraceable import SUMMARY_LENGTH
 from exportkit._errors import UnsupportedError
+from exportkit._text import error_summary
 from exportkit._torch.tracing.custom_ops import OpCall
 from exportkit._torch.tracing.real_values import eager
 from exportkit._torch.trees.pytree import pytree
@@ -29,6 +34,8 @@ _RETURN_TENSORS = (
 
 @dataclass
 class OpWatch:
+    """The calls of one op in a trace. `faults` has the places where its fake kernel failed."""
+
     name: str
     parameters: str
     has_fake_kernel: bool
@@ -39,7 +46,7 @@ class OpWatch:
     def result(
         self, call: OpCall, fake_kernel: Callable[[], Any], here: Callable[[], CodePlace]
     ) -> Any:
-        """The fake result to trace on with."""
+        """The fake kernel's result if it agrees with the real one, and otherwise a stand-in."""
         with eager():
             seen = sample(call.by_name(call.real), call.result)
         if seen not in self.samples:
@@ -47,7 +54,7 @@ class OpWatch:
         try:
             result = fake_kernel()
         except Exception as error:
-            faults = [f"The fake kernel raises {summary(error)}"]
+            faults = [f"The fake kernel raises {error_summary(error, SUMMARY_LENGTH)}"]
         else:
             if not (faults := differences(call, result)):
                 return result
@@ -74,16 +81,16 @@ class OpWatch:
         return pytree.tree_unflatten(leaves, pytree.tree_structure(call.result))
 
     def finding(self) -> Finding:
-        site, faults = self.faults[0]
+        place, faults = self.faults[0]
         kind: Kind = "mismatched_fake_kernel" if self.has_fake_kernel else "missing_fake_kernel"
         if self.has_fake_kernel:
             sentences = [f"The fake kernel of {self.name} disagrees with the real one.", *faults]
         else:
             sentences = [f"{self.name} has no fake kernel to give the shapes of its results."]
-        if others := list(dict.fromkeys(s.line for s, _ in self.faults if s.line != site.line)):
-            places = (f"line {n}" if file == site.line[0] else f"{file}:{n}" for file, n in others)
+        if others := list(dict.fromkeys(s.line for s, _ in self.faults if s.line != place.line)):
+            places = (f"line {n}" if file == place.line[0] else f"{file}:{n}" for file, n in others)
             sentences.append(f"It is also called at {', '.join(places)}.")
-        return site.finding(kind, " ".join(sentences), self._fix(), len(self.faults))
+        return place.finding(kind, " ".join(sentences), self._fix(), len(self.faults))
 
     def _fix(self) -> str:
         if any(isinstance(r, float | bool | complex) for s in self.samples for r in s.results):
@@ -106,6 +113,6 @@ def _stand_in_leaf(call: OpCall, real: Any, formulas: Sizes) -> Any:
     arguments = call.by_name(call.fake)
     for size, formula in zip(sizes, formulas, strict=True):
         if formula:
-            # A formula is our own text, made of the op's parameter names and integers.
+            # `eval` is safe: a formula is our own text, made of parameter names and integers.
             call.assert_equal(size, eval(formula, {"__builtins__": {}}, arguments))
     return leaf

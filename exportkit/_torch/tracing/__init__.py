@@ -1,1 +1,1 @@
-"""torch's private names for taking part in a trace."""
+"""torch's private names for watching a trace, and for running its ops on real values."""

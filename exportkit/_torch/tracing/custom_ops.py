@@ -21,12 +21,13 @@ _Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class OpCall:
+    """A call with its fake and its real arguments, and the result of its real kernel."""
+
     op: Any
     mode: Any
     fake: _Arguments
     real: _Arguments
     result: Any
-    """What the real kernel returned."""
 
     @property
     def name(self) -> str:
@@ -44,7 +45,7 @@ class OpCall:
         return any(f"{stem}/{key}" in torch.library._impls for key in keys)
 
     def parameters(self) -> str:
-        """The parameter list of a Python kernel. torch leaves out arguments at their default."""
+        """The parameters of a Python kernel. It needs the defaults: torch does not pass those."""
         parts: list[str] = []
         for parameter in self.op._schema.arguments:
             if parameter.kwarg_only and "*" not in parts:
@@ -54,6 +55,7 @@ class OpCall:
         return ", ".join(parts)
 
     def by_name(self, arguments: _Arguments) -> dict[str, Any]:
+        """The value of every parameter, given `self.fake` or `self.real`."""
         args, kwargs = arguments
         return {
             _identifier(p.name): args[i] if i < len(args) else kwargs.get(p.name, _default(p))
@@ -90,7 +92,7 @@ class OpCall:
             return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
 
     def assert_equal(self, size: torch.SymInt, expected: Any) -> None:
-        """Trace on as if `size` is `expected`, and have the program check that it is."""
+        """Go on tracing as if `size` is `expected`, and have the program check that it is."""
         torch._check(size == expected)
 
     def forget_new_sizes(self) -> None:

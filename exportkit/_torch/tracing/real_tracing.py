@@ -1,4 +1,8 @@
-"""Non-strict export that carries real values along, and tells an observer what it meets."""
+"""A non-strict export in which each op also runs on real values, watched by an observer.
+
+torch has no hook for this. So the trace gets subclasses of torch's fake mode and shape environment,
+which override some private methods.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 from unittest import mock
 
 import sympy
@@ -27,7 +31,12 @@ with private_names():
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import _MakefxTracer
 
+    _TRACE_A_GRAPH = _MakefxTracer._trace_inner.__code__
+    _is_python_assert = ShapeEnv._is_python_assert
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+# torch starts an assertion's message with this when it took the condition from a real value.
 _ASSUMPTION_PREFIX = "propagate_real_tensors: "
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
@@ -37,7 +46,7 @@ class FalseCheckError(Exception):
 
 
 class Observer(Protocol):
-    """Called while the model's frames are still on the stack."""
+    """Is told of each event of a trace, while the model's frames are still on the stack."""
 
     def started(self, env: ShapeEnv) -> None:
         """torch has accepted the call, and will trace in `env`."""
@@ -88,33 +97,51 @@ def as_if_exporting() -> Iterator[None]:
 
 
 def is_op_boundary(frame: FrameType) -> bool:
-    """Whether the frames below this one are the inside of an op."""
+    """Whether this frame dispatches an op, so that the frames it calls are inside that op."""
     return frame.f_code is _RealValueMode.dispatch.__code__
 
 
-class _Env(ShapeEnv):
+def _overrides(base: type) -> Callable[[_Method], _Method]:
+    """Mark an override. If torch renames the method, importing this module fails and says so."""
+
+    def check(method: _Method) -> _Method:
+        with private_names():
+            getattr(base, method.__name__)
+        return method
+
+    return check
+
+
+class _ObservedEnv(ShapeEnv):
+    """Tells the observer of each guard on sizes and each assumption about data."""
+
     observer: Observer
 
+    @_overrides(ShapeEnv)
     def guard_or_defer_runtime_assert(  # type: ignore[override]
         self, orig_expr: Any, msg: str, fx_node: Any = None
     ) -> bool:
         is_on_data = not orig_expr.free_symbols <= self.backed_var_to_val.keys()
         if is_on_data and example_value(self, orig_expr) is sympy.false and not _in_subgraph():
             raise FalseCheckError("a condition that this line checks is false on the example")
-        # Plain export also turns a Python `assert` into a run-time assertion.
-        if msg.startswith(_ASSUMPTION_PREFIX) and not self._is_python_assert():
+        # A Python `assert` is no problem: a plain export also makes it a run-time assertion.
+        if msg.startswith(_ASSUMPTION_PREFIX) and not _is_python_assert(self):
             self.observer.assumed(orig_expr)
         return bool(super().guard_or_defer_runtime_assert(orig_expr, msg, fx_node))
 
+    @_overrides(ShapeEnv)
     def _log_guard(self, prefix: str, g: Any, forcing_spec: bool) -> None:
         if prefix == "eval":
             self.observer.guarded(g)
         super()._log_guard(prefix, g, forcing_spec)
 
+    @_overrides(ShapeEnv)
     def _log_real_tensor_propagation(self, orig_expr: Any, unsound_result: Any) -> None:
-        """Keep quiet: the observer reports it."""
+        """Leave out torch's warning about an assumption, because the observer reports it."""
 
+    @_overrides(ShapeEnv)
     def _get_user_frame(self) -> FrameType | None:
+        """Skip this module's frames as well as torch's, so that torch finds the model's line."""
         frame = inspect.currentframe()
         while frame and (
             frame.f_globals is globals() or frame.f_code.co_filename in uninteresting_files()
@@ -124,11 +151,13 @@ class _Env(ShapeEnv):
 
 
 class _RealValueMode(FakeTensorMode):
+    """Runs each op twice: on the real values, and then on the fake ones."""
+
     supports_higher_order_operators = True
 
     def __init__(self, observer: Observer, *, shape_env: Any, **options: Any) -> None:
         super().__init__(shape_env=shape_env, **options)
-        shape_env.__class__ = _Env
+        shape_env.__class__ = _ObservedEnv
         shape_env.observer = observer
         self.observer = observer
         self.values = RealValues(shape_env)
@@ -138,6 +167,7 @@ class _RealValueMode(FakeTensorMode):
         observer.started(shape_env)
 
     def retire(self) -> None:
+        """Become a plain mode with a plain environment, since the program keeps both."""
         env: Any = self.shape_env
         env.real_tensor_prop_unbacked_vals.clear()
         del env.observer, self.observer, self.values, self.inside_op, self.convert
@@ -148,22 +178,26 @@ class _RealValueMode(FakeTensorMode):
     def _convert(self, mode: FakeTensorMode, tensor: torch.Tensor, *args: Any, **kw: Any) -> Any:
         with self._inside():
             fake = self.convert(mode, tensor, *args, **kw)
-        self.values.stands_for(fake, tensor)
+        self.values.record_original(fake, tensor)
         return fake
 
+    @_overrides(FakeTensorMode)
     def _make_cache_entry(self, *args: Any, **kwargs: Any) -> Any:
-        # torch asks about sizes to see if it may cache a result, and copes with having no answer.
+        # torch compares sizes to see whether it may cache a result, and skips the cache if it
+        # cannot. With the real values in sight, each comparison would become an assumption.
         with mock.patch.object(self.shape_env, "real_tensor_prop_unbacked_vals", {}):
             return super()._make_cache_entry(*args, **kwargs)
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
+        """The ops in this block are steps of another op, and do not run on real values."""
         before, self.inside_op = self.inside_op, True
         try:
             yield
         finally:
             self.inside_op = before
 
+    @_overrides(FakeTensorMode)
     def dispatch(
         self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -185,10 +219,11 @@ class _RealValueMode(FakeTensorMode):
             return fake
 
     def _run(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpCall | None:
+        """Run an op on the real values. The result is None if it has none, or if it raises."""
         with eager():
             try:
                 real_args, real_kwargs = pytree.tree_map(self.values.real, (args, kwargs))
-                # A real kernel may choose other strides than the fake one that allowed the view.
+                # The real tensor may have other strides than the fake one, and refuse a view.
                 kernel = torch.reshape if func in _VIEWS else func
                 result = kernel(*real_args, **real_kwargs)
             except NoValueError:
@@ -201,7 +236,7 @@ class _RealValueMode(FakeTensorMode):
 
 def _needs_no_values(func: Any, types: Sequence[type]) -> bool:
     is_query = func.namespace in ("prim", "profiler") or func.__name__.startswith("sym_")
-    # A tensor subclass gets the op next, and sends ops on its inner tensors.
+    # A tensor subclass handles the op itself, and its ops on inner tensors come back here.
     has_subclass = any(kind.__name__ != "FakeTensor" for kind in types)
     return is_query or has_subclass or _in_subgraph()
 
@@ -210,6 +245,6 @@ def _in_subgraph() -> bool:
     """Whether torch is tracing the body of an op such as `cond`, which may never run."""
     frame, traces = inspect.currentframe(), 0
     while frame:
-        traces += frame.f_code is _MakefxTracer._trace_inner.__code__
+        traces += frame.f_code is _TRACE_A_GRAPH
         frame = frame.f_back
     return traces > 1

@@ -7,7 +7,7 @@ values at `torch.cond`, and leaves every activation in the program's metadata.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,7 +25,6 @@ with private_names():
     from torch._library.fake_class_registry import FakeScriptObject
     from torch._subclasses.fake_tensor import FakeTensor
     from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
-    from torch.utils._sympy.printers import PythonPrinter
 
 
 class NoValueError(Exception):
@@ -45,7 +44,7 @@ def eager() -> Iterator[None]:
 
 
 def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
-    """The memory of a dense tensor. A subclass that wraps tensors has them as attributes."""
+    """The storage of a dense tensor, or nothing for a tensor that has no memory of its own."""
     is_wrapper = is_traceable_wrapper_subclass(tensor) or isinstance(tensor, FakeTensor)
     if is_wrapper or tensor.is_meta or tensor.layout != torch.strided:
         return []
@@ -68,33 +67,8 @@ def example_number(number: Any) -> Any:
     return None if value.free_symbols else number.node.pytype(value)
 
 
-def python_source(expr: sympy.Basic, names: Mapping[sympy.Basic, str]) -> str:
-    """Python for `expr` that adds no guard when traced, with `names` for its parts."""
-    return str(_Printer(names).doprint(expr))
-
-
-class _Printer(PythonPrinter):
-    def __init__(self, names: Mapping[sympy.Basic, str]) -> None:
-        super().__init__()
-        self.names = names
-
-    def _print(self, expr: Any, **options: Any) -> str:
-        if expr in self.names:
-            return self.names[expr]
-        if isinstance(expr, sympy.Ne) and expr.negated in self.names:
-            return f"torch.sym_not({self.names[expr.negated]})"
-        if isinstance(expr, sympy.Not):
-            return f"torch.sym_not({self._print(expr.args[0])})"
-        if isinstance(expr, sympy.And | sympy.Or):
-            operator = " & " if isinstance(expr, sympy.And) else " | "
-            return operator.join(f"({self._print(part)})" for part in expr.args)
-        if isinstance(expr, sympy.Float):
-            return repr(float(expr))
-        return str(super()._print(expr, **options))
-
-
 class RealValues:
-    """Maps what a trace sees to what an eager run would see.
+    """Maps the fake tensors and symbols of a trace to the values that an eager run would have.
 
     The user's tensors are copied on first use, so running ops for real cannot change them.
     """
@@ -105,11 +79,11 @@ class RealValues:
         self._tensors = WeakIdKeyDictionary()
         self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
 
-    def stands_for(self, fake: torch.Tensor, original: torch.Tensor) -> None:
+    def record_original(self, fake: torch.Tensor, original: torch.Tensor) -> None:
         """Note that `fake` was made from one of the user's tensors."""
         if is_traceable_wrapper_subclass(fake) and is_traceable_wrapper_subclass(original):
             for name in fake.__tensor_flatten__()[0]:
-                self.stands_for(getattr(fake, name), getattr(original, name))
+                self.record_original(getattr(fake, name), getattr(original, name))
         elif isinstance(fake, FakeTensor):
             self._originals[fake] = original
 
@@ -130,11 +104,11 @@ class RealValues:
         return value
 
     def bind(self, fake: Any, real: Any) -> list[tuple[sympy.Basic, int | None]]:
-        """Pair the results of an op.
+        """Record that the fake results of an op have the values of its real results.
 
         Returns:
-            The data-dependent numbers that got a value, each with the axis that it is the size
-            of, or None when it is not a size of a lone result.
+            The data-dependent numbers that got a value. If the op returns one tensor and a number
+            is one of its sizes, the number comes with that axis, and otherwise with None.
         """
         bound: list[tuple[sympy.Basic, int | None]] = []
         for ours, theirs in zip(pytree.tree_leaves(fake), pytree.tree_leaves(real), strict=False):
@@ -149,13 +123,14 @@ class RealValues:
         return bound
 
     def _solve(self, symbolic: Any, number: float) -> list[sympy.Basic]:
+        """Give the unknown symbol in `symbolic` the value that makes it equal `number`."""
         if not isinstance(symbolic, SYMBOLIC) or symbolic.node.has_hint():
             return []
         expr = example_value(self._env, symbolic.node._expr)
         if len(expr.free_symbols) != 1:
             return []
         (symbol,) = expr.free_symbols
-        if expr in (symbol, sympy.Eq(symbol, 1, evaluate=False)):  # torch's form of a bool
+        if expr in (symbol, sympy.Eq(symbol, 1, evaluate=False)):  # torch writes a bool so.
             value = int(number) if symbol.is_integer else number
         elif (expr / symbol).is_Integer:
             value = number // (expr / symbol)
@@ -165,10 +140,16 @@ class RealValues:
         return [expr]
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy that overlaps the copies of other tensors as the originals overlap."""
+        """A copy that shares memory with the other copies as the originals do.
+
+        `_tensors.copy.TensorCopier` makes copies to hand to a user, through `copy.deepcopy`. That
+        cannot copy a sparse CSR tensor, and gives each view its own memory on MPS and XLA devices.
+        These copies only feed ops, so they need no class, attributes or `requires_grad`.
+        """
         if isinstance(tensor, FakeTensor) or tensor.is_meta:
             raise NoValueError
-        if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_quantized:
+        is_lazy = tensor.is_conj() or tensor.is_neg()  # Its storage holds other values than it has.
+        if tensor.layout != torch.strided or tensor.is_quantized or is_lazy:
             return tensor.detach().clone()
         storage = tensor.untyped_storage()
         if storage not in self._storages:

@@ -1,4 +1,8 @@
-"""Findings for code that narrows a dynamic dim."""
+"""Finding the lines that narrow a dynamic dim, and saying how.
+
+A *guard* is a condition on the sizes of the inputs that the traced code relies on. It *narrows* a
+dim if it rules out sizes that the user declared.
+"""
 
 from __future__ import annotations
 
@@ -10,23 +14,23 @@ import sympy
 
 from exportkit._draft.dims.solver import DimSolver, Form
 from exportkit._draft.kernels.formulas import linear
+from exportkit._draft.places import CodePlace
 from exportkit._draft.result import Finding
-from exportkit._draft.stack import CodePlace
 from exportkit._torch.shapes.declared_dims import DeclaredAxis
-from exportkit._torch.tracing.real_values import python_source
+from exportkit._torch.tracing.printing import python_source
 
 
 @dataclass(frozen=True)
 class Guard:
     condition: sympy.Basic
-    site: CodePlace
+    place: CodePlace
 
 
 @dataclass(frozen=True)
 class Narrowing:
-    """A guard that the declared dims do not satisfy."""
+    """A guard that narrows `axes`, with the sentence that tells the user so."""
 
-    site: CodePlace
+    place: CodePlace
     sentence: str
     axes: tuple[DeclaredAxis, ...] = ()
 
@@ -34,14 +38,14 @@ class Narrowing:
 def narrow(
     axes: Sequence[DeclaredAxis], guards: Sequence[Guard], definition: CodePlace
 ) -> tuple[list[Narrowing], dict[DeclaredAxis, Form]]:
-    """The guards that narrow what the user asked for, and what is left of each axis."""
+    """The guards that narrow the declared axes, and the sizes that each axis can still have."""
     solver = DimSolver(axes)
-    demanded = [axis for axis in axes if not axis.may_be_static]
+    must_vary = [axis for axis in axes if not axis.may_be_static]
     narrowings = []
     for axis in axes:
         if not axis.symbol.is_Symbol and solver.form(axis).root:
             solver.fix(axis)
-            if axis in demanded:
+            if axis in must_vary:
                 sentence = (
                     f"{axis.label} is {axis.size} in the example, and torch fixes sizes of 0 and "
                     "1. To keep it dynamic, give an example in which it is 2 or more."
@@ -49,13 +53,13 @@ def narrow(
                 narrowings.append(Narrowing(definition, sentence, (axis,)))
     names = {axis.symbol: _name(axis) for axis in axes if axis.symbol.is_Symbol}
     for guard in guards:
-        before = {axis: _state(axis, solver.form(axis)) for axis in demanded}
+        before = {axis: _requirement(axis, solver.form(axis)) for axis in must_vary}
         solver.require(guard.condition)
-        after = {axis: _state(axis, solver.form(axis)) for axis in demanded}
-        if changed := tuple(axis for axis in demanded if before[axis] != after[axis]):
+        after = {axis: _requirement(axis, solver.form(axis)) for axis in must_vary}
+        if changed := tuple(axis for axis in must_vary if before[axis] != after[axis]):
             effects = ", and ".join(dict.fromkeys(after[axis] for axis in changed))
             sentence = f"This line needs `{python_source(guard.condition, names)}`, so {effects}."
-            narrowings.append(Narrowing(guard.site, sentence, changed))
+            narrowings.append(Narrowing(guard.place, sentence, changed))
     return narrowings, {axis: solver.form(axis) for axis in axes}
 
 
@@ -63,7 +67,7 @@ def _name(axis: DeclaredAxis) -> str:
     return axis.root if axis.root and (axis.slope, axis.offset) == (1, 0) else axis.label
 
 
-def _state(axis: DeclaredAxis, form: Form) -> str:
+def _requirement(axis: DeclaredAxis, form: Form) -> str:
     """What the user must declare for an axis, in words."""
     name = _name(axis)
     if form.root is None:
@@ -79,16 +83,19 @@ def _state(axis: DeclaredAxis, form: Form) -> str:
     return f"{name} must be {' and '.join(demands)}"
 
 
-def findings(narrowings: Sequence[Narrowing], corrected: str) -> list[Finding]:
+def narrowing_findings(narrowings: Sequence[Narrowing], corrected: str) -> list[Finding]:
+    """One finding for each line. `corrected` is the source of the corrected dynamic shapes."""
     lines: dict[tuple[str, int], list[Narrowing]] = {}
     for narrowing in narrowings:
-        lines.setdefault(narrowing.site.line, []).append(narrowing)
+        lines.setdefault(narrowing.place.line, []).append(narrowing)
     fix = f"# Export with these, which are also result.dynamic_shapes:\n{corrected}"
     return [_finding(group, fix) for group in lines.values()]
 
 
 def _finding(group: Sequence[Narrowing], fix: str) -> Finding:
-    # Each turn of a loop may narrow the same axes further, and the last says it all.
+    # Each turn of a loop may narrow the same axes further, so only the last sentence is kept.
     latest = {narrowing.axes: narrowing.sentence for narrowing in group}
-    runs = Counter((each.site.offset, each.site.path, each.axes) for each in group)
-    return group[0].site.finding("guard_added", " ".join(latest.values()), fix, max(runs.values()))
+    runs = Counter(
+        (each.place.instruction.offset, each.place.library_calls, each.axes) for each in group
+    )
+    return group[0].place.finding("guard_added", " ".join(latest.values()), fix, max(runs.values()))
