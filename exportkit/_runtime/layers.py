@@ -24,7 +24,7 @@ from exportkit._runtime.conversion import (
     converted_tensors,
 )
 from exportkit._runtime.records import Records
-from exportkit._runtime.replacement import differences
+from exportkit._runtime.replacement import differences, ran_without
 from exportkit._stored import stored
 from exportkit._tensors.overlap import overlaps_itself
 from exportkit._torch.modules import (
@@ -85,12 +85,23 @@ class Holder(Convertible):
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):
             _require_same_ops(self, name, value)
+        _refuse_unread_weight(self, name, value)
         super().__setattr__(name, value)
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
         if isinstance(module, nn.Module):
             _require_same_ops(self, name, module)
         super().add_module(name, module)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        _refuse_unread_weight(self, name, param)
+        super().register_parameter(name, param)
+
+    def register_buffer(
+        self, name: str, tensor: torch.Tensor | None, persistent: bool = True
+    ) -> None:
+        _refuse_unread_weight(self, name, tensor)
+        super().register_buffer(name, tensor, persistent)
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
@@ -284,6 +295,17 @@ def _require_same_ops(parent: Holder, name: str, module: nn.Module) -> None:
             f"the graph would not compute what the new {path} does: {reason}. Replace it in the "
             "model and export that again, or load its weights with load_state_dict"
         )
+
+
+def _refuse_unread_weight(holder: Holder, name: str, value: object) -> None:
+    """Refuse a new weight that the model would use, but that the graph has no input for."""
+    if isinstance(value, torch.Tensor):
+        path = holder._exportkit_path
+        if ran_without(holder._exportkit_records[path], name):
+            raise UnsupportedError(
+                f"the graph would not use {qualified_name(path, name)}, as the model had none at "
+                "export; add it to the model and export that again"
+            )
 
 
 def _subtree(records: Records, path: str) -> dict[str, Any]:

@@ -69,6 +69,15 @@ def differences(layer: nn.Module, path: str, records: Records) -> Iterator[str]:
             yield from differences(inner, f"{path}.{child}", records)
 
 
+def ran_without(record: Record, name: str) -> bool:
+    """Whether a layer's op could have taken a weight of this name, such as `bias`, but got none."""
+    if name in record["weights"]:
+        return False
+    # Decomposing turns a `linear` without a bias into an `mm`, which has no such argument.
+    is_linear_bias = name == "bias" and "linear" in record["functions"]
+    return is_linear_bias or [None] in record["settings"].get(name, ())
+
+
 def _is_built_in(cls: type) -> bool:
     return cls.__module__.startswith("torch.nn.modules.")
 

@@ -366,6 +366,27 @@ def test_a_layer_that_left_no_op_cannot_be_replaced():
         module(X)
 
 
+@every_finish
+@pytest.mark.parametrize(
+    ("layer", "name"),
+    [
+        (nn.Linear(3, 3, bias=False), "bias"),
+        (nn.Conv1d(4, 3, 1, bias=False), "bias"),
+        (nn.BatchNorm1d(3, affine=False).eval(), "weight"),
+    ],
+    ids=["linear", "conv", "norm"],
+)
+def test_a_new_weight_that_the_graph_would_miss_is_refused(layer, name, finish):
+    module = checked(nn.Sequential(layer), finish=finish)
+    holder, new = module.get_submodule("0"), nn.Parameter(torch.ones(3))
+    for add in (holder.__setattr__, holder.register_parameter, holder.register_buffer):
+        with pytest.raises(ek.UnsupportedError, match=rf"would not use 0\.{name}"):
+            add(name, new)
+    assert not hasattr(holder, name)
+    holder.unused = new  # The model would not read it either.
+    assert_same(module(X), layer(X))
+
+
 def test_pruning_and_parametrizations(mixed):
     for module, model in pairs(mixed):
         for each in (module, model):
