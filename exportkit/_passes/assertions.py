@@ -1,7 +1,8 @@
 """Dropping the assertions that cannot fail.
 
-The traced value of a condition proves nothing: torch simplified it with the very facts that the
-assertions check, and with the assumption that no size is 0 or 1.
+The recorded value of a condition proves nothing, because torch simplified it by assuming that the
+assertions hold and that no size is 0 or 1. So each condition is evaluated again, on intervals,
+knowing only that sizes are not negative and that the earlier assertions passed.
 """
 
 from __future__ import annotations
@@ -13,14 +14,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from exportkit._graph.calls import READS_SHAPE_ONLY, aten_ops, tensor_of
+from exportkit._graph.calls import READS_SHAPE_ONLY, tensor_of
 from exportkit._graph.walk import arguments_of
-from exportkit._passes.framework.scope import Scope, TopLevel
+from exportkit._passes.framework.scope import ProgramScope, Scope
 from exportkit._symbolic.expressions import Op
 from exportkit._symbolic.intervals import ANY, TRUE, Interval, bounds
+from exportkit._torch.operators import ASSERT_SCALAR
 from exportkit._torch.transforms import is_type_assertion
 
-SCALAR_ASSERTIONS = aten_ops("_assert_scalar")
 _OPERATIONS: dict[object, str] = {
     operator.add: "+",
     operator.mul: "*",
@@ -38,26 +39,31 @@ _OPERATIONS: dict[object, str] = {
 }
 
 
-def drop_proven_assertions_(scope: Scope) -> None:
+def drop_proven_assertions_(scope: Scope) -> bool:
+    """The step that drops the assertions about sizes and tensor types that always pass."""
+    proven = []
     known: dict[Node, Interval] = {}
-    for node in list(scope.graph.nodes):
+    for node in scope.graph.nodes:
         if node.target in READS_SHAPE_ONLY:
             known[node] = (0, math.inf)
         elif node.target in _OPERATIONS:
             operands = {str(i): _interval(arg, known) for i, arg in enumerate(node.args)}
-            if all(map(_is_whole, node.args)):
+            if all(map(_is_integer, node.args)):
                 known[node] = bounds(Op(_OPERATIONS[node.target], tuple(operands)), operands)
-        elif node.target in SCALAR_ASSERTIONS:
+        elif node.target is ASSERT_SCALAR:
             condition = arguments_of(node)["self"]
             if _interval(condition, known) == TRUE and not node.users:
-                scope.graph.erase_node(node)
+                proven.append(node)
             elif isinstance(condition, Node) and isinstance(condition.meta["val"], torch.SymBool):
                 known[condition] = TRUE
-        elif is_type_assertion(node) and _has_metadata(scope, node) and not node.users:
-            scope.graph.erase_node(node)
+        elif is_type_assertion(node) and _is_type_proven(scope, node) and not node.users:
+            proven.append(node)
+    for node in proven:
+        scope.graph.erase_node(node)
+    return bool(proven)
 
 
-def _is_whole(argument: Any) -> bool:
+def _is_integer(argument: Any) -> bool:
     value = argument.meta.get("val") if isinstance(argument, Node) else argument
     return isinstance(value, int | torch.SymInt | torch.SymBool)
 
@@ -68,12 +74,12 @@ def _interval(argument: Any, known: dict[Node, Interval]) -> Interval:
     return (argument, argument) if isinstance(argument, int) else ANY
 
 
-def _has_metadata(scope: Scope, assertion: Node) -> bool:
-    """Whether the assertion only repeats what follows from the types of the inputs."""
+def _is_type_proven(scope: Scope, assertion: Node) -> bool:
+    """Whether a type assertion matches the recorded type. One about a user's input must stay."""
     wanted = arguments_of(assertion)
     subject = wanted.pop("a")
     value = tensor_of(subject)
-    from_caller = isinstance(scope, TopLevel) and subject.op == "placeholder"
+    from_caller = isinstance(scope, ProgramScope) and subject.op == "placeholder"
     if value is None or (from_caller and subject not in scope.constants):
         return False
     actual = {"dtype": value.dtype, "device": value.device, "layout": value.layout}

@@ -9,7 +9,8 @@ from torch.fx import Node
 from exportkit._graph.calls import aten_ops, with_first_result
 from exportkit._graph.walk import arguments_of
 from exportkit._passes.framework.layers import LayerFolder, layer_of
-from exportkit._passes.framework.scope import Scope, rewritten
+from exportkit._passes.framework.runner import run_pass
+from exportkit._passes.framework.scope import Scope
 
 BATCH_NORMS = aten_ops(
     *("batch_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
@@ -36,30 +37,39 @@ def fold_batch_norm(program: ExportedProgram) -> ExportedProgram:
 
     Returns:
         A program that holds the new weights as constants, under the names of the old ones.
+
+    Raises:
+        TypeError: `program` is not an `ExportedProgram`.
+        GraphError: The program's graph was edited without a call of `sync_signature_`, or the
+            program has let go of its weights.
     """
-    return rewritten(program, fold_batch_norm_)
+    return run_pass(program, _fold_batch_norms_)
 
 
-def fold_batch_norm_(scope: Scope) -> None:
+def _fold_batch_norms_(scope: Scope) -> bool:
     folder = LayerFolder(scope)
+    changed = False
     for node in list(scope.graph.nodes):
         if node.target in BATCH_NORMS:
-            fold_one_batch_norm_(folder, node)
+            changed |= fold_one_batch_norm_(folder, node)
+    return changed
 
 
-def fold_one_batch_norm_(folder: LayerFolder, node: Node) -> None:
+def fold_one_batch_norm_(folder: LayerFolder, node: Node) -> bool:
+    """Fold a batch norm into the layer before it if that is safe, and return whether it was."""
     arguments = arguments_of(node)
     layer = layer_of(arguments["input"])
     eps = "eps" if "eps" in arguments else "epsilon"  # cuDNN and MIOpen spell it out.
     operands = [arguments[name] for name in ("running_mean", "running_var", eps, "weight", "bias")]
     if layer is None or arguments.get("training") or None in operands[:2]:
-        return
+        return False
     ops = with_first_result(node)
-    if ops and layer.node.meta["val"].ndim + layer.axis == 1:
-        folder.fold_(layer, ops, operands, _affine)
+    # A batch norm scales axis 1, which must be where the layer puts its channels.
+    same_axis = layer.node.meta["val"].ndim + layer.axis == 1
+    return bool(ops) and same_axis and folder.fold_(layer, ops, operands, _scale_and_shift)
 
 
-def _affine(
+def _scale_and_shift(
     mean: torch.Tensor,
     variance: torch.Tensor,
     eps: torch.Tensor,

@@ -1,8 +1,9 @@
 """Storing convolution weights channels-last.
 
 Such a weight makes the convolution's result channels-last too, and the ops after it pass that on.
-A *region* is a connected set of nodes that are known to work in either layout. Whatever else reads
-one of its values gets a copy with the strides that the value had before.
+A *region* is a connected set of nodes that are known to work in either layout. An *exit* is a value
+of a region that another node reads. That node gets a copy with the strides that the value had
+before, so nothing outside the region sees the change.
 """
 
 from __future__ import annotations
@@ -55,10 +56,11 @@ class _Region:
     nodes: list[Node]
     convolutions: list[Node]
     exits: dict[Node, list[Node]]
-    """The values that leave the region, and who reads each."""
+    """Each exit, with the nodes outside the region that read it."""
 
 
-def use_channels_last_(scope: Scope, *, force: bool) -> None:
+def use_channels_last_(scope: Scope, *, force: bool) -> bool:
+    """The step that converts the safe regions: all with `force`, or else those that get faster."""
     sharing = Sharing(scope)
     regions = [
         region
@@ -66,7 +68,7 @@ def use_channels_last_(scope: Scope, *, force: bool) -> None:
         if _is_safe(region, scope, sharing) and (force or _is_faster(region))
     ]
     convolutions = [node for region in regions for node in region.convolutions]
-    # These are given channels-last images, and reorder a weight that is not on every call.
+    # A convolution that already runs channels-last would reorder a row-major weight in every call.
     convolutions += [
         node
         for node in scope.graph.nodes
@@ -75,14 +77,17 @@ def use_channels_last_(scope: Scope, *, force: bool) -> None:
     converted: dict[Node, Node] = {}
     for node in convolutions:
         _convert_weight_(scope, node, converted)
-    for region in regions:
-        for node, readers in region.exits.items():
-            _restore_(node, readers)
-    if regions:
+    exits = {node: readers for region in regions for node, readers in region.exits.items()}
+    for node, readers in exits.items():
+        _restore_strides_(node, readers)
+    changed = bool(converted or exits)
+    if changed and regions:
         _record_strides_(scope, sorted(node for region in regions for node in region.nodes))
+    return changed
 
 
 def _regions(scope: Scope) -> Iterator[_Region]:
+    """Find the nodes that would become channels-last, and split them into connected sets."""
     members: dict[Node, None] = {}
     for node in scope.graph.nodes:
         joins = _has_constant_weight(scope, node) or _passes_layout_on(scope, node, members)
@@ -110,6 +115,7 @@ def _has_constant_weight(scope: Scope, node: Node) -> bool:
 
 
 def _passes_layout_on(scope: Scope, node: Node, members: dict[Node, None]) -> bool:
+    """Whether the node reads one of `members`, and computes the same values in either layout."""
     if not any(source in members for source in node.all_input_nodes):
         return False
     if node.target is operator.getitem:
@@ -123,7 +129,7 @@ def _passes_layout_on(scope: Scope, node: Node, members: dict[Node, None]) -> bo
 
 
 def _has_layout(node: Node, order: tuple[int, ...]) -> bool:
-    """Whether the node was traced to give images without gaps, whose axes lie in this order."""
+    """Whether each recorded result is a dense 4-D tensor whose axes lie in memory in this order."""
     if isinstance(node.meta.get("val"), tuple | list):
         return all(u.target is operator.getitem and _has_layout(u, order) for u in node.users)
     value = tensor_of(node)
@@ -131,6 +137,7 @@ def _has_layout(node: Node, order: tuple[int, ...]) -> bool:
 
 
 def _lies_in_order(value: torch.Tensor, order: tuple[int, ...]) -> bool:
+    """Unlike `is_contiguous`, this counts axes of size 1, because torch picks layouts by them."""
     if value.ndim != len(order) or not all(example_sizes(value.shape)):
         return False
     sizes = [example_sizes(value.shape)[axis] or 0 for axis in order]
@@ -145,11 +152,11 @@ def _sees_layout(node: Node) -> bool:
 
 
 def _is_safe(region: _Region, scope: Scope, sharing: Sharing) -> bool:
-    """Whether a copy of each exit is as good as the exit itself."""
+    """Whether copying the exits hides no write, no change of shape and no aliasing among them."""
     blocks = [block for node in region.exits for block in scope.memory.blocks(node)]
     return (
         len(blocks) == len(set(blocks))
-        and all(map(sharing.is_settled, region.exits))
+        and all(map(sharing.keeps_value, region.exits))
         and not any(map(sharing.is_reshaped, region.nodes))
     )
 
@@ -171,12 +178,12 @@ def _convert_weight_(scope: Scope, convolution: Node, converted: dict[Node, Node
         return
     if old not in converted:
         values = [v.detach().clone(memory_format=torch.channels_last) for v in scope.constants[old]]
-        converted[old] = scope.store(values, None, old)
+        converted[old] = scope.add_constant_(values, None, old)
     set_argument_(convolution, "weight", converted[old])
-    scope.release(old)
+    scope.release_(old)
 
 
-def _restore_(node: Node, readers: list[Node]) -> None:
+def _restore_strides_(node: Node, readers: list[Node]) -> None:
     # `contiguous` would leave the strides of axes of size 1 as they are.
     with node.graph.inserting_after(node):
         copy = node.graph.create_node(
@@ -204,7 +211,7 @@ def _record_strides_(scope: Scope, nodes: list[Node]) -> None:
 
 
 def _laid_out_like(old: Any, traced: Any) -> Any:
-    """Only the layout is taken from the new trace, so no recorded size or dtype can change."""
+    """The old fake tensor with the layout of the new one. Its sizes and dtype stay as recorded."""
     if not isinstance(old, torch.Tensor) or old.ndim != len(_CHANNELS_LAST):
         return old
     last = _lies_in_order(traced, _CHANNELS_LAST)

@@ -1,4 +1,4 @@
-"""Computing, once, what depends on constants alone."""
+"""Computing ahead of time the ops that depend only on constants."""
 
 from __future__ import annotations
 
@@ -9,13 +9,12 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from exportkit._errors import (
-    require_type,
-)
+from exportkit._errors import require_type
 from exportkit._graph.calls import tensor_of
 from exportkit._graph.copy import copy_meta
 from exportkit._passes.framework.evaluation import MAX_GROWTH, Evaluator
-from exportkit._passes.framework.scope import Scope, Step, TopLevel, Values, rewritten
+from exportkit._passes.framework.runner import GraphStep, run_pass
+from exportkit._passes.framework.scope import ProgramScope, Scope, Values
 from exportkit._passes.framework.sharing import Sharing
 from exportkit._tensors.strides import axis_order, expanded_axes, has_gaps, has_overlapping_windows
 
@@ -42,22 +41,28 @@ def fold_constants(program: ExportedProgram, *, max_growth: int = MAX_GROWTH) ->
 
     Returns:
         A program without the weights that only the folded ops used.
+
+    Raises:
+        TypeError: `program` is not an `ExportedProgram`, or `max_growth` is not a number.
+        ValueError: `max_growth` is negative.
+        GraphError: The program's graph was edited without a call of `sync_signature_`, or the
+            program has let go of its weights.
     """
-    return rewritten(program, folding(max_growth))
+    return run_pass(program, constant_folding_step(max_growth))
 
 
-def folding(max_growth: int) -> Step:
-    """The step that folds constants within this limit."""
+def constant_folding_step(max_growth: int) -> GraphStep:
+    """Check the user's `max_growth`, and return the step that folds constants within it."""
     require_type("max_growth", max_growth, Real)
     if max_growth < 0:
         raise ValueError(f"max_growth is a number of bytes, so it cannot be {max_growth}")
     return partial(_fold_, max_growth=max_growth)
 
 
-def _fold_(scope: Scope, max_growth: int) -> None:
+def _fold_(scope: Scope, max_growth: int) -> bool:
     sharing = Sharing(scope)
     evaluator = Evaluator(scope, sharing, max_growth)
-    wanted = _results(scope, sharing, evaluator)
+    wanted = _nodes_to_compute(scope, sharing, evaluator)
     copied = {node for node in wanted if _needs_own_memory(scope, sharing, node)}
     stored: dict[Node, Values] = {}
     done = []
@@ -68,10 +73,14 @@ def _fold_(scope: Scope, max_growth: int) -> None:
     for node, values in stored.items():
         _replace_(scope, node, values, evaluator.sources[node])
     evaluator.erase_unused_(done)
+    return bool(done)
 
 
-def _results(scope: Scope, sharing: Sharing, evaluator: Evaluator) -> set[Node]:
-    """The last constants before the nodes that stay, and the assertions about constants."""
+def _nodes_to_compute(scope: Scope, sharing: Sharing, evaluator: Evaluator) -> set[Node]:
+    """The nodes whose values the remaining graph reads, and the unused ones, such as assertions.
+
+    If a value cannot be stored, its node remains, and the values of its inputs are stored instead.
+    """
     results: set[Node] = set()
     folded: set[Node] = set()
     for node in reversed(evaluator.sources):
@@ -93,20 +102,20 @@ def _can_store(scope: Scope, sharing: Sharing, node: Node) -> bool:
         value is not None
         and not value.is_meta
         and _keeps_order_when_packed(value)
-        and sharing.is_settled(node)
-        and not (sharing.is_returned(node) or sharing.is_read_raw(node))
-        # A view of a weight costs less to take than to copy.
-        and not (sharing.is_given(node) and _needs_own_memory(scope, sharing, node))
+        and sharing.keeps_value(node)
+        and not (sharing.is_returned(node) or sharing.is_storage_read(node))
+        # Taking a view of a weight in each call costs less than storing a copy of it.
+        and not (sharing.aliases_input(node) and _needs_own_memory(scope, sharing, node))
     )
 
 
 def _needs_own_memory(scope: Scope, sharing: Sharing, node: Node) -> bool:
-    """Whether the constant will be an operand of a body, which may not alias another."""
-    return not isinstance(scope, TopLevel) or sharing.is_passed(node)
+    """Whether the constant will be passed to a body, whose operands must not alias each other."""
+    return not isinstance(scope, ProgramScope) or sharing.is_body_operand(node)
 
 
 def _keeps_order_when_packed(value: torch.Tensor) -> bool:
-    """Whether the tensor has no gaps, or is a row-major slice. A broadcast is neither."""
+    """Whether a dense copy has the tensor's order of axes, and repeats none of its elements."""
     repeats = expanded_axes(value) or has_overlapping_windows(value)
     return not repeats and (not has_gaps(value) or axis_order(value) is None)
 
@@ -118,8 +127,8 @@ def _packed(value: torch.Tensor, *, copy: bool) -> torch.Tensor:
 
 
 def _replace_(scope: Scope, node: Node, values: Values, sources: frozenset[Node]) -> None:
-    beside = min(sources) if len(sources) == 1 else None
-    constant = scope.store(values, f"folded_{node.name}", beside)
+    named_after = min(sources) if len(sources) == 1 else None
+    constant = scope.add_constant_(values, f"folded_{node.name}", named_after)
     if "custom" in node.meta:
         constant.meta["custom"] = copy_meta(node.meta["custom"])
     node.replace_all_uses_with(constant)

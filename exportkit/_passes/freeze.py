@@ -8,13 +8,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from exportkit._passes.channels_last import use_channels_last_
-from exportkit._passes.constants import folding
+from exportkit._passes.constants import constant_folding_step
 from exportkit._passes.framework.evaluation import MAX_GROWTH
-from exportkit._passes.framework.scope import Scope, TopLevel, rewritten
+from exportkit._passes.framework.runner import run_pass
+from exportkit._passes.framework.scope import ProgramScope, Scope
 from exportkit._passes.pooling import pool_before_relu_
 from exportkit._passes.prune import prune_
 from exportkit._passes.scales import fold_scales_
-from exportkit._passes.subexpressions import merge_repeats_
+from exportkit._passes.subexpressions import merge_subexpressions_
 from exportkit._program.state.lookup import state_specs, value_of
 from exportkit._torch.programs import release_weights_
 
@@ -53,17 +54,23 @@ def freeze(
 
     Returns:
         The frozen program, which is called as `program` is and accepts the same inputs.
+
+    Raises:
+        TypeError: `program` is not an `ExportedProgram`, or `max_growth` is not a number.
+        ValueError: `max_growth` is negative.
+        GraphError: The program's graph was edited without a call of `sync_signature_`, or the
+            program has let go of its weights.
     """
     layout = partial(use_channels_last_, force=bool(channels_last))
-    frozen = rewritten(
+    frozen = run_pass(
         program,
         prune_,
-        merge_repeats_,
-        folding(max_growth),
+        merge_subexpressions_,
+        constant_folding_step(max_growth),
         fold_scales_,
         pool_before_relu_,
         *([layout] if channels_last or channels_last is None else []),
-        prune_,
+        prune_,  # Folding can leave more to prune.
         _make_constants_,
     )
     if release_weights:
@@ -71,12 +78,16 @@ def freeze(
     return frozen
 
 
-def _make_constants_(scope: Scope) -> None:
-    if not isinstance(scope, TopLevel):
-        return
+def _make_constants_(scope: Scope) -> bool:
+    """The step that turns the parameters and buffers that are never written into constants."""
+    if not isinstance(scope, ProgramScope):
+        return False
+    changed = False
     for node, spec in state_specs(scope.program).items():
         if node in scope.read_only and spec.kind is not InputKind.CONSTANT_TENSOR:
-            constant = scope.store([value_of(scope.program, spec)], scope.read_only[node])
+            constant = scope.add_constant_([value_of(scope.program, spec)], scope.read_only[node])
             constant.meta = {**node.meta, **constant.meta}
             constant.meta.pop("tensor_meta", None)
             node.replace_all_uses_with(constant)
+            changed = True
+    return changed

@@ -7,7 +7,7 @@ from torch.fx import GraphModule
 
 from exportkit._errors import UnsupportedError
 from exportkit._graph.bodies import bodies_of
-from exportkit._passes.framework.result import pass_result
+from exportkit._passes.framework.runner import ProgramStep, run_pass
 from exportkit._program.inline_calls import inline_calls_, lift_tensors_
 from exportkit._torch.operators import higher_order_name
 
@@ -34,18 +34,24 @@ def inline_subgraphs(program: ExportedProgram) -> ExportedProgram:
         A program that computes the same and shares the weights that it does not mutate.
 
     Raises:
-        UnsupportedError: A call is an argument of another op, as functionalization leaves one that
+        TypeError: `program` is not an `ExportedProgram`.
+        UnsupportedError: Another op wraps a call. `run_decompositions` does that to a call that
             mutates its inputs.
     """
-    with pass_result(program) as result:
-        _inline_under_(result.graph_module, done=set())
-        lift_tensors_(result)
-    return result
+    return run_pass(program, ProgramStep(_inline_all_calls_))
 
 
-def _inline_under_(module: GraphModule, done: set[GraphModule]) -> None:
-    """Inline the innermost calls first, so that each body is flat when it is copied."""
+def _inline_all_calls_(program: ExportedProgram) -> bool:
+    changed = _inline_under_(program.graph_module, done=set())
+    if changed:
+        lift_tensors_(program)
+    return changed
+
+
+def _inline_under_(module: GraphModule, done: set[GraphModule]) -> bool:
+    """Inline the innermost calls first, so that a body has no calls left when it is copied."""
     done.add(module)
+    changed = False
     for node in module.graph.nodes:
         if "invoke_subgraph" in map(higher_order_name, node.args):
             raise UnsupportedError(
@@ -54,6 +60,7 @@ def _inline_under_(module: GraphModule, done: set[GraphModule]) -> None:
             )
         for body in bodies_of(node):
             if body.module not in done:
-                _inline_under_(body.module, done)
+                changed |= _inline_under_(body.module, done)
     calls = [n for n in module.graph.nodes if higher_order_name(n.target) == "invoke_subgraph"]
     inline_calls_(module, calls)
+    return changed or bool(calls)

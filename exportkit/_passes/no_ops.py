@@ -23,75 +23,87 @@ from exportkit._graph.calls import (
 from exportkit._graph.effects.calls import DROPOUTS
 from exportkit._graph.types.recorded import expressions, symbolic_values
 from exportkit._graph.walk import arguments_of
-from exportkit._passes.assertions import SCALAR_ASSERTIONS
-from exportkit._passes.framework.scope import Scope, TopLevel
+from exportkit._passes.framework.scope import ProgramScope, Scope
 from exportkit._passes.framework.sharing import Sharing
+from exportkit._torch.operators import ASSERT_SCALAR, TO_COPY
 
 _aten = torch.ops.aten
 _DROPOUTS = aten_ops(*DROPOUTS, *(f"{name}_" for name in DROPOUTS))
 _CASTS = aten_ops("to.dtype", "to.dtype_layout", "to.device", "to.other", "type_as")
-_COPIES = aten_ops("clone", "_to_copy")
+_COPIES = {_aten.clone.default, TO_COPY}
 _RESHAPES = aten_ops("view", "_unsafe_view", "reshape", "flatten.using_ints")
 _PERMUTATIONS = aten_ops("permute", "transpose.int", "t")
 _SCALES = aten_ops("mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar")
 _SHIFTS = aten_ops("add.Tensor", "add.Scalar", "sub.Tensor", "sub.Scalar")
-# The shapes that these give hold for every size.
-_EXACT = {
-    *(*_RESHAPES, *READS_SHAPE_ONLY, *SCALAR_ASSERTIONS, operator.getitem),
+# The shapes that torch records for these ops are right for sizes 0 and 1 too.
+_EXACT_SHAPE_OPS = {
+    *(*_RESHAPES, *READS_SHAPE_ONLY, ASSERT_SCALAR, operator.getitem),
     *aten_ops("select.int", "index.Tensor", "sum", "sum.dim_IntList", "mean", "mean.dim"),
 }
-_WHOLE_AXIS = 2**63 - 1
+_WHOLE_AXIS = 2**63 - 1  # The end that torch records for an open slice, as in `x[1:]`.
 
 
-def drop_no_ops_(scope: Scope) -> None:
-    finder = _NoOps(scope)
+def drop_no_ops_(scope: Scope) -> bool:
+    """The step that drops the casts, views, copies and dropouts that change nothing."""
+    remover = _NoOpRemover(scope)
+    changed = False
     for node in list(scope.graph.nodes):
-        finder.visit_(node)
+        changed |= remover.visit_(node)
+    return changed
 
 
-class _NoOps:
+class _NoOpRemover:
+    """Visits a graph's nodes in order, and tracks which of their recorded types can be trusted."""
+
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._sharing = Sharing(scope)
         self._output = scope.graph.output_node()
-        self._inexact: set[Node] = set()  # At size 1, their shapes may not be the traced ones.
-        self._dense: set[Node] = set()  # They have no gaps, whatever strides the inputs have.
+        # The nodes whose real shape may not be the recorded one when a dynamic size is 1.
+        self._inexact: set[Node] = set()
+        # The nodes whose result has no gaps in memory, whatever strides the user's inputs have.
+        self._dense: set[Node] = set()
 
-    def visit_(self, node: Node) -> None:
+    def visit_(self, node: Node) -> bool:
+        """Drop or simplify the node if that is possible, and return whether it was."""
         if not self._inexact.isdisjoint(node.all_input_nodes) or _assumes_large_size(node):
             self._inexact.add(node)
         if self._is_dense(node):
             self._dense.add(node)
         source = first_argument(node)
         if not aten_name(node) or tensor_of(node) is None or tensor_of(source) is None:
-            return
+            return False
         if self._sharing.is_reshaped(node) or self._sharing.is_reshaped(source):
-            return
-        if node.target is source.target is _aten.view.default:
-            source = self._skip_view_(node, source)
+            return False
+        view_of_view = node.target is source.target is _aten.view.default
+        if view_of_view:
+            source = first_argument(source)
+            set_argument_(node, "self", source)
+        replacement = self._replacement(node, source)
+        if replacement is not None:
+            replace_call_(node, replacement)
+        return view_of_view or replacement is not None
+
+    def _replacement(self, node: Node, source: Node) -> Node | None:
+        """The earlier node that can take this one's place, given its first argument."""
         if _undoes(node, source):
-            self._drop_alias_(node, first_argument(source))
-        elif self._is_alias(node, source):
-            self._drop_alias_(node, source)
-        elif (copied := _copied(node)) in self._dense and self._can_skip_copy(node, copied):
-            replace_call_(node, copied)
+            original: Node = first_argument(source)
+            return original if self._can_skip_alias(node, original) else None
+        if self._is_alias(node, source):
+            return source if self._can_skip_alias(node, source) else None
+        copied = _copied_tensor(node)
+        return copied if copied in self._dense and self._can_skip_copy(node, copied) else None
 
-    def _skip_view_(self, node: Node, source: Node) -> Node:
-        """A view of a view can be taken from the first tensor."""
-        base: Node = first_argument(source)
-        set_argument_(node, "self", base)
-        return base
-
-    def _drop_alias_(self, node: Node, source: Node) -> None:
-        sharing, nested = self._sharing, not isinstance(self._scope, TopLevel)
+    def _can_skip_alias(self, node: Node, source: Node) -> bool:
+        sharing, in_body = self._sharing, not isinstance(self._scope, ProgramScope)
         # torch refuses a body whose operands or results alias each other. It counts a dropout as
-        # a copy, so a program may rely on one to keep them apart.
-        leaves = sharing.is_passed(node) or (nested and sharing.is_returned(node))
-        keeps_apart = leaves and node.target in _DROPOUTS
-        # `module()` returns the buffer itself for an output that is also the buffer's update.
+        # a copy, so a program may rely on one to pass that check.
+        at_boundary = sharing.is_body_operand(node) or (in_body and sharing.is_returned(node))
+        needed_as_copy = at_boundary and node.target in _DROPOUTS
+        # If one node were both a user output and a buffer's update, `module()` would return the
+        # buffer itself.
         both_returned = self._output in node.users and self._output in source.users
-        if not (keeps_apart or both_returned or both_feed_data_sizes(node, source)):
-            replace_call_(node, source)
+        return not (needed_as_copy or both_returned or both_feed_data_sizes(node, source))
 
     def _is_alias(self, node: Node, source: Node) -> bool:
         """Whether the result is the input itself, or a view of all of it."""
@@ -117,7 +129,7 @@ class _NoOps:
 
     def _can_skip_copy(self, node: Node, source: Node) -> bool:
         alike = same_layout(node.meta["val"], source.meta["val"])
-        return alike and self._sharing.merge(node, source)
+        return alike and self._sharing.try_merge(node, source)
 
     def _is_dense(self, node: Node) -> bool:
         if node.target is operator.getitem:
@@ -130,8 +142,8 @@ class _NoOps:
         return bool(name) and not (picks_strides or self._scope.memory.effects[node].aliases)
 
 
-def _copied(node: Node) -> Any:
-    """The tensor that the node copies bit for bit, given that their dtypes are the same."""
+def _copied_tensor(node: Node) -> Any:
+    """The tensor that the node copies bit for bit, or None. The caller compares their dtypes."""
     arguments = arguments_of(node)
     if node.target in _COPIES:
         kept = arguments["memory_format"] in (None, torch.preserve_format)
@@ -149,11 +161,11 @@ def _undoes(node: Node, source: Node) -> bool:
     """Whether two permutations in a row leave every axis where it was."""
     if not {node.target, source.target} <= _PERMUTATIONS:
         return False
-    first, second = _order(source), _order(node)
+    first, second = _permuted_axes(source), _permuted_axes(node)
     return [first[axis] for axis in second] == sorted(first)
 
 
-def _order(permutation: Node) -> list[int]:
+def _permuted_axes(permutation: Node) -> list[int]:
     arguments, axes = arguments_of(permutation), list(range(permutation.meta["val"].ndim))
     if "dims" in arguments:
         return [axes[axis] for axis in arguments["dims"]]
@@ -164,8 +176,11 @@ def _order(permutation: Node) -> list[int]:
 
 
 def _assumes_large_size(node: Node) -> bool:
-    """Whether the traced shape may rest on a size being 2 or more, as that of `x[:2]` does."""
-    if node.target in _EXACT:
+    """Whether the recorded shape may assume that a size is 2 or more, as that of `x[:2]` does.
+
+    The sign of this is a symbolic size of an input that is missing from the result.
+    """
+    if node.target in _EXACT_SHAPE_OPS:
         return False
     after = Counter(expressions(symbolic_values(node)))
     for source in node.all_input_nodes:

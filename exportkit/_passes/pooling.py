@@ -1,4 +1,4 @@
-"""Taking ReLU after max pooling instead of before it, on a fraction of the elements."""
+"""Moving a ReLU from before a max pooling to after it, where it has fewer elements to process."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ _POOLS = aten_ops(*(f"max_pool{n}d{kind}" for n in (1, 2, 3) for kind in ("", "_
 _RELUS = aten_ops("relu", "relu_")
 
 
-def pool_before_relu_(scope: Scope) -> None:
-    pools = [node for node in scope.graph.nodes if node.target in _POOLS]
-    for pool in [pool for pool in pools if _can_go_first(pool, scope)]:
+def pool_before_relu_(scope: Scope) -> bool:
+    """The step that swaps the two, which gives the same result because ReLU is monotonic."""
+    pools = [n for n in scope.graph.nodes if n.target in _POOLS and _can_swap(n, scope)]
+    for pool in pools:
         relu, result = first_argument(pool), with_first_result(pool)[-1]
         replace_call_(relu, first_argument(relu))
         readers = list(result.users)
@@ -31,9 +32,10 @@ def pool_before_relu_(scope: Scope) -> None:
         moved.meta = copy_meta(result.meta)
         for reader in readers:
             reader.replace_input_with(result, moved)
+    return bool(pools)
 
 
-def _can_go_first(pool: Node, scope: Scope) -> bool:
+def _can_swap(pool: Node, scope: Scope) -> bool:
     """Whether a ReLU feeds the pool, and nothing else sees the ReLU's input or result."""
     relu = first_argument(pool)
     if relu.target not in _RELUS or len(relu.users) > 1:
@@ -41,7 +43,7 @@ def _can_go_first(pool: Node, scope: Scope) -> bool:
     source, dilation = first_argument(relu), arguments_of(pool)["dilation"]
     return (
         bool(with_first_result(pool))
-        and set(flatten(dilation)) <= {1}  # Otherwise a window may be all padding.
+        and set(flatten(dilation)) <= {1}  # A dilated window may hold only padding, and give -inf.
         and len(source.users) == 1
         and source.op == "call_function"
         and not scope.memory.effects[source].aliases

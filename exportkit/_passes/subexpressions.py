@@ -1,4 +1,4 @@
-"""Computing each expression once."""
+"""Replacing an op that repeats an earlier one by the result of that one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from torch.fx import Node
 from exportkit._graph.calls import replace_call_
 from exportkit._graph.types.recorded import expressions, sizes_from_data, symbolic_values
 from exportkit._graph.walk import arguments_of
-from exportkit._passes.framework.scope import Scope, rewritten
+from exportkit._passes.framework.runner import run_pass
+from exportkit._passes.framework.scope import Scope
 from exportkit._passes.framework.sharing import Sharing
 
 
@@ -34,18 +35,25 @@ def eliminate_common_subexpressions(program: ExportedProgram) -> ExportedProgram
 
     Returns:
         The new program.
+
+    Raises:
+        TypeError: `program` is not an `ExportedProgram`.
+        GraphError: The program's graph was edited without a call of `sync_signature_`, or the
+            program has let go of its weights.
     """
-    return rewritten(program, merge_repeats_)
+    return run_pass(program, merge_subexpressions_)
 
 
-def merge_repeats_(scope: Scope) -> None:
+def merge_subexpressions_(scope: Scope) -> bool:
+    """The step that merges each call into the latest equal one before it, where that is safe."""
+    changed = False
     sharing = Sharing(scope)
     latest: dict[Hashable, Node] = {}
     for node in list(scope.graph.nodes):
         effects = scope.memory.effects[node]
         if effects.switches_mode:
             latest.clear()
-        # Later sizes are written in terms of the symbol that a data-dependent op brings in.
+        # An op such as `nonzero` stays, because later shapes use the symbol that it defines.
         if node.op != "call_function" or not effects.pure or sizes_from_data(node):
             continue
         key = _key(node)
@@ -56,14 +64,17 @@ def merge_repeats_(scope: Scope) -> None:
                 sharing.is_written_after(value, earlier, node)
                 for value in (earlier, *node.all_input_nodes)
             )
-            and sharing.merge(node, earlier)
+            and sharing.try_merge(node, earlier)
         ):
             replace_call_(node, earlier)
+            changed = True
         else:
             latest[key] = node
+    return changed
 
 
 def _key(node: Node) -> Hashable:
+    """A key that is equal for calls of one op with the same arguments and the same result sizes."""
     arguments = arguments_of(node) or (node.args, node.kwargs)
     return node.target, _hashable(arguments), expressions(symbolic_values(node))
 

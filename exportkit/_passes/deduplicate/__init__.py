@@ -1,13 +1,18 @@
-"""Finding the regions of a graph that repeat, and replacing them by calls of one body.
+"""Finding the parts of a graph that repeat, and replacing them by calls of one shared body.
 
-The copies of a region are held as columns: a column has one node from each copy, and all its
-nodes play the same part.
+A *region* is a set of nodes that one call could replace, such as a transformer layer. Regions that
+compute the same thing are *copies* of each other. Two nodes *match* if they have the same *label*,
+which is a text made of the op, its constant arguments, and the types of its operands and result.
 
-    labels     what must be equal for two nodes to be in one column
-    order      which nodes must run after which
-    facts      the two, looked up once for a graph
-    growth     from one column to all the columns around it
-    boundary   from columns to groups that a call can stand for
-    search     choosing the groups that save most
-    outline    replacing a group by calls
+Picture the copies as a table with a row for each. A *column* is then a tuple with the matching node
+from every copy, such as the first `linear` of every layer. The search works on whole columns.
+
+    api         The pass and its two steps.
+    labels      Computes the label of a node, and the hash of a body.
+    order       Finds the nodes that must run after each node.
+    facts       Holds the labels and that order for one graph.
+    candidates  Grows a *candidate*, a table of matching nodes, from one column, its *seed*.
+    groups      Splits a candidate into *groups*: tables whose regions calls can safely replace.
+    search      Picks the seeds, and chooses the groups that save the most ops.
+    outline     Builds the body of each group, and replaces its regions by calls.
 """

@@ -12,11 +12,11 @@ from exportkit._graph.walk import graph_modules
 from exportkit._passes.deduplicate.labels import Labels
 from exportkit._passes.deduplicate.outline import outline_
 from exportkit._passes.deduplicate.search import find_groups
-from exportkit._passes.framework.result import pass_result
+from exportkit._passes.framework.runner import ProgramStep, run_pass
 from exportkit._torch.operators import higher_order_name
 
-# The ops whose bodies are searched too. A whole model may lie in one of these.
-_BLOCKS = {"wrap_with_autocast", "wrap_with_set_grad_enabled", "cond"}
+# The bodies of these ops are searched too, because a whole model may be inside one.
+_SEARCHED_OPS = {"wrap_with_autocast", "wrap_with_set_grad_enabled", "cond"}
 
 
 def deduplicate_subgraphs(program: ExportedProgram) -> ExportedProgram:
@@ -38,8 +38,8 @@ def deduplicate_subgraphs(program: ExportedProgram) -> ExportedProgram:
     `invoke_subgraph` node that takes its region's inputs and weights. Calls that the program
     already has are kept, and share a body where theirs are equal.
 
-    What would mutate an input of a call, return an alias of one, or change the order of effects
-    stays outside the bodies. The logger `exportkit.deduplicate` gives the reasons at level `DEBUG`.
+    An op stays outside the bodies if a call would otherwise mutate its input, return an alias of
+    it, or reorder effects. The logger `exportkit.deduplicate` gives the reasons at level `DEBUG`.
 
     Args:
         program: The program. It is not changed.
@@ -47,42 +47,54 @@ def deduplicate_subgraphs(program: ExportedProgram) -> ExportedProgram:
     Returns:
         A program that computes the same and shares the weights that it does not mutate. Run it
         with `checked_module`, which calls the bodies directly.
+
+    Raises:
+        TypeError: `program` is not an `ExportedProgram`.
     """
-    with pass_result(program) as result:
-        _outline_repeats_(result.graph_module, _in_signatures(result))
-        _share_bodies_(result.graph_module)
-    return result
+    return run_pass(program, ProgramStep(_outline_repeats_), ProgramStep(_share_bodies_))
 
 
-def _in_signatures(program: ExportedProgram) -> set[str]:
-    """The nodes that preserved signatures name. torch loses track of a call's results."""
+def _outline_repeats_(program: ExportedProgram) -> bool:
+    """The step that replaces repeated regions by calls."""
+    # The signatures from `preserve_module_call_signature` name nodes of the top-level graph. Those
+    # must stay there as they are, because torch loses track of a name on the result of a call.
     calls = [entry.signature for entry in program.module_call_graph[1:] if entry.signature]
-    return {argument.name for call in calls for argument in (*call.inputs, *call.outputs)}
+    pinned = {argument.name for call in calls for argument in (*call.inputs, *call.outputs)}
+    return _outline_under_(program.graph_module, pinned)
 
 
-def _outline_repeats_(module: GraphModule, pinned: Collection[str] = ()) -> None:
-    outline_(module, find_groups(module.graph, pinned))
-    blocks = (node for node in module.graph.nodes if higher_order_name(node.target) in _BLOCKS)
-    for block in dict.fromkeys(body.module for node in blocks for body in bodies_of(node)):
-        _outline_repeats_(block)
+def _outline_under_(module: GraphModule, pinned: Collection[str] = ()) -> bool:
+    groups = find_groups(module.graph, pinned)
+    outline_(module, groups)
+    changed = bool(groups)
+    calls = (n for n in module.graph.nodes if higher_order_name(n.target) in _SEARCHED_OPS)
+    for body in dict.fromkeys(body.module for call in calls for body in bodies_of(call)):
+        changed |= _outline_under_(body)
+    return changed
 
 
-def _share_bodies_(root: GraphModule) -> None:
-    """Make calls of equal bodies name the first, and identify each body by what it computes.
+def _share_bodies_(program: ExportedProgram) -> bool:
+    """The step that makes all the `invoke_subgraph` calls of equal bodies use the first of those.
 
-    torch traces one body for each identifier, even across programs that are compiled together.
+    It also puts a hash of the body in each call's identifier. torch traces only one body for each
+    identifier, even across programs that are compiled together, so different bodies must not share
+    an identifier.
     """
     labels = Labels()
-    for module in reversed(graph_modules(root)):
-        firsts: dict[str, Node] = {}
-        for call, body in _calls(module):
-            digest = labels.digest(body)
-            attribute = call.all_input_nodes[0]
-            attribute.target = firsts.setdefault(digest, attribute).target
-            call.update_arg(1, f"repeated_{digest[:16]}")
+    changed = False
+    for module in reversed(graph_modules(program.graph_module)):
+        first_with_digest: dict[str, Node] = {}
+        for call, body in _subgraph_calls(module):
+            digest, attribute = labels.digest(body), call.all_input_nodes[0]
+            target = first_with_digest.setdefault(digest, attribute).target
+            identifier = f"repeated_{digest[:16]}"
+            changed |= (attribute.target, call.args[1]) != (target, identifier)
+            attribute.target = target
+            call.update_arg(1, identifier)
+    return changed
 
 
-def _calls(module: GraphModule) -> Iterator[tuple[Node, GraphModule]]:
+def _subgraph_calls(module: GraphModule) -> Iterator[tuple[Node, GraphModule]]:
     for node in module.graph.nodes:
         if higher_order_name(node.target) == "invoke_subgraph":
             yield from ((node, body.module) for body in bodies_of(node))

@@ -17,25 +17,26 @@ from exportkit._passes.deduplicate.order import dependents
 from exportkit._torch.operators import higher_order_name
 from exportkit._torch.transforms import is_type_assertion, nesting_change
 
-# One node from each copy of a region.
 Column = tuple[Node, ...]
+"""The matching node from each copy of a region."""
 
 
-class Facts:
-    """A graph as it was when this was made.
+class GraphFacts:
+    """An analysis of one graph. It is out of date once the graph is edited.
 
     Args:
-        pinned: The names of nodes that no body may hold.
+        pinned: The names of nodes that must not be moved into a body.
 
     Attributes:
-        position: The place of each node in the graph.
-        labels: For each node that a body may hold, a number that its likes share.
-        operands: The inputs of each node, in an order that its likes share.
-        dependents: The nodes that each node must not be moved past.
-        origin: For each node, the earliest one whose tensor it may be, as `x.contiguous()` may be
-            `x`.
-        previous: The node before each one, among those that a body may hold.
-        following: The node after each one, among the same.
+        memory: Which nodes may share memory, and which write it.
+        position: The index of each node in the graph.
+        labels: For each node that can be moved into a body, a number that stands for its label.
+        operands: The inputs of each node. Matching nodes have theirs in the same order.
+        dependents: For each node, the nodes that must run after it.
+        origin: For each node, the earliest node that may give the very same tensor. The origin of
+            `x.contiguous()` is `x`.
+        previous: For each node in `labels`, the one before it there.
+        following: For each node in `labels`, the one after it there.
     """
 
     def __init__(self, graph: Graph, pinned: Collection[str]) -> None:
@@ -46,7 +47,8 @@ class Facts:
         self.dependents = dependents(graph, self.memory)
         self.labels: dict[Node, int] = {}
         self.origin: dict[Node, Node] = {}
-        labels, depth = Labels(), 0
+        labels = Labels()
+        depth = 0  # How many `vmap`, `jvp` or autocast blocks are open.
         numbers: dict[str, int] = {}
         for node in graph.nodes:
             depth += nesting_change(node.target)
@@ -57,7 +59,7 @@ class Facts:
         self.previous = {second: first for first, second in self.following.items()}
 
     def inputs(self, column: Column) -> list[Column]:
-        """The columns that a column reads. Their nodes need not be alike."""
+        """For each operand of a column's nodes, the tuple of that operand in every copy."""
         return list(zip(*(self.operands[node] for node in column), strict=True))
 
     def is_written_after(self, node: Node) -> bool:
@@ -65,7 +67,11 @@ class Facts:
         return any(writer > node for writer in self.memory.writers(node)[-1:])
 
     def _fits_in_body(self, node: Node) -> bool:
-        """Sizes and their assertions stay outside, where input checks are read from."""
+        """Whether the node can be moved into a body.
+
+        Arithmetic on sizes and assertions about sizes cannot, because the input contract reads them
+        from the top-level graph.
+        """
         if node.op != "call_function" or higher_order_name(node.target) == "invoke_subgraph":
             return False
         if self.memory.effects[node].effectful or sizes_from_data(node):

@@ -1,4 +1,4 @@
-"""Text that is equal for two nodes, or two graphs, only if they compute the same thing."""
+"""Describing nodes and graphs as text, which is equal only if they compute the same thing."""
 
 from __future__ import annotations
 
@@ -9,10 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from exportkit._graph.walk import attribute_of
-from exportkit._torch.shapes.symbols import (
-    SYMBOLIC,
-    expression,
-)
+from exportkit._torch.shapes.symbols import SYMBOLIC, expression
 
 
 def operands_of(node: Node) -> list[Node]:
@@ -21,7 +18,7 @@ def operands_of(node: Node) -> list[Node]:
 
 
 class Labels:
-    """Labels nodes and graphs, which must not change while it is in use."""
+    """Computes the labels of nodes and the hashes of graphs. It caches, so they must not change."""
 
     def __init__(self) -> None:
         self._values: dict[Node, str] = {}
@@ -36,7 +33,7 @@ class Labels:
         return f"{self._call(node, names)}: {types} -> {self.type_of(node)}"
 
     def type_of(self, node: Node) -> str:
-        """All that is known about a node's value before it runs."""
+        """A node's recorded type as text: for a tensor, its dtype, device, shape and strides."""
         if node not in self._values:
             self._values[node] = self._text(node.meta.get("val"), {})
         return self._values[node]
@@ -92,6 +89,7 @@ class Labels:
 
 
 def _name_of(target: object) -> str:
+    """A name without the memory address that `str` gives a Python function."""
     qualified = getattr(target, "__qualname__", None) if callable(target) else None
     is_python = qualified is not None and hasattr(target, "__code__")
     return f"{target.__module__}.{qualified}" if is_python else str(target)

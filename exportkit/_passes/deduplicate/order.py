@@ -12,10 +12,10 @@ from exportkit._graph.effects.memory import Memory
 
 
 def dependents(graph: Graph, memory: Memory) -> dict[Node, list[Node]]:
-    """For each node, the nodes that it must not be moved past.
+    """For each node, the nodes that must run after it.
 
-    Those that it must precede only because one of these does are left out, so the answer has
-    linear size.
+    These are its users, and the nodes that writes, effects and switches of mode keep after it. Only
+    direct dependencies are listed, so the size of the answer is linear in that of the graph.
     """
     after = {node: list(node.users) for node in graph.nodes}
     for first, second in (*_around_writes(memory), *_effects(memory), *_before_switches(memory)):
@@ -25,7 +25,7 @@ def dependents(graph: Graph, memory: Memory) -> dict[Node, list[Node]]:
 
 
 def _around_writes(memory: Memory) -> Iterator[tuple[Node, Node]]:
-    """Each use of memory stays after the last write to it, and before the next."""
+    """Pairs that keep each read of some memory after the last write to it, and before the next."""
     writers: dict[Hashable, Node] = {}
     readers: dict[Hashable, list[Node]] = defaultdict(list)
     for node, effects in memory.effects.items():
@@ -39,10 +39,12 @@ def _around_writes(memory: Memory) -> Iterator[tuple[Node, Node]]:
 
 
 def _effects(memory: Memory) -> Iterator[tuple[Node, Node]]:
+    """Pairs that keep random ops and ops with side effects in their order."""
     return pairwise(node for node, does in memory.effects.items() if does.random or does.effectful)
 
 
 def _before_switches(memory: Memory) -> Iterator[tuple[Node, Node]]:
+    """Pairs that keep each node before the next switch of the grad, autocast or functorch mode."""
     waiting: list[Node] = []
     for node, effects in memory.effects.items():
         if effects.switches_mode:

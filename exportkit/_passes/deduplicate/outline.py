@@ -1,4 +1,4 @@
-"""Replacing each region of a group by a call of one body."""
+"""Outlining, the opposite of inlining: replacing each region of a group by a call of one body."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from torch.fx import Graph, GraphModule, Node
 from exportkit._graph.copy import copy_meta, module_around
 from exportkit._graph.names import Namespace
 from exportkit._graph.stacks import Stack, body_stack, common_stack
-from exportkit._passes.deduplicate.boundary import Group
 from exportkit._passes.deduplicate.facts import Column
+from exportkit._passes.deduplicate.groups import RegionGroup
 from exportkit._passes.deduplicate.labels import operands_of
 from exportkit._torch.codegen import set_name_
 
 
-def outline_(module: GraphModule, groups: Sequence[Group]) -> None:
+def outline_(module: GraphModule, groups: Sequence[RegionGroup]) -> None:
     """Give `module` a body for each group, and calls in place of the regions."""
     names = Namespace(name for name, _ in module.named_children())
-    # Every body is made while the graph is still whole.
-    plans = [_Outline(module, group) for group in sorted(groups, key=lambda g: g.columns[0][0])]
+    # All the bodies are built before any edit, because one group may read the nodes of another.
+    outlines = [_Outline(module, group) for group in sorted(groups, key=lambda g: g.columns[0][0])]
     replaced: dict[Node, Node] = {}
-    for plan in plans:
+    for outline in outlines:
         name = names.claim("repeated")
-        module.add_submodule(name, plan.body)
-        replaced |= plan.add_calls_(module.graph, name)
+        module.add_submodule(name, outline.body)
+        replaced |= outline.add_calls_(module.graph, name)
     for old, new in replaced.items():
         old.replace_all_uses_with(new)
     members = [node for group in groups for column in group.columns for node in column]
@@ -38,24 +38,24 @@ def outline_(module: GraphModule, groups: Sequence[Group]) -> None:
             if not source.users:
                 module.graph.erase_node(source)
     for old, new in replaced.items():
-        set_name_(new, old.name)  # The signature knows results by name.
+        set_name_(new, old.name)  # The program's signature refers to results by name.
 
 
 class _Outline:
     """The body of a group, and what each call of it needs."""
 
-    def __init__(self, module: GraphModule, group: Group) -> None:
+    def __init__(self, module: GraphModule, group: RegionGroup) -> None:
         self._group = group
         self._regions = list(zip(*group.columns, strict=True))
         self._stacks = [common_stack(region) for region in self._regions]
         inside = set(group.columns)
         read = (source for column in group.columns for source in _inputs(column))
         self._operands = [source for source in dict.fromkeys(read) if source not in inside]
-        self.body = module_around(self._graph(), module)
+        self.body = module_around(self._body_graph(), module)
         self.body.meta = {}
 
     def add_calls_(self, graph: Graph, name: str) -> dict[Node, Node]:
-        """Add a call after each region. Returns the new node for each result that is used."""
+        """Add a call at the end of each region, and return the replacement of each used result."""
         replaced = {}
         for copy, (region, stack) in enumerate(zip(self._regions, self._stacks, strict=True)):
             results = [column[copy] for column in self._group.results]
@@ -66,18 +66,22 @@ class _Outline:
                 call = graph.call_function(
                     torch.ops.higher_order.invoke_subgraph, (body, name, *operands)
                 )
-                body.meta = _place(region[-1], stack)
+                body.meta = _provenance(region[-1], stack)
                 values = tuple(result.meta["val"] for result in results)
-                call.meta = {**_place(region[-1], stack), **_annotations(region), "val": values}
+                call.meta = {
+                    **_provenance(region[-1], stack),
+                    **_shared_annotations(region),
+                    "val": values,
+                }
                 for index, result in enumerate(results):
                     if not inside.issuperset(result.users):
                         item = replaced[result] = graph.call_function(
                             operator.getitem, (call, index)
                         )
-                        item.meta = {**_place(result, stack), "val": result.meta["val"]}
+                        item.meta = {**_provenance(result, stack), "val": result.meta["val"]}
         return replaced
 
-    def _graph(self) -> Graph:
+    def _body_graph(self) -> Graph:
         graph = Graph()
         made: dict[Column, Node] = {}
         for column in self._operands:
@@ -102,14 +106,14 @@ def _inputs(column: Column) -> list[Column]:
     return list(zip(*map(operands_of, column), strict=True))
 
 
-def _annotations(region: Sequence[Node]) -> dict[str, Any]:
-    """The `custom` metadata, which back ends partition by, that the whole region has."""
+def _shared_annotations(region: Sequence[Node]) -> dict[str, Any]:
+    """The `custom` metadata that all nodes of the region share. Back ends partition by it."""
     first, *others = (node.meta.get("custom", {}).items() for node in region)
     common = dict(item for item in first if all(item in other for other in others))
     return copy_meta({"custom": common}) if common else {}
 
 
-def _place(node: Node, stack: Stack) -> dict[str, Any]:
-    """The metadata that says where in the model a new node stands."""
+def _provenance(node: Node, stack: Stack) -> dict[str, Any]:
+    """The metadata that places a new node in these modules, and at the source line of `node`."""
     meta = {"nn_module_stack": dict(stack), "stack_trace": node.meta.get("stack_trace")}
     return {key: value for key, value in meta.items() if key in node.meta}

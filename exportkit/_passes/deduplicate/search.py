@@ -1,4 +1,4 @@
-"""Choosing the groups of regions that save the most ops."""
+"""Choosing, greedily, the groups of regions that save the most ops."""
 
 from __future__ import annotations
 
@@ -11,66 +11,74 @@ from itertools import count
 from torch.fx import Graph, Node
 
 from exportkit._graph.stacks import common_stack
-from exportkit._passes.deduplicate.boundary import Group, groups_in
-from exportkit._passes.deduplicate.facts import Column, Facts
-from exportkit._passes.deduplicate.growth import Growth
+from exportkit._passes.deduplicate.candidates import RegionCandidate
+from exportkit._passes.deduplicate.facts import Column, GraphFacts
+from exportkit._passes.deduplicate.groups import RegionGroup, groups_in
 
-# Nodes with one label are told apart by this many levels of their inputs, to make seeds.
+# How many levels of inputs are compared to split the nodes with one label into smaller seeds.
 _SEED_DEPTH = 4
 
 
-def find_groups(graph: Graph, pinned: Collection[str] = ()) -> list[Group]:
-    """Groups that each save ops, share no node, and hold none whose name is in `pinned`."""
-    facts = Facts(graph, pinned)
+def find_groups(graph: Graph, pinned: Collection[str] = ()) -> list[RegionGroup]:
+    """Find groups that save ops and do not overlap. Nodes named in `pinned` are in none of them."""
+    facts = GraphFacts(graph, pinned)
     free = set(facts.labels)
-    groups: list[Group] = []
+    groups: list[RegionGroup] = []
+    # A candidate that overlaps a chosen group is dropped, so its other nodes need another search.
     while found := list(_take_groups(facts, free)):
         groups += found
     return groups
 
 
-def _take_groups(facts: Facts, free: set[Node]) -> Iterator[Group]:
+def _take_groups(facts: GraphFacts, free: set[Node]) -> Iterator[RegionGroup]:
     """Yield groups, the best first, and take their nodes out of `free`.
 
-    A growth waits under what it would save in one piece, so few are ever cut into groups.
+    Candidates are queued by the number of ops that they would save if they needed no splitting.
+    Splitting is slow, so it waits until a candidate is at the front of the queue, and its groups
+    are then queued by their real savings. A candidate that overlaps a chosen group is never split.
     """
-    queue: list[tuple[int, int, Growth | Group]] = []
-    ticket = count()
+    queue: list[tuple[int, int, RegionCandidate | RegionGroup]] = []
+    tie_breaker = count()
 
-    def offer(candidate: Growth | Group) -> None:
-        if isinstance(candidate, Group):
+    def enqueue(candidate: RegionCandidate | RegionGroup) -> None:
+        if isinstance(candidate, RegionGroup):
             saving = candidate.saving
         else:
-            saving = _estimate(candidate.columns, len(candidate.columns[0]))
+            saving = _estimated_saving(candidate.columns, len(candidate.columns[0]))
         if saving > 0:
-            heapq.heappush(queue, (-saving, next(ticket), candidate))
+            heapq.heappush(queue, (-saving, next(tie_breaker), candidate))
 
-    for growth in _growths(facts, free):
-        offer(growth)
+    for grown in _candidates(facts, free):
+        enqueue(grown)
     while queue:
         *_, candidate = heapq.heappop(queue)
         nodes = [node for column in candidate.columns for node in column]
         if not free.issuperset(nodes):
             continue
-        if isinstance(candidate, Group):
+        if isinstance(candidate, RegionGroup):
             free.difference_update(nodes)
             yield candidate
         else:
-            for group in groups_in(facts, _best_cut(facts, candidate)):
-                offer(group)
+            for group in groups_in(facts, _best_alignment(facts, candidate)):
+                enqueue(group)
 
 
-def _growths(facts: Facts, free: set[Node]) -> Iterator[Growth]:
+def _candidates(facts: GraphFacts, free: set[Node]) -> Iterator[RegionCandidate]:
+    """Grow a candidate from each seed that is not a column of an earlier candidate."""
     reached: set[Column] = set()
     for seed in _seeds(facts, free):
         if seed not in reached:
-            growth = Growth(facts, seed, free)
-            reached.update(growth.columns)
-            yield growth
+            candidate = RegionCandidate(facts, seed, free)
+            reached.update(candidate.columns)
+            yield candidate
 
 
-def _seeds(facts: Facts, free: set[Node]) -> Iterator[Column]:
-    """The sets of like nodes, and then ever smaller sets whose inputs are alike too."""
+def _seeds(facts: GraphFacts, free: set[Node]) -> Iterator[Column]:
+    """The columns to grow candidates from.
+
+    First come the sets of all nodes with one label. A layer may have several such nodes, so each
+    later round splits the sets by one more level of their inputs' labels.
+    """
     kinds = {node: label for node, label in facts.labels.items() if node in free}
     for _ in range(_SEED_DEPTH + 1):
         sets: dict[Hashable, list[Node]] = defaultdict(list)
@@ -84,27 +92,28 @@ def _seeds(facts: Facts, free: set[Node]) -> Iterator[Column]:
         }
 
 
-def _estimate(columns: Sequence[Column], copies: int, results: int = 1) -> int:
-    """The ops that one body saves if every call uses all its results."""
+def _estimated_saving(columns: Sequence[Column], copies: int, results: int = 1) -> int:
+    """The number of ops that sharing one body saves, if every call uses all its results."""
     return (copies - 1) * len(columns) - copies * (1 + results)
 
 
-def _best_cut(facts: Facts, growth: Growth) -> list[Column]:
-    """The growth's columns, cut into copies at the place that saves most."""
-    cuts = [growth.columns]
-    while growth.slide():
-        cuts.append(growth.columns)
-    return max(cuts, key=partial(_merit, facts)) if len(cuts) > 1 else cuts[0]
+def _best_alignment(facts: GraphFacts, candidate: RegionCandidate) -> list[Column]:
+    """The candidate's columns, with the boundaries between its copies shifted to save the most."""
+    alignments = [candidate.columns]
+    while candidate.shift():
+        alignments.append(candidate.columns)
+    return max(alignments, key=partial(_score, facts)) if len(alignments) > 1 else alignments[0]
 
 
-def _merit(facts: Facts, columns: list[Column]) -> tuple[int, int]:
-    """The saving of a cut and then, to settle ties, how deep in modules its regions lie.
+def _score(facts: GraphFacts, columns: list[Column]) -> tuple[int, int]:
+    """The ops that an alignment saves and, to break ties, how deep in modules its regions lie.
 
-    Only the outermost copies are looked at, so that trying many cuts of many layers stays cheap.
+    So regions that coincide with modules win over those that straddle two. Only the first two and
+    the last two copies are examined, which keeps the search fast for a model with many layers.
     """
     saving = depth = 0
     for group in groups_in(facts, [(*column[:2], *column[2:][-2:]) for column in columns]):
-        estimate = _estimate(group.columns, len(columns[0]), len(group.results))
+        estimate = _estimated_saving(group.columns, len(columns[0]), len(group.results))
         if estimate > 0:
             saving += estimate
             depth += sum(map(len, map(common_stack, zip(*group.columns, strict=True))))

@@ -1,1 +1,1 @@
-"""What the passes that freeze a program have in common."""
+"""What passes are built from: the runner of their steps, and the analyses and edits they share."""

@@ -1,8 +1,8 @@
-"""Which nodes depend on constants alone, and working out their values."""
+"""Finding the nodes that depend only on constants, and computing their values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,36 +13,34 @@ from exportkit._graph.bodies import bodies_of
 from exportkit._graph.calls import tensor_of
 from exportkit._graph.run import NO_VALUE, call_node, run_nodes
 from exportkit._graph.types.recorded import symbolic_values
-from exportkit._graph.walk import (
-    ancestors,
-    attribute_of,
-    flatten,
-)
+from exportkit._graph.walk import ancestors, attribute_of, flatten
 from exportkit._passes.framework.scope import Scope, Values
 from exportkit._passes.framework.sharing import Sharing
+from exportkit._torch.transforms import without_autocast
 
 MAX_GROWTH = 256 * 1024
 """How many bytes a new constant may take beyond those of the weights that it is made from."""
 
 
 class Evaluator:
-    """The constant expressions of one graph.
+    """The nodes of one graph whose values can be computed without the program's inputs.
 
     Attributes:
-        sources: For each node that can be evaluated, in order, the constants that it reads.
+        sources: For each such node, in graph order, the constants that it is computed from.
     """
 
     def __init__(self, scope: Scope, sharing: Sharing, max_growth: int = MAX_GROWTH) -> None:
         self._scope = scope
         self._sharing = sharing
         self._max_growth = max_growth
-        self._private: set[Node] = set()
+        # New tensors that only one node reads. That node can be evaluated even if it writes them.
+        self._temporaries: set[Node] = set()
         self.sources = {node: frozenset([node]) for node in scope.constants}
-        for node in scope.graph.nodes if scope.calls else ():
+        for node in scope.graph.nodes if scope.call_count else ():
             self._add(node)
 
     def values(self, nodes: Collection[Node]) -> Iterator[tuple[Node, Values]]:
-        """Run what these nodes need, and give each node's values, unless running it fails.
+        """Compute the values of these nodes. A node that fails to run is left out.
 
         A value is freed as soon as the last node that reads it has run.
         """
@@ -50,14 +48,15 @@ class Evaluator:
         return ((node, values) for node, values in results if node in nodes)
 
     def erase_unused_(self, nodes: Iterable[Node]) -> None:
-        """Erase those of these nodes and of their inputs that nothing uses any more."""
+        """Erase these nodes and the nodes that they are computed from, where no use is left."""
         for node in sorted(ancestors(nodes), reverse=True):
             if node in self._scope.constants:
-                self._scope.release(node)
+                self._scope.release_(node)
             elif not node.users:
                 node.graph.erase_node(node)
 
     def _add(self, node: Node) -> None:
+        """List the node in `sources` if it is both safe and worthwhile to compute it now."""
         if node.op == "get_attr" and isinstance(attribute_of(node), GraphModule):
             self.sources[node] = frozenset()
         inputs = node.all_input_nodes
@@ -67,42 +66,39 @@ class Evaluator:
         sources = frozenset().union(*(self.sources[source] for source in inputs))
         if (
             replace(effects, mutates=frozenset(), asserts=False).pure
-            and effects.mutates <= self._private
-            and all(n in self._private or self._sharing.is_settled(n) for n in inputs)
+            and effects.mutates <= self._temporaries
+            and all(n in self._temporaries or self._sharing.keeps_value(n) for n in inputs)
             and not any(body.loop for body in bodies_of(node))
             and not (symbolic_values(node) or _dequantizes(node))
             and _bytes([node]) <= _bytes(sources) + self._max_growth
         ):
             self.sources[node] = sources
-            # One node alone sees this memory, so that node may as well write it.
             if (
                 len(node.users) == 1
-                and effects.aliases <= self._private
+                and effects.aliases <= self._temporaries
                 and tensor_of(node) is not None
             ):
-                self._private.add(node)
+                self._temporaries.add(node)
 
     def _run(self, node: Node, live: dict[Node, Any]) -> Any:
         if node in self._scope.constants:
             return [value.detach() for value in self._scope.constants[node]]
         if node.op == "get_attr":
-            return [attribute_of(node)] * self._scope.calls
+            return [attribute_of(node)] * self._scope.call_count
+        calls = range(self._scope.call_count)
         try:
-            results = [_call(node, lambda n, i=i: live[n][i]) for i in range(self._scope.calls)]
-        except Exception:  # The node stays, and raises if a call ever reaches it.
+            with without_autocast():
+                values = ({n: live[n][i] for n in node.all_input_nodes} for i in calls)
+                results = [call_node(node, inputs.__getitem__) for inputs in values]
+        except Exception:  # The node stays in the graph, and raises if a call ever reaches it.
             return NO_VALUE
-        # Under autocast, or another default dtype, the graph computes something else.
-        traced = _describe(node.meta.get("val"))
-        return results if all(_describe(result) == traced for result in results) else NO_VALUE
+        # The type differs if the node was traced under autocast or with another default dtype.
+        # The value computed here is then not the one that the graph would compute.
+        traced = _tensor_types(node.meta.get("val"))
+        return results if all(_tensor_types(result) == traced for result in results) else NO_VALUE
 
 
-def _call(node: Node, value_of: Callable[..., Any]) -> Any:
-    device = next((tensor.device.type for tensor in _tensors([node])), "cpu")
-    with torch.autocast(device, enabled=False):
-        return call_node(node, value_of)
-
-
-def _describe(value: Any) -> list[Any]:
+def _tensor_types(value: Any) -> list[Any]:
     tensors = (leaf for leaf in flatten(value) if isinstance(leaf, torch.Tensor))
     return [(tensor.dtype, tensor.shape, tensor.device, tensor.layout) for tensor in tensors]
 

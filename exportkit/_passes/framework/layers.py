@@ -30,7 +30,8 @@ CONVOLUTIONS = _TRANSPOSED | aten_ops(
 _PRODUCTS = aten_ops("mm", "matmul")
 
 Affine = Callable[..., tuple[torch.Tensor | None, torch.Tensor | None]]
-"""From the values of its operands to a scale and a shift, each for all channels or for each."""
+"""Computes an op's scale and shift from its operands. Each is a number for every channel, one
+number for all channels, or None if the op does not scale or does not shift."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ class LinearLayer:
         weight: The name of its weight argument.
         bias: The name of its bias argument, or None for a plain product.
         axis: The axis of the result that holds the channels, counted from the end.
-        groups: For a weight that has the output channels on its second axis, how many groups it
-            holds along the first. None if it has them on the first.
+        groups: None if the output channels are the weight's first axis. If they are its second, as
+            in a transposed convolution or `x @ w`, the number of groups along its first axis.
     """
 
     node: Node
@@ -54,6 +55,7 @@ class LinearLayer:
 
     @property
     def takes_bias(self) -> bool:
+        """Whether a bias can be set. A product of two matrices takes one by becoming `addmm`."""
         return self.bias is not None or self.node.meta["val"].ndim == 2
 
     def set_bias_(self, bias: Node) -> None:
@@ -63,8 +65,8 @@ class LinearLayer:
             self.node.args, self.node.kwargs = (bias, *arguments_of(self.node).values()), {}
             self.node.target = _aten.addmm.default
 
-    def for_weight(self, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-        """A number for each output channel, in a shape that broadcasts to the weight."""
+    def broadcast_to_weight(self, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        """Reshape a scale for each output channel, so that it broadcasts against the weight."""
         if self.groups is not None:
             per_group = weight.shape[0] // self.groups
             scale = scale.reshape(self.groups, -1).repeat_interleave(per_group, dim=0)
@@ -72,7 +74,7 @@ class LinearLayer:
 
 
 def layer_of(node: Any) -> LinearLayer | None:
-    """The layer that a node is, if it is one."""
+    """Describe the node if it is a convolution or a matrix product with a floating weight."""
     if tensor_of(node) is None:
         return None
     op, arguments = node.target, arguments_of(node)
@@ -94,7 +96,7 @@ def layer_of(node: Any) -> LinearLayer | None:
 
 
 class LayerFolder:
-    """Folds what follows a layer into its weights, in one graph."""
+    """Folds the ops that follow the layers of one graph into the weights of those layers."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
@@ -102,20 +104,24 @@ class LayerFolder:
         self._evaluator = Evaluator(scope, self._sharing)
 
     def is_constant(self, argument: Any) -> bool:
+        """Whether an argument is a literal, or a node whose value can be computed now."""
         if not isinstance(argument, Node) or argument in self._scope.constants:
             return True
-        return argument in self._evaluator.sources and self._sharing.is_settled(argument)
+        return argument in self._evaluator.sources and self._sharing.keeps_value(argument)
 
     def fold_(
         self, layer: LinearLayer, ops: Sequence[Node], operands: Sequence[Any], affine: Affine
-    ) -> None:
-        """Have the layer give the result of the last of `ops`, and erase them, if that is safe.
+    ) -> bool:
+        """Change the layer's weights so that it does the work of `ops`, and erase those.
 
         Args:
-            layer: The layer, whose result only the first of `ops` may read.
-            ops: The nodes to replace.
-            operands: The nodes and literals of which `affine` takes the values.
-            affine: What `ops` do to each channel.
+            layer: The layer. Nothing is folded unless only the first of `ops` reads its result.
+            ops: The nodes to replace. The layer takes over the users of the last one.
+            operands: The nodes and literals whose values are passed to `affine`.
+            affine: Computes the scale and the shift that `ops` apply.
+
+        Returns:
+            Whether the ops were folded. If that is not safe, nothing is changed.
         """
         arguments = arguments_of(layer.node)
         bias = arguments[layer.bias] if layer.bias else None
@@ -126,21 +132,24 @@ class LayerFolder:
             and all(map(self.is_constant, inputs))
             and same_layout(layer.node.meta["val"], ops[-1].meta["val"])
         ):
-            return
+            return False
         nodes = {argument for argument in inputs if isinstance(argument, Node)}
         new = self._new_arguments(layer, inputs, nodes, affine)
         if new is None:
-            return
-        beside = min(self._evaluator.sources.get(inputs[0], inputs[:1]), default=None)
+            return False
+        named_after = min(self._evaluator.sources.get(inputs[0], inputs[:1]), default=None)
         if "weight" in new:
-            weight = self._scope.store(new["weight"], None if beside else "weight", beside)
+            weight = self._scope.add_constant_(
+                new["weight"], None if named_after else "weight", named_after
+            )
             set_argument_(layer.node, layer.weight, weight)
         if "bias" in new:
-            layer.set_bias_(self._scope.store(new["bias"], "bias", beside))
+            layer.set_bias_(self._scope.add_constant_(new["bias"], "bias", named_after))
         ops[-1].replace_all_uses_with(layer.node)
         for node in reversed(ops):
             node.graph.erase_node(node)
         self._evaluator.erase_unused_(nodes)
+        return True
 
     def _new_arguments(
         self, layer: LinearLayer, inputs: list[Any], nodes: set[Node], affine: Affine
@@ -148,21 +157,23 @@ class LayerFolder:
         found = dict(self._evaluator.values(nodes))
         if found.keys() != nodes:
             return None
-        columns = [found[a] if isinstance(a, Node) else [a] * self._scope.calls for a in inputs]
-        results = [_folded(layer, affine, *row) for row in zip(*columns, strict=True)]
+        columns = [
+            found[a] if isinstance(a, Node) else [a] * self._scope.call_count for a in inputs
+        ]
+        results = [_folded_weights(layer, affine, *row) for row in zip(*columns, strict=True)]
         if not all(results):
             return None
         return {name: [result[name] for result in results] for name in results[0]}
 
 
-def _folded(
+def _folded_weights(
     layer: LinearLayer,
     affine: Affine,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     *operands: Any,
 ) -> dict[str, torch.Tensor]:
-    """The weight and the bias, if they change, or nothing if the layer cannot hold them."""
+    """The new `weight` and `bias`, where they change. It is empty if the fold must not be made."""
     precise = torch.promote_types(weight.dtype, torch.float32)
     channels = layer.node.meta["val"].shape[layer.axis]
     tensor = partial(torch.as_tensor, dtype=precise, device=weight.device)
@@ -170,7 +181,7 @@ def _folded(
     new = {}
     if scale is not None:
         scale = scale.flatten().expand(channels)
-        factor = layer.for_weight(weight, scale)
+        factor = layer.broadcast_to_weight(weight, scale)
         new["weight"] = torch.mul(weight, factor, out=torch.empty_like(weight))
         if _underflows(weight, factor, new["weight"]):
             return {}

@@ -1,4 +1,7 @@
-"""The operands that calls hand to their bodies unchanged, and adding or removing one."""
+"""Adding and removing the operands that calls hand to their bodies unchanged.
+
+A loop also has operands that it slices or carries from round to round. Those are never edited.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from exportkit._graph.bodies import bodies_of, extra_operands, set_extra_operands_
 from exportkit._graph.names import Namespace
-from exportkit._graph.walk import graph_modules, placeholders
+from exportkit._graph.walk import flatten, graph_modules, placeholders
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class CallSites:
     bodies: Sequence[GraphModule]
 
     def operands(self, body: GraphModule) -> dict[Node, list[Any]]:
-        """For each placeholder that is its operand, what each of the calls passes."""
+        """For each placeholder that gets an operand unchanged, what each call passes for it."""
         columns = list(zip(*map(_operands, self.calls), strict=True))
         nodes = placeholders(body.graph)
         return dict(zip(nodes[len(nodes) - len(columns) :], map(list, columns), strict=True))
@@ -35,28 +38,29 @@ class CallSites:
             body: _append_placeholder_(body, name, operands[0].meta["val"]) for body in self.bodies
         }
 
-    def remove_unused_(self, removable: Set[Node]) -> None:
-        """Stop passing those of `removable` that no body reads."""
+    def remove_unused_(self, removable: Set[Node]) -> bool:
+        """Stop passing the `removable` nodes that no body reads. Return whether there were any."""
         by_position = zip(*(self.operands(body).items() for body in self.bodies), strict=True)
-        kept = []
-        for position, pairs in enumerate(list(by_position)):
-            if any(node.users or not set(passed) <= removable for node, passed in pairs):
-                kept.append(position)
-                continue
-            for node, _ in pairs:
-                node.graph.erase_node(node)
+        unused = {
+            position: [placeholder for placeholder, _ in pairs]
+            for position, pairs in enumerate(by_position)
+            if all(not node.users and set(passed) <= removable for node, passed in pairs)
+        }
+        for node in flatten(unused):
+            node.graph.erase_node(node)
         for call in self.calls:
-            operands = _operands(call)
-            set_extra_operands_(call, [operands[position] for position in kept])
+            set_extra_operands_(call, [o for i, o in enumerate(_operands(call)) if i not in unused])
+        return bool(unused)
 
 
 def count_callers(root: GraphModule) -> Counter[GraphModule]:
-    """How many of the graphs' `CallSites` each body belongs to."""
+    """For each body under `root`, the number of `CallSites` that call it."""
     groups = (sites for module in graph_modules(root) for sites in call_sites(module))
     return Counter(body for sites in groups for body in sites.bodies)
 
 
 def call_sites(module: GraphModule) -> Iterator[CallSites]:
+    """The calls in a module's own graph, grouped by the bodies that they call."""
     groups = defaultdict(list)
     for node in module.graph.nodes:
         if bodies := tuple(dict.fromkeys(body.module for body in bodies_of(node))):
@@ -65,6 +69,7 @@ def call_sites(module: GraphModule) -> Iterator[CallSites]:
 
 
 def has_known_operands(call: Node) -> bool:
+    """Whether the call takes more operands, and we know which placeholder each operand feeds."""
     known = call.op == "call_function" and extra_operands(call) is not None
     return known and all(body.operands is not None for body in bodies_of(call))
 

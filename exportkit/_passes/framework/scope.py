@@ -1,10 +1,14 @@
-"""Running a rewrite on every graph of a program, each with the constants that it can see."""
+"""What a step sees of one graph: its nodes, the memory that they share, and its constants.
+
+A *constant* is a weight that the program never writes, so that a step may read its value. In a
+*body*, which is a graph that an op such as `cond` calls, it is a placeholder that every call feeds
+with such a weight.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
@@ -13,71 +17,67 @@ from torch.fx import GraphModule, Node
 
 from exportkit._graph.effects.memory import Memory
 from exportkit._graph.types.fake import detect_fake_mode
-from exportkit._passes.framework.operands import (
-    CallSites,
-    call_sites,
-    count_callers,
-    has_known_operands,
-)
-from exportkit._passes.framework.result import pass_result
+from exportkit._passes.framework.operands import CallSites
 from exportkit._program.state.edits import NewState, add_states_, remove_states_
 from exportkit._program.state.lookup import memory_of, state_specs, value_of
 from exportkit._program.state.names import StateNames
 from exportkit._torch.shapes.fake import FakeTensorMode, fake_like
 
 Values = Sequence[torch.Tensor]
-"""What a constant is at each place from which its graph is called."""
+"""The values of one constant: a tensor for each call of the graph that it is in."""
 
 
 class Scope(ABC):
     """One graph of a program, while one step rewrites it.
 
-    A body that several nodes call may get other weights from each, so a constant has one value
-    for each call, and a step works out a new value for each.
+    Several nodes may call one body, each with its own weights. So a constant has a value for each
+    call, and a step that replaces it computes a new value for each.
 
     Attributes:
         module: The graph's module.
-        memory: What shared memory, and what was written, when the step began.
-        constants: The nodes that hold a plain tensor which nothing ever writes.
-        calls: How many values each constant has.
+        graph: The graph.
+        memory: Which nodes shared memory, and which memory was written, when the step began.
+        constants: The values of each constant, by its node. Only dense tensors are listed.
+        call_count: How many values each constant has. It is 0 if no constant can be added.
     """
 
     def __init__(
-        self, module: GraphModule, memory: Memory, constants: dict[Node, Values], calls: int
+        self, module: GraphModule, memory: Memory, constants: dict[Node, Values], call_count: int
     ) -> None:
         self.module = module
         self.graph = module.graph
         self.memory = memory
         self.constants = constants
-        self.calls = calls
+        self.call_count = call_count
 
     @abstractmethod
-    def store(self, values: Values, name: str | None, beside: Node | None = None) -> Node:
-        """Add a constant, named within the module of the constant `beside`, or else as that is."""
+    def add_constant_(
+        self, values: Values, name: str | None, named_after: Node | None = None
+    ) -> Node:
+        """Add a constant, and return its node.
+
+        Args:
+            values: Its value in each call of the graph.
+            name: The last part of its qualified name, or None for that of `named_after`.
+            named_after: A constant whose module the new one joins. With the constant `fc.weight`
+                and the name `bias`, the new one is called `fc.bias`.
+        """
 
     @abstractmethod
-    def release(self, node: Node) -> None:
-        """Let go of a constant's value now, if nothing uses it any more."""
+    def release_(self, node: Node) -> None:
+        """Drop the reference to a constant's value if no node uses it, to free memory early."""
 
 
-Step = Callable[[Scope], None]
+class ProgramScope(Scope):
+    """The program's own graph.
 
-
-def rewritten(program: ExportedProgram, *steps: Step) -> ExportedProgram:
-    """A copy of `program` on whose graphs the steps have run, one after another."""
-    with pass_result(program) as result:
-        for step in steps:
-            top = TopLevel(result)
-            _visit_(top, step, count_callers(result.graph_module), set())
-            top.commit_()
-    return result
-
-
-class TopLevel(Scope):
-    """The program's own graph. New constants are stand-in nodes until `commit_` adds them all.
+    Adding or removing state takes time in proportion to the whole graph. So a new constant is a
+    temporary node until `commit_`, which makes all the changes to the state at once.
 
     Attributes:
-        read_only: The name of all tensor state that is neither written nor named by an output.
+        program: The program.
+        read_only: The qualified name, by placeholder, of each tensor in the program's state that
+            no op writes and no output updates.
     """
 
     def __init__(self, program: ExportedProgram) -> None:
@@ -93,42 +93,53 @@ class TopLevel(Scope):
             and not memory.is_written(node)
         }
         values = {node: value_of(program, specs[node]) for node in self.read_only}
-        constants: dict[Node, Values] = {n: [v] for n, v in values.items() if _is_plain(v)}
-        super().__init__(program.graph_module, memory, constants, calls=1)
+        constants: dict[Node, Values] = {n: [v] for n, v in values.items() if _is_dense_tensor(v)}
+        super().__init__(program.graph_module, memory, constants, call_count=1)
         self._added: dict[Node, str] = {}
-        self._expendable = {node for node in self.read_only if node.users}
+        self._removable = {node for node in self.read_only if node.users}
 
     @cached_property
     def _mode(self) -> FakeTensorMode:
         return detect_fake_mode(self.module) or FakeTensorMode()
 
-    def store(self, values: Values, name: str | None, beside: Node | None = None) -> Node:
+    def add_constant_(
+        self, values: Values, name: str | None, named_after: Node | None = None
+    ) -> Node:
         (value,) = values
-        if beside is not None:
-            path, dot, last = (self._added.get(beside) or self.read_only[beside]).rpartition(".")
+        if named_after is not None:
+            path, dot, last = (
+                self._added.get(named_after) or self.read_only[named_after]
+            ).rpartition(".")
             name = path + dot + (name or last)
         assert name is not None
         fake = fake_like(value.detach(), self._mode)
         with self.graph.inserting_before(next(iter(self.graph.nodes))):
-            node = self.graph.call_function(_stand_in)
+            node = self.graph.call_function(_new_constant)
         node.meta["val"] = fake
         self._added[node] = name
         self.constants[node] = values
         return node
 
-    def release(self, node: Node) -> None:
+    def release_(self, node: Node) -> None:
         if not node.users and node in self.constants:
             (value,) = self.constants.pop(node)
             if (name := self.read_only.get(node)) in self.program.constants:
-                self.program.constants[str(name)] = value.to("meta")  # Until it is removed.
+                # A tensor without data holds the entry until `commit_` removes it.
+                self.program.constants[str(name)] = value.to("meta")
 
-    def remove_unused_(self) -> None:
-        """Have `commit_` also remove the state that had no use to begin with."""
-        self._expendable = set(self.read_only)
+    def remove_unused_state_(self) -> None:
+        """Have `commit_` also remove the state that was already unused before the step."""
+        self._removable = set(self.read_only)
 
-    def commit_(self) -> None:
-        """Remove the state that lost its last use, and make state of the stand-ins."""
-        unused = [self.read_only[node] for node in self._expendable if not node.users]
+    def commit_(self) -> bool:
+        """Remove the state that lost its last use, and add the new constants to the state.
+
+        Returns:
+            Whether there was anything to remove or add.
+        """
+        unused = [self.read_only[node] for node in self._removable if not node.users]
+        if not (unused or self._added):
+            return False
         remove_states_(self.program, unused)
         names = StateNames(self.program)
         used = [node for node in self._added if node.users]
@@ -138,10 +149,17 @@ class TopLevel(Scope):
             old.replace_all_uses_with(new)
         for node in self._added:
             self.graph.erase_node(node)
+        return True
 
 
-class _BodyScope(Scope):
-    """A graph that nodes of `parent` call. Without `sites` it has no constants and takes none."""
+class BodyScope(Scope):
+    """A body. A new constant is added to the calling graph, and passed in as one more operand.
+
+    Args:
+        parent: The scope of the calling graph.
+        sites: The calls of the body, or None if their operands cannot be edited. The body then has
+            no constants, and none can be added.
+    """
 
     def __init__(self, module: GraphModule, parent: Scope, sites: CallSites | None) -> None:
         self._parent = parent
@@ -152,49 +170,35 @@ class _BodyScope(Scope):
             for node, operands in self._operands.items()
             if all(operand in parent.constants for operand in operands)
         }
-        calls = 0 if sites is None else len(sites.calls) * parent.calls
-        super().__init__(module, Memory(module.graph), constants, calls)
+        call_count = 0 if sites is None else len(sites.calls) * parent.call_count
+        super().__init__(module, Memory(module.graph), constants, call_count)
 
-    def store(self, values: Values, name: str | None, beside: Node | None = None) -> Node:
+    def add_constant_(
+        self, values: Values, name: str | None, named_after: Node | None = None
+    ) -> Node:
         assert self._sites is not None
-        count = self._parent.calls
-        neighbours = [None] * len(self._sites.calls) if beside is None else self._operands[beside]
+        count = self._parent.call_count
+        namesakes = (
+            [None] * len(self._sites.calls) if named_after is None else self._operands[named_after]
+        )
         operands = [
-            self._parent.store(values[index * count : (index + 1) * count], name, neighbour)
-            for index, neighbour in enumerate(neighbours)
+            self._parent.add_constant_(values[index * count : (index + 1) * count], name, namesake)
+            for index, namesake in enumerate(namesakes)
         ]
         node = self._sites.append_(operands, f"c_{name or 'weight'}")[self.module]
         self._operands[node] = operands
         self.constants[node] = values
         return node
 
-    def release(self, node: Node) -> None:
-        """The callers hold the values until every body has been rewritten."""
+    def release_(self, node: Node) -> None:
+        """Do nothing, because the calling graph holds the values, and other bodies may use them."""
 
 
-def _visit_(
-    scope: Scope, step: Step, callers: Counter[GraphModule], seen: set[GraphModule]
-) -> None:
-    step(scope)
-    for sites in call_sites(scope.module):
-        editable = (
-            scope.calls > 0
-            and all(callers[body] == 1 for body in sites.bodies)
-            and all(map(has_known_operands, sites.calls))
-        )
-        for body in sites.bodies:
-            if body not in seen:
-                seen.add(body)
-                _visit_(_BodyScope(body, scope, sites if editable else None), step, callers, seen)
-        if editable:
-            sites.remove_unused_(scope.constants.keys())
+def _new_constant() -> None:
+    """The target of the temporary node for a constant that is not yet part of the state."""
 
 
-def _stand_in() -> None:
-    """The target of a node that is about to become a placeholder."""
-
-
-def _is_plain(value: torch.Tensor) -> bool:
+def _is_dense_tensor(value: torch.Tensor) -> bool:
     return (
         type(value) in (torch.Tensor, torch.nn.Parameter)
         and value.layout is torch.strided

@@ -1,4 +1,7 @@
-"""When one value can stand for another without anyone noticing that they now share memory."""
+"""Deciding whether one node can replace another, given that their users will then share memory.
+
+A *block* is the key by which `Memory` knows one storage. Nodes that may alias have the same block.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +22,9 @@ from exportkit._passes.framework.scope import Scope
 
 
 class Sharing:
-    """Who writes and who sees the memory of a graph's nodes, kept current as nodes are merged.
+    """Which nodes write each block of a graph's memory, and where else the block can be seen.
 
-    Memory is *exposed* if code outside the graph sees it: it is an input, an output, or an operand
-    of a body, and torch refuses control flow whose operands alias each other.
+    Unlike `Memory`, it knows the order of the writes, and stays correct as nodes are merged.
     """
 
     def __init__(self, scope: Scope) -> None:
@@ -31,9 +33,9 @@ class Sharing:
         self._merged: dict[Hashable, Hashable] = {}
         self._writes: dict[Hashable, list[int]] = defaultdict(list)
         self._reshaped: set[Hashable] = set()
-        self._passed: set[Hashable] = set()
-        self._raw: set[Hashable] = set()
-        # A caller may pass one tensor twice.
+        self._body_operands: set[Hashable] = set()
+        self._storage_read: set[Hashable] = set()
+        # A caller may pass one tensor twice, so all inputs but the constants count as one block.
         inputs = self._blocks(n for n in placeholders(scope.graph) if n not in scope.constants)
         self._merged.update(dict.fromkeys(inputs, object()))
         for node, position in self._positions.items():
@@ -43,10 +45,10 @@ class Sharing:
             if has_tag(node, torch.Tag.inplace_view) or writes_out(node) or not aten_name(node):
                 self._reshaped |= written
             if bodies_of(node):
-                self._passed |= self._blocks(node.all_input_nodes)
+                self._body_operands |= self._blocks(node.all_input_nodes)
             if aten_name(node) in READS_STORAGE:
-                self._raw |= self._blocks(node.all_input_nodes)
-        self._given = self._blocks(n for n in self._positions if n.op != "call_function")
+                self._storage_read |= self._blocks(node.all_input_nodes)
+        self._inputs = self._blocks(n for n in self._positions if n.op != "call_function")
         self._returned = self._blocks(filter(memory.is_returned, self._positions))
 
     def is_written_after(self, node: Node, start: Node, end: Node | None = None) -> bool:
@@ -59,36 +61,44 @@ class Sharing:
                 return True
         return False
 
-    def is_settled(self, node: Node) -> bool:
-        """Whether the node's value stays as it was when it was made."""
+    def keeps_value(self, node: Node) -> bool:
+        """Whether no later node may overwrite the node's value."""
         return not self.is_written_after(node, node)
 
     def is_reshaped(self, node: Node) -> bool:
         """Whether an op such as `t_` may change the shape of a tensor on this memory."""
         return self._is_in(node, self._reshaped)
 
-    def is_given(self, node: Node) -> bool:
-        """Whether the memory may be that of an input or a weight."""
-        return self._is_in(node, self._given)
+    def aliases_input(self, node: Node) -> bool:
+        """Whether the node may share memory with an input or a weight."""
+        return self._is_in(node, self._inputs)
 
     def is_returned(self, node: Node) -> bool:
+        """Whether the node may share memory with an output of the graph."""
         return self._is_in(node, self._returned)
 
-    def is_passed(self, node: Node) -> bool:
-        """Whether the memory may be an operand of a body."""
-        return self._is_in(node, self._passed)
+    def is_body_operand(self, node: Node) -> bool:
+        """Whether the node may share memory with an operand of an op such as `cond`."""
+        return self._is_in(node, self._body_operands)
 
-    def is_read_raw(self, node: Node) -> bool:
-        """Whether an op such as `as_strided` sees where in its storage the value lies."""
-        return self._is_in(node, self._raw)
+    def is_storage_read(self, node: Node) -> bool:
+        """Whether an op such as `as_strided` depends on where in its storage the value lies."""
+        return self._is_in(node, self._storage_read)
 
-    def merge(self, old: Node, new: Node) -> bool:
-        """Record that `new`, which equals `old` when that runs, stands for it. False if unsafe."""
-        leaves = self.is_returned(old) or self.is_passed(old)
+    def try_merge(self, old: Node, new: Node) -> bool:
+        """Return whether `new` can replace `old`. If so, treat their memory as one from now on.
+
+        The caller has checked that the two values are equal when `old` runs, and edits the graph.
+        """
+        # A caller would see an output that came to alias an input or another output, and torch
+        # refuses control flow whose operands alias each other.
+        old_escapes, new_escapes = (
+            self.is_returned(n) or self.is_body_operand(n) for n in (old, new)
+        )
         if (
-            (leaves and (self.is_returned(new) or self.is_passed(new) or self.is_given(new)))
+            (old_escapes and (new_escapes or self.aliases_input(new)))
             or any(self.is_written_after(n, old) or self.is_reshaped(n) for n in (old, new))
-            or any(map(self.is_read_raw, (old, new)))
+            or any(map(self.is_storage_read, (old, new)))
             or both_feed_data_sizes(old, new)
         ):
             return False
@@ -98,7 +108,7 @@ class Sharing:
             writes = sorted(write for block in blocks for write in self._writes.get(block, ()))
             self._writes[root] = writes
             self._merged.update(dict.fromkeys(others, root))
-            for marked in (self._given, self._returned, self._passed):
+            for marked in (self._inputs, self._returned, self._body_operands):
                 if not marked.isdisjoint(blocks):
                     marked.add(root)
         return True
