@@ -1,33 +1,25 @@
-"""`minify`."""
+"""The public function `minify`, which checks its arguments and starts the search."""
 
 from __future__ import annotations
 
 import math
 import os
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
 from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
-from tqdm import tqdm
 
-from exportkit._errors import (
-    InputError,
-    InputTypeError,
-    UnsupportedTypeError,
-    require_type,
-)
+from exportkit._errors import InputError, InputTypeError, UnsupportedTypeError, require_type
 from exportkit._minify.judge import Judge, OutOfBudgetError
 from exportkit._minify.predicates.api import BackendPredicate
 from exportkit._minify.result import Kind, MinifyResult
 from exportkit._minify.search import Search
-from exportkit._minify.subjects import GraphSubject, ProgramSubject, Subject
-from exportkit._minify.values import Store, in_memory, on_disk
+from exportkit._minify.stores import open_store
+from exportkit._minify.subjects.kinds import subject_of
+from exportkit._progress import progress_bar
 from exportkit._pytree.signatures import as_call
 
 
@@ -81,26 +73,25 @@ def minify(
         InputError: The subject does not fail, the inputs do not fit it, or a limit is not positive.
         UnsupportedError: The subject is of another kind, or holds an object that cannot be copied.
     """
-    for name, limit in {
-        "max_calls": max_calls,
-        "max_seconds": max_seconds,
-        "max_step": max_step,
-    }.items():
-        _check_limit(name, limit)
+    _check_limit("max_calls", max_calls)
+    _check_limit("max_seconds", max_seconds)
+    _check_limit("max_step", max_step)
     advice = "the order is minify(subject, fails, args)"
     require_type("fails", fails, Callable, advice=advice, error=InputTypeError)
     require_type("on_reduce", on_reduce, Callable, NoneType)
     require_type("offload_dir", offload_dir, str, os.PathLike, NoneType)
-    start = _subject(subject, args, kwargs)
+    kinds, advice = (ExportedProgram, GraphModule), "export the model first"
+    require_type("subject", subject, *kinds, advice=advice, error=UnsupportedTypeError)
+    has_call = args is not None or kwargs is not None
+    start = subject_of(subject, as_call(() if args is None else args, kwargs) if has_call else None)
     if isinstance(fails, BackendPredicate):
-        fails = fails.for_a_search()
-    bar = tqdm(desc="minify", unit=" calls", leave=False, disable=not progress)
-    with bar, _store(offload_dir) as store:
+        fails = fails.for_one_search()
+    with progress_bar("minify", "calls", bool(progress)) as bar, open_store(offload_dir) as store:
         judge = Judge(
             start,
             fails,
             max_calls=max_calls or math.inf,
-            max_seconds=max_seconds or math.inf,
+            max_seconds=max_seconds,
             on_reduce=on_reduce,
             bar=bar,
         )
@@ -119,31 +110,3 @@ def _check_limit(name: str, limit: object) -> None:
     if limit is not None and not (isinstance(limit, kinds) and limit > 0):
         error = InputError if isinstance(limit, kinds) else InputTypeError
         raise error(f"{name} must be a positive {wanted} or None, got {limit!r}")
-
-
-def _subject(subject: ExportedProgram | GraphModule, args: Any, kwargs: Any) -> Subject:
-    call = (
-        None if args is None and kwargs is None else as_call(() if args is None else args, kwargs)
-    )
-    if isinstance(subject, ExportedProgram):
-        return ProgramSubject(subject, call)
-    require_type(
-        "subject",
-        subject,
-        ExportedProgram,
-        GraphModule,
-        advice="export the model first",
-        error=UnsupportedTypeError,
-    )
-    return GraphSubject(subject, call)
-
-
-@contextmanager
-def _store(folder: str | os.PathLike[str] | None) -> Iterator[Store]:
-    if folder is None:
-        yield in_memory
-        return
-    parent = Path(folder).expanduser().resolve()
-    parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="minify-", dir=parent) as own:
-        yield on_disk(Path(own))

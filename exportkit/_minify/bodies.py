@@ -1,4 +1,8 @@
-"""Steps that look into control flow: lifting a body out, and changing it where it is."""
+"""Building a smaller case by inlining a body, or by replacing it with a smaller one.
+
+A body is a graph that a control-flow op calls, such as a branch of a `cond`. A round is one call of
+it. Here `name` is the name of the op, and `index` says which of its bodies is meant.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +24,8 @@ from exportkit._graph.types.recorded import sizes_from_data
 from exportkit._graph.walk import attributes_of, flatten, outputs, placeholders
 from exportkit._minify import eager, symbols
 from exportkit._minify.case import Case
+from exportkit._minify.copies import Copier
 from exportkit._minify.removal import add_input, bind_symbols_
-from exportkit._minify.values import Copier
 
 
 def known_bodies(node: Node) -> list[Body]:
@@ -30,8 +34,8 @@ def known_bodies(node: Node) -> list[Body]:
     return list(bodies) if all(body.operands is not None for body in bodies) else []
 
 
-def lifted(case: Case, name: str, index: int) -> Case:
-    """The case with a call replaced by the ops of one of its bodies, which is no loop's."""
+def with_body_inlined(case: Case, name: str, index: int) -> Case:
+    """The case with a call replaced by the ops of one of its bodies. It must not be a loop."""
     module = copy_graph_module(case.module)
     call = _find(module, name)
     body = bodies_of(call)[index]
@@ -44,7 +48,7 @@ def lifted(case: Case, name: str, index: int) -> Case:
     return replace(case, module=module)
 
 
-def rounds(case: Case, name: str, index: int) -> list[dict[str, Any]]:
+def round_inputs(case: Case, name: str, index: int) -> list[dict[str, Any]]:
     """The inputs of a body each time that it runs. A branch not taken gets its operands."""
     call = case.nodes[name]
     body = bodies_of(call)[index]
@@ -52,7 +56,7 @@ def rounds(case: Case, name: str, index: int) -> list[dict[str, Any]]:
     return [dict(zip(names, args, strict=True)) for args in _Rounds(case, call, body).found]
 
 
-def alone(case: Case, body: Body, inputs: Mapping[str, Any]) -> Case:
+def body_as_case(case: Case, body: Body, inputs: Mapping[str, Any]) -> Case:
     """A case that is only this body, on the inputs of one round."""
     graph = Graph()
     given = placeholders(body.module.graph)
@@ -68,7 +72,7 @@ def alone(case: Case, body: Body, inputs: Mapping[str, Any]) -> Case:
 def with_body(case: Case, name: str, index: int, new: Case) -> Case | None:
     """The case with a body replaced, and its new inputs passed in. None if that cannot be done."""
     old = bodies_of(case.nodes[name])[index]
-    if _touches_inputs(new.graph) and not _touches_inputs(old.module.graph):
+    if _writes_or_returns_input(new.graph) and not _writes_or_returns_input(old.module.graph):
         return None
     module = copy_graph_module(case.module)
     call = _find(module, name)
@@ -76,7 +80,7 @@ def with_body(case: Case, name: str, index: int, new: Case) -> Case | None:
     added = placeholders(new.graph)[len(old.operands or ()) :]
     if not added:
         return replace(case, module=module)
-    if (extra := _extra_operands(call)) is None:
+    if (extra := _editable_operands(call)) is None:
         return None
     bodies = [body.module for body in bodies_of(call)]
     for other in bodies[:index] + bodies[index + 1 :]:
@@ -88,15 +92,16 @@ def with_body(case: Case, name: str, index: int, new: Case) -> Case | None:
     return replace(case, module=module, inputs={**case.inputs, **values})
 
 
-def trimmed(case: Case, name: str) -> Case | None:
+def without_unused_operands(case: Case, name: str) -> Case | None:
     """The case without the operands and results of a call that nothing reads."""
     module = copy_graph_module(case.module)
     call = _find(module, name)
-    if (extra := _extra_operands(call)) is None:
+    if (extra := _editable_operands(call)) is None:
         return None
     bodies = bodies_of(call)
     if has_separate_results(call, bodies):
         _drop_unread_results_(call, bodies)
+    # The extra operands feed the last placeholders of each body.
     tails = [placeholders(body.module.graph)[::-1][: len(extra)][::-1] for body in bodies]
     kept = []
     for operand, *receivers in zip(extra, *tails, strict=True):
@@ -112,13 +117,15 @@ def trimmed(case: Case, name: str) -> Case | None:
 
 
 class _Rounds(eager.EagerRun):
+    """A run of a case that collects, in `found`, the arguments of each round of one body."""
+
     def __init__(self, case: Case, call: Node, body: Body) -> None:
         self._call, self._body = call, body
         self._path = _path(case.module, body)
         self.found: list[tuple[Any, ...]] = []
         super().__init__(case.module, case.inputs)
 
-    def reading(self, node: Node, values: Mapping[Node, Any]) -> None:
+    def before_node(self, node: Node, values: Mapping[Node, Any]) -> None:
         if node is not self._call:
             return
         if not self._body.loop:
@@ -128,7 +135,7 @@ class _Rounds(eager.EagerRun):
         own = {used: copier(values[used]) for used in node.all_input_nodes}
         body = next(own[used] for used in own if used.target == self._path)
         body.register_forward_pre_hook(lambda _, args: self.found.append(Copier()(args)))
-        # With grad enabled torch would trace the body. A round that raises has been seen.
+        # With grad, torch would trace the body. The hook also sees a round that raises.
         with torch.no_grad(), suppress(Exception):
             call_node(node, own.__getitem__)
 
@@ -146,14 +153,14 @@ def _path(module: GraphModule, body: Body) -> str:
     )
 
 
-def _touches_inputs(graph: Graph) -> bool:
-    """Whether a body may write or return an input, which most control flow does not allow."""
+def _writes_or_returns_input(graph: Graph) -> bool:
+    """Most control-flow ops allow their bodies neither."""
     memory = Memory(graph)
     return any(memory.is_written(node) or memory.is_returned(node) for node in placeholders(graph))
 
 
-def _extra_operands(call: Node) -> list[Any] | None:
-    """The operands of a call that can be added to or taken from, if its bodies are its own."""
+def _editable_operands(call: Node) -> list[Any] | None:
+    """The extra operands of a call, or None if it has none or shares a body with any call."""
     own = [body.module for body in bodies_of(call)]
     others = [body for node in call.graph.nodes if node is not call for body in bodies_of(node)]
     if len(set(own)) < len(own) or any(body.module in own for body in others):

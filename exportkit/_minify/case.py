@@ -1,7 +1,11 @@
-"""A graph with real inputs: what the search makes smaller."""
+"""A case: a graph with real inputs, which the search makes smaller.
+
+An op is a call together with its picks, which are the `getitem` nodes that select its results.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import operator
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -14,7 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 from exportkit._graph.walk import all_nodes, flatten, graph_modules, outputs
 from exportkit._minify.eager import EagerRun
 from exportkit._minify.symbols import fake_key, fake_value, sizes_of, symbolic_shape
-from exportkit._minify.values import digest
+from exportkit._torch.trees.pytree import pytree
 
 _LITERALS = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
 
@@ -23,14 +27,15 @@ _LITERALS = (bool, int, float, complex, str, type(None), torch.dtype, torch.devi
 class Case:
     """A graph that takes flat inputs and returns a flat tuple. No part of it is ever changed.
 
-    A node keeps its name from one case to the next, so steps speak of names.
+    A node keeps its name from one case to the next, so the search refers to nodes by name.
 
     Attributes:
         module: The graph, with its attributes and bodies.
         inputs: The value of each placeholder, in order.
         state: The placeholders that stand for a program's state.
         updates: For each leading output that is written back to a placeholder, that placeholder.
-        is_body: Whether a node calls this graph, so that it keeps its inputs and its outputs.
+        is_body: Whether this is the body of a control-flow op. It must then keep its inputs, and
+            the number and order of its outputs.
     """
 
     module: GraphModule
@@ -57,7 +62,7 @@ class Case:
 
     @cached_property
     def ops(self) -> list[str]:
-        """The calls of this graph. A `getitem` that picks one of a call's results is part of it."""
+        """The names of the ops of this graph, without those in its bodies."""
         return [name for name, node in self.nodes.items() if _is_op(node, self.trial.sequences)]
 
     @cached_property
@@ -68,8 +73,9 @@ class Case:
 
     @cached_property
     def fingerprint(self) -> bytes:
+        """A hash of the code and the input values, by which a case is known if it comes again."""
         code = [module.code for module in graph_modules(self.module)]
-        return digest([code, self.updates, list(self.inputs.values())])
+        return _digest([code, self.updates, list(self.inputs.values())])
 
     def without_grad(self) -> Case:
         """The same case, in which only parameters require grad."""
@@ -80,7 +86,7 @@ class Case:
         return replace(self, inputs=inputs)
 
     def op_of(self, node: Node) -> Node:
-        """The call that a node is, or is part of. An input or attribute stands for itself."""
+        """For a pick, the call whose result it selects. Any other node is returned as it is."""
         while _is_pick(node, self.trial.sequences):
             node = node.all_input_nodes[0]
         return node
@@ -91,7 +97,7 @@ class Case:
         return fake_key(node) is None or isinstance(fake_value(node), torch.Tensor)
 
     def kind_of(self, node: Node) -> Hashable | None:
-        """What two tensors have in common if one can stand for the other, or None if unknown."""
+        """A key that is equal for tensors that can replace each other, or None if unknown."""
         fake = fake_value(node)
         layout = self.trial.layouts.get(node)
         if layout is None and node not in self.trial.reached:
@@ -100,14 +106,14 @@ class Case:
 
 
 class Trial(EagerRun):
-    """What a run of a graph shows, without its values.
+    """One eager run of a case, which keeps facts about the values but not the values.
 
     Attributes:
         reached: The nodes that got a value.
         plain: Those whose value is made of tensors and literals.
         sequences: Those whose value is a tuple or a list.
         layouts: The dtype, device, shape and strides of each tensor, or None if it is not dense.
-        sizes: The number that each symbol stood for.
+        sizes: For each symbol, its `SymInt` and its value in this run.
     """
 
     def __init__(self, module: GraphModule, inputs: Mapping[str, Any]) -> None:
@@ -118,7 +124,7 @@ class Trial(EagerRun):
         self.sizes: dict[Any, tuple[torch.SymInt, int]] = {}
         super().__init__(module, inputs)
 
-    def made(self, node: Node, value: Any) -> None:
+    def after_node(self, node: Node, value: Any) -> None:
         self.reached.add(node)
         if all(isinstance(leaf, (torch.Tensor, *_LITERALS)) for leaf in flatten(value)):
             self.plain.add(node)
@@ -151,3 +157,24 @@ def _layout(value: Any) -> Hashable | None:
         for size, step in zip(map(str, value.shape), value.stride(), strict=True)
     ]
     return value.dtype, value.device, tuple(axes)
+
+
+def _digest(value: Any) -> bytes:
+    result = hashlib.sha256()
+    for leaf in pytree.tree_leaves(value):
+        if not isinstance(leaf, torch.Tensor):
+            result.update(repr(leaf).encode(errors="backslashreplace"))
+            continue
+        for tensor in leaf.unbind() if leaf.is_nested else [leaf]:
+            result.update(f"{tensor.dtype}{tensor.shape}".encode())
+            result.update(_bytes_of(tensor))
+    return result.digest()
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    if tensor.is_meta:
+        return memoryview(b"")
+    tensor = tensor.detach().to_dense()
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor
+    flat = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor).view(-1)
+    return flat.view(torch.uint8).numpy().data

@@ -1,9 +1,9 @@
-"""Running a graph node by node, past any node that raises."""
+"""Running a graph node by node, and going on after a node that raises."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,25 +11,23 @@ from torch.fx import GraphModule, Node
 
 from exportkit._graph.run import NO_VALUE, call_node, run_nodes
 from exportkit._graph.walk import attributes_of
+from exportkit._minify.copies import Copier
 from exportkit._minify.predicates.errors import ErrorGist, outcome
-from exportkit._minify.values import Copier
 from exportkit._torch.generators import restoring_generators
 
 
 @contextmanager
-def leaving_no_trace() -> Iterator[None]:
+def restoring_globals() -> Iterator[None]:
     """Put back the random generators and the grad mode, so that every run starts alike."""
-    with ExitStack() as stack:
-        stack.enter_context(restoring_generators())
-        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+    with restoring_generators(), torch.set_grad_enabled(torch.is_grad_enabled()):
         yield
 
 
 class EagerRun:
-    """One run of a graph, on copies of its inputs and attributes. Subclasses watch it.
+    """One run of a graph, on copies of its inputs and attributes. Subclasses observe it.
 
     Attributes:
-        errors: What nodes raised. The nodes that need those were left out.
+        errors: The errors that nodes raised. The nodes that depend on those nodes were skipped.
     """
 
     def __init__(self, module: GraphModule, inputs: Mapping[str, Any]) -> None:
@@ -43,7 +41,7 @@ class EagerRun:
         def run(node: Node, values: Mapping[Node, Any]) -> Any:
             if node.op == "placeholder":
                 return given.pop(node.name)
-            self.reading(node, values)
+            self.before_node(node, values)
             value, error = outcome(
                 call_node, node, values.__getitem__, lambda node: attributes[str(node.target)]
             )
@@ -51,17 +49,17 @@ class EagerRun:
                 self.errors.add(error)
             return value if error is None else NO_VALUE
 
-        self.starting(attributes)
-        with leaving_no_trace():
+        self.before_run(attributes)
+        with restoring_globals():
             for node, value in run_nodes([n for n in module.graph.nodes if n.op != "output"], run):
-                self.made(node, value)
+                self.after_node(node, value)
                 del value  # It may have no later use, and the next node may need its memory.
 
-    def starting(self, attributes: Mapping[str, Any]) -> None:
+    def before_run(self, attributes: Mapping[str, Any]) -> None:
         """Called with the run's own copies of the attributes."""
 
-    def made(self, node: Node, value: Any) -> None:
-        """Called with each value that comes to exist."""
+    def after_node(self, node: Node, value: Any) -> None:
+        """Called with the value of each input, and of each node that has run."""
 
-    def reading(self, node: Node, values: Mapping[Node, Any]) -> None:
+    def before_node(self, node: Node, values: Mapping[Node, Any]) -> None:
         """Called just before a node runs, with values that include its operands."""

@@ -1,4 +1,4 @@
-"""Asking the predicate: once for each case, and within a budget."""
+"""Asking the predicate whether a case fails, once for each case and within the budget."""
 
 from __future__ import annotations
 
@@ -10,19 +10,20 @@ from typing import Any
 from tqdm import tqdm
 
 from exportkit._minify.case import Case
-from exportkit._minify.eager import leaving_no_trace
+from exportkit._minify.eager import restoring_globals
 from exportkit._minify.repro.write import Conditions
 from exportkit._minify.result import MinifyResult
-from exportkit._minify.subjects import Subject
+from exportkit._minify.subjects.kinds import Subject
+from exportkit._progress import Deadline
 from exportkit._text import counted
 
 
 class OutOfBudgetError(Exception):
-    """The search needs a call that it may not make."""
+    """The search has used up `max_calls` or `max_seconds`."""
 
 
 class Judge:
-    """Keeps the smallest case that failed, and reports on the way to it."""
+    """Calls the predicate, keeps the smallest case that failed, and reports the progress."""
 
     def __init__(
         self,
@@ -30,14 +31,14 @@ class Judge:
         fails: Callable[[Any, tuple[Any, ...]], object],
         *,
         max_calls: float,
-        max_seconds: float,
+        max_seconds: float | None,
         on_reduce: Callable[[MinifyResult[Any]], object] | None,
         bar: tqdm[Any],
     ) -> None:
         self._subject = subject
         self._conditions = Conditions(fails)
         self._max_calls = max_calls
-        self._deadline = time.monotonic() + max_seconds
+        self._deadline = Deadline(max_seconds)
         self._on_reduce = on_reduce
         self._bar = bar
         self._best = subject.case
@@ -46,18 +47,18 @@ class Judge:
         self._slowest = 0.0
 
     def subject_fails(self) -> bool:
-        """The first call, which no budget prevents."""
+        """Ask about the subject itself. This call is made whatever the budget is."""
         self._seen.add(self._best.fingerprint)
-        return self._ask(*self._subject.present(self._best))
+        return self._ask(self._best)
 
     def accepts(self, case: Case) -> bool:
         """Whether to move to a case: it fails, and the search has not been there before."""
         if case.fingerprint in self._seen:
             return False
         self._seen.add(case.fingerprint)
-        if self._calls >= self._max_calls or time.monotonic() >= self._deadline:
+        if self._calls >= self._max_calls or self._deadline.seconds_left() <= 0:
             raise OutOfBudgetError
-        if not self._subject.can_present(case) or not self._ask(*self._subject.present(case)):
+        if not self._subject.is_valid(case) or not self._ask(case):
             return False
         self._best = case
         self._show()
@@ -66,7 +67,7 @@ class Judge:
         return True
 
     def result(self, *, finished: bool) -> MinifyResult[Any]:
-        reduced, args = self._subject.present(self._best)
+        reduced, args = self._subject.to_candidate(self._best)
         return MinifyResult(
             reduced=reduced,
             args=args,
@@ -77,11 +78,12 @@ class Judge:
             _conditions=replace(self._conditions, seconds=self._slowest),
         )
 
-    def _ask(self, candidate: Any, args: tuple[Any, ...]) -> bool:
+    def _ask(self, case: Case) -> bool:
+        candidate, args = self._subject.to_candidate(case)
         self._calls += 1
         self._show()
         started = time.monotonic()
-        with leaving_no_trace():
+        with restoring_globals():
             verdict = self._conditions.fails(candidate, args)
         self._slowest = max(self._slowest, time.monotonic() - started)
         if verdict is None:

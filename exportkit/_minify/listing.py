@@ -1,4 +1,4 @@
-"""A reduced graph as text for people."""
+"""A reduced graph as readable text, for a printed result and the top of a repro script."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Telling whether a graph's loops end, since a step can take away what stops one."""
+"""Telling whether a case's loops end. Removing an op can make a `while_loop` endless."""
 
 from __future__ import annotations
 
@@ -14,30 +14,31 @@ from exportkit._minify.eager import EagerRun
 from exportkit._torch.operators import higher_order_name
 
 
-def patience_for(case: Case) -> int:
+def body_call_limit(case: Case) -> int:
     """How many calls of bodies to allow in the cases that are made from this one."""
     return 100 + 10 * _body_calls(case, math.inf)
 
 
-def ends(case: Case, patience: int) -> bool:
-    return _body_calls(case, patience) <= patience
+def ends_within(case: Case, limit: int) -> bool:
+    """Whether a run of the case calls bodies at most `limit` times."""
+    return _body_calls(case, limit) <= limit
 
 
 def _body_calls(case: Case, limit: float) -> int:
     names = (higher_order_name(node.target) or "" for node in all_nodes(case.module))
     if not any(name.startswith("while_loop") for name in names):
         return 0
-    with torch.no_grad():  # Or torch would run a trace of each body, without its hooks.
-        return _Counter(case, limit).calls
+    with torch.no_grad():  # With grad, torch runs a trace of each body, which skips the hooks.
+        return _BodyCallCounter(case, limit).calls
 
 
-class _Counter(EagerRun):
+class _BodyCallCounter(EagerRun):
     def __init__(self, case: Case, limit: float) -> None:
         self.calls = 0
         self._limit = limit
         super().__init__(case.module, case.inputs)
 
-    def starting(self, attributes: Mapping[str, Any]) -> None:
+    def before_run(self, attributes: Mapping[str, Any]) -> None:
         for value in attributes.values():
             for body in graph_modules(value) if isinstance(value, torch.nn.Module) else ():
                 body.register_forward_pre_hook(self._count)

@@ -1,4 +1,8 @@
-"""Making a case without some of another's ops, outputs or inputs."""
+"""Building a smaller case by removing ops, outputs or inputs.
+
+To cut an op is to turn its result into an input that has its recorded value. To bypass it is to
+have its users read an earlier value instead, called a stand-in.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from exportkit._torch.codegen import set_name_
 
 @dataclass(frozen=True)
 class Removal:
-    """What to take out of a case. Inputs that lose their last user go too.
+    """What to take out of a case. Inputs that lose their last user are removed too.
 
     Attributes:
         ops: The ops. A value of theirs that is still needed becomes an input.
@@ -45,10 +49,11 @@ def cutting(ops: Collection[str]) -> Removal:
 def bypassing(case: Case, ops: Collection[str]) -> Removal:
     """Remove ops so that the others stay connected.
 
-    Each value that goes is replaced by the nearest one like it that it was computed from.
+    The stand-in for a removed value is its nearest ancestor of the same dtype, shape and strides.
     """
     removed = frozenset(ops)
     order = {node: index for index, node in enumerate(case.graph.nodes)}
+    # For each node, the nearest ancestor of each kind that stays.
     sources: dict[Node, dict[Hashable, Node]] = {}
     stand_ins = {}
     for node in case.graph.nodes:
@@ -65,7 +70,7 @@ def bypassing(case: Case, ops: Collection[str]) -> Removal:
 
 def dropping_outputs(case: Case, positions: Collection[int]) -> Removal:
     """Remove outputs, and the ops that were there only for them."""
-    dropped = {case.outputs[position] for position in positions if _is_node(case, position)}
+    dropped = {case.outputs[at] for at in positions if isinstance(case.outputs[at], Node)}
     kept = [value for position, value in enumerate(case.outputs) if position not in positions]
     needed = {value for value in kept if isinstance(value, Node)}
     ops = set()
@@ -80,16 +85,14 @@ def dropping_outputs(case: Case, positions: Collection[int]) -> Removal:
     return Removal(ops.intersection(case.ops), outputs=positions)
 
 
-def _is_node(case: Case, position: int) -> bool:
-    return isinstance(case.outputs[position], Node)
-
-
-def without(case: Case, removal: Removal, recording: Recording) -> Case:
+def apply_removal(case: Case, removal: Removal, recording: Recording) -> Case:
     """The case after the removal. An op stays if its value is needed and cannot be an input."""
     return _Rewrite(case, removal).result(recording)
 
 
 class _Rewrite:
+    """Works out which of the requested ops can go, and then builds the graph without them."""
+
     def __init__(self, case: Case, removal: Removal) -> None:
         self._case = case
         self._removal = removal
@@ -132,10 +135,11 @@ class _Rewrite:
         return self._case.op_of(node).name in self._gone
 
     def _source(self, node: Node) -> Node:
+        """The node that the users of `node` will read."""
         return self._stand_ins.get(node, node) if self._is_gone(node) else node
 
     def _keep_outputs_apart(self) -> None:
-        """A body may not return one of its inputs, or one value twice."""
+        """Keep the ops without which a body would return an input, or one value twice."""
         returned = dict.fromkeys(value for value in self._case.outputs if isinstance(value, Node))
         for node in list(returned):
             stand_in = self._stand_ins.get(node)
@@ -145,6 +149,7 @@ class _Rewrite:
                 returned[stand_in] = None
 
     def _keep_irreplaceable(self) -> None:
+        """Keep the ops whose value is still needed and cannot be an input."""
         kept = [node for node in self._nodes if not self._is_gone(node)]
         computed = {symbol for node in kept for symbol in sizes_from_data(node)}
         needed: set[Node] = set()
@@ -155,6 +160,7 @@ class _Rewrite:
                 needed.update(map(self._source, node.all_input_nodes))
 
     def _can_be_input(self, node: Node, computed: set[Any]) -> bool:
+        """An input cannot have a size in `computed`, which a remaining op reads from data."""
         return (
             node in self._case.trial.plain
             and not isinstance(symbols.fake_value(node), torch.SymBool | torch.SymFloat)
@@ -179,6 +185,7 @@ class _Rewrite:
         }
 
     def _results(self) -> tuple[list[Any], tuple[str, ...]]:
+        """The flat outputs of the new case, and its `updates`."""
         case = self._case
         if case.is_body:
             return list(map_arg(case.outputs, self._source)), ()
@@ -202,7 +209,7 @@ class _Rewrite:
         return [node for node in found if self._case.may_be_tensor(node)][:1]
 
     def _is_exposed(self, node: Node) -> bool:
-        """Only tensors become outputs, as those are what a predicate expects."""
+        """Whether a value that a removed op read becomes an output. Only a tensor can."""
         if self._removal.outputs or not any(map(self._is_gone, node.users)):
             return False
         is_wanted = self._removal.expose or node not in self._first_users
@@ -221,7 +228,7 @@ def add_input(graph: Graph, name: str, meta: dict[str, Any]) -> Node:
 
 
 def bind_symbols_(graph: Graph, case: Case) -> dict[str, int]:
-    """Add an input for each symbol that the other inputs leave open, such as `n` in `f32[n*m]`."""
+    """Add an int input for each symbol that no input determines, such as `n` in `f32[n*m]`."""
     given = placeholders(graph)
     key = next(filter(None, map(symbols.fake_key, given)), "val")
     sizes = case.trial.sizes

@@ -50,6 +50,15 @@ class MinifyResult(Generic[Kind]):
     def write_repro(self, folder: str | os.PathLike[str], *, check: bool = True) -> Path:
         """Write `repro.py` and the real inputs, for someone who has only torch.
 
+        Examples:
+            >>> program = torch.export.export(torch.nn.Tanh(), (torch.ones(2),))
+            >>> def fails(candidate, args):
+            ...     return "tanh" in str(candidate.graph)
+            >>> result = ek.minify(program, fails, progress=False)
+            >>> script = result.write_repro("tanh_bug", check=False)
+            >>> sorted(file.name for file in script.parent.iterdir())
+            ['inputs.pt', 'program.pt2', 'repro.py']
+
         The script calls the graph, and then repeats the check that failed. It holds the source of
         your predicate or back end, or imports it if the source cannot stand alone.
 

@@ -10,9 +10,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from exportkit._torch.shapes.fake import fake_mode_of
-from exportkit._torch.shapes.symbols import (
-    expression,
-)
+from exportkit._torch.shapes.symbols import expression
 
 # Export and `make_fx` use the first key, and `torch.compile` the second.
 _KEYS = ("val", "example_value")
@@ -39,14 +37,14 @@ def symbolic_shape(fake: Any) -> tuple[tuple[int, Any], ...]:
 
 
 def sizes_of(fake: Any, real: Any) -> Iterator[tuple[Any, tuple[torch.SymInt, int]]]:
-    """Each symbol that is a whole size of `fake`, with that size and the real one."""
+    """For each size of `fake` that is a bare symbol: the symbol, its `SymInt` and its value."""
     for size, number in zip(_sizes(fake), _sizes(real), strict=False):
         if (symbol := _expression(size)) is not None and symbol.is_Symbol:
             yield symbol, (size, number)
 
 
 def unbound_symbols(inputs: Iterable[Any]) -> list[Any]:
-    """The symbols that these fake inputs depend on, but that are not the whole of any size."""
+    """The symbols that these fake inputs depend on, but that no size is equal to by itself."""
     fakes = [fake for fake in inputs if isinstance(fake, torch.Tensor | torch.SymInt)]
     bound = {_expression(size) for fake in fakes for size in _sizes(fake)}
     return sorted(set(free_symbols(fakes)) - bound, key=str)
@@ -78,7 +76,7 @@ def _expression(size: Any) -> Any:
 
 
 def _unshared(fake: Any) -> Any:
-    """A tracer takes fake inputs that are views of one another to be so in every call."""
+    """A fake copy with its own memory. Otherwise a tracer may assume that two inputs alias."""
     mode = fake_mode_of(fake)
     if mode is None or fake.layout is not torch.strided or fake.is_nested:
         return fake

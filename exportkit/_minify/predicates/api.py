@@ -14,18 +14,14 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from typing_extensions import Self
 
-from exportkit._errors import (
-    InputError,
-    InputTypeError,
-    require_type,
-)
+from exportkit._errors import InputError, InputTypeError, require_type
 from exportkit._graph.types.fake import graph_module_of
 from exportkit._graph.walk import all_nodes, placeholders
-from exportkit._minify.eager import leaving_no_trace
+from exportkit._minify.copies import Copier
+from exportkit._minify.eager import restoring_globals
 from exportkit._minify.predicates.errors import ErrorGist, outcome
 from exportkit._minify.predicates.symptoms import Symptom, symptoms_of
 from exportkit._minify.symbols import shape_symbols
-from exportkit._minify.values import Copier
 from exportkit._program.rebuild import copy_program
 from exportkit._tensors.compare import EXACT, Tolerance, compare
 from exportkit._text import clipped
@@ -54,13 +50,16 @@ def raises_same_error(backend: Backend, *, match: str | None = None) -> Predicat
         >>> ek.minify(program, ek.raises_same_error(backend), progress=False).ops
         1
 
-    Two errors are the same if their first causes have one type and, apart from numbers, one first
-    line. So the search does not slide from your error to another.
+    Two errors are the same if their root causes have the same type and, apart from numbers, the
+    same first line. So the search cannot end at another error than yours.
 
     Args:
         backend: `backend(candidate, args)` returns a function that is then called with `*args`.
             Or the name of a `torch.compile` back end, such as `"inductor"`.
         match: A regular expression to search for in `"Type: message"`, in place of that rule.
+
+    Returns:
+        A function `fails(candidate, args) -> bool`, to pass to `minify`.
 
     Raises:
         InputError: `backend` is neither a function nor a known name, or `match` is malformed.
@@ -92,13 +91,17 @@ def differs_from_eager(
     The outputs are compared, and so are the inputs after the call. Both runs start from the same
     weights and random state. A candidate on which either raises does not count as failing.
 
-    The search keeps to the subject's worst difference: a wrong structure, dtype or shape, a NaN
-    or an infinity, or else an error at least a tenth as large. So it does not slide to rounding.
+    A candidate must show the subject's worst kind of difference: a wrong structure, dtype or shape,
+    a NaN or an infinity, or else an error at least a tenth as large. So the search cannot end at
+    mere rounding.
 
     Args:
         backend: As in `raises_same_error`.
         rtol: The relative tolerance. By default it follows the dtype, as in `verify`.
         atol: The absolute tolerance. By default it follows the size of the values.
+
+    Returns:
+        A function `fails(candidate, args) -> bool`, to pass to `minify`.
 
     Raises:
         InputError: `backend` is neither a function nor a known name.
@@ -108,11 +111,11 @@ def differs_from_eager(
 
 @dataclass
 class BackendPredicate:
-    """A predicate that `minify` and the repro can look into.
+    """The base of the ready predicates. `minify` and the repro writer read its fields.
 
     Attributes:
         remark: Why the last candidate did not fail.
-        in_search: Whether all its candidates come from one subject, which is the first of them.
+        in_search: Whether `minify` is using it. Its first candidate is then the subject.
     """
 
     backend: Backend
@@ -126,8 +129,8 @@ class BackendPredicate:
                 f"torch.compiler.list_backends(), but got {self.backend!r}"
             )
 
-    def for_a_search(self) -> Self:
-        """The same predicate, with no memory of another subject."""
+    def for_one_search(self) -> Self:
+        """A copy that has forgotten the failure of any earlier subject."""
         return replace(self, in_search=True)
 
     def _run(self, candidate: Candidate, args: tuple[Any, ...]) -> Any:
@@ -170,15 +173,13 @@ class DiffersFromEager(BackendPredicate):
     def __call__(self, candidate: Candidate, args: tuple[Any, ...]) -> bool:
         expected, failure = outcome(_eager_leaves, candidate, args)
         if failure is not None:
-            self.remark = f"the graph itself raised {clipped(failure.text, 500)}"
+            self.remark = f"the graph itself raised {failure.summary}"
             return False
         undefined = _uninitialized(candidate, args)
         defined = [at for at in range(len(expected)) if at not in undefined]
         actual, failure = outcome(self._run, candidate, args)
         if failure is not None:
-            self.remark = (
-                f"use raises_same_error, as the back end raised {clipped(failure.text, 500)}"
-            )
+            self.remark = f"use raises_same_error, as the back end raised {failure.summary}"
             return False
         self.remark = "the back end agrees with eager; a smaller rtol and atol may show more"
         got = _leaves(actual, args)
@@ -199,7 +200,11 @@ def is_dynamic(candidate: Candidate) -> bool:
 def _eager_leaves(
     candidate: Candidate, args: tuple[Any, ...], fill: int | None = None
 ) -> list[Any]:
-    """The results and arguments of an eager call on copies. New memory can be given a value."""
+    """The flat results and arguments after an eager call on copies.
+
+    Args:
+        fill: A value with which to fill the memory that `torch.empty` and its like return.
+    """
 
     def filling(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = op(*args, **kwargs)
@@ -207,12 +212,12 @@ def _eager_leaves(
 
     copier = Copier()
     module, own = _module(_copy(candidate, copier)), copier(args)
-    with leaving_no_trace(), nullcontext() if fill is None else intercepting(filling):
+    with restoring_globals(), nullcontext() if fill is None else intercepting(filling):
         return _leaves(module.forward(*own), own)
 
 
 def _uninitialized(candidate: Candidate, args: tuple[Any, ...]) -> set[int]:
-    """Which leaves show memory that nothing wrote, as when the op that fills it has been cut."""
+    """The positions of the leaves that depend on unwritten memory, which cannot be compared."""
     if not any(_allocates(node.target) for node in all_nodes(graph_module_of(candidate))):
         return set()
     zeros, ones = (outcome(_eager_leaves, candidate, args, fill)[0] or [] for fill in (0, 1))
@@ -241,6 +246,6 @@ def _module(candidate: Candidate) -> Any:
 
 
 def _leaves(results: Any, args: Sequence[Any]) -> list[Any]:
-    """A back end may return a list for a tuple."""
+    """The results and arguments as one flat list, since a back end may use other containers."""
     leaves: list[Any] = pytree.tree_leaves((results, args))
     return leaves

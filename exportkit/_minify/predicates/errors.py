@@ -8,23 +8,28 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from exportkit._text import error_summary
+from exportkit._torch.errors import cause_of
+
 _NUMBER = re.compile(r"\b(0x[0-9a-f]+|[su]?\d+)\b")
 
 
 @dataclass(frozen=True)
 class ErrorGist:
-    """What stays of an exception when the graph around its cause changes.
+    """The parts of an exception that stay the same when unrelated ops are removed.
 
     Attributes:
         kind: The type of the exception that started the chain, since compilers wrap errors.
         gist: The first line of its message without numbers or symbols, or where it was raised if
             it has no message.
         text: The whole chain as Python prints it, without the frames.
+        summary: The first paragraph of each exception in the chain, for our own messages.
     """
 
     kind: type[BaseException]
     gist: object
     text: str = field(compare=False)
+    summary: str = field(compare=False)
 
     def is_described_by(self, text: str) -> bool:
         """Whether a line of printed exceptions, as from another process, is this one."""
@@ -37,21 +42,16 @@ class ErrorGist:
 
 
 def outcome(function: Callable[..., Any], *args: Any) -> tuple[Any, ErrorGist | None]:
-    """What a call returns, or how it fails."""
+    """`(result, None)` if a call returns, and `(None, gist)` if it raises."""
     try:
         return function(*args), None
     except Exception as error:
         chain: list[BaseException] = [error]
-        while (cause := _cause(chain[-1])) is not None and cause not in chain:
+        while (cause := cause_of(chain[-1])) is not None and cause not in chain:
             chain.append(cause)
         text = "\n".join(f"{type(link).__name__}: {link}" for link in chain)
-        return None, ErrorGist(type(chain[-1]), _gist(chain[-1]), text)
-
-
-def _cause(error: BaseException) -> BaseException | None:
-    # torch.compile hides the error of a back end from the traceback, and keeps it here.
-    inner = getattr(error, "inner_exception", None)
-    return inner if isinstance(inner, BaseException) else error.__cause__
+        summary = "\n".join(error_summary(link, 500) for link in chain)
+        return None, ErrorGist(type(chain[-1]), _gist(chain[-1]), text, summary)
 
 
 def _gist(error: BaseException) -> object:

@@ -14,7 +14,7 @@ from exportkit._tensors.compare import Tolerance, compare, relative_error
 _KINDS = ("value", "nan or infinity", "shape", "dtype or device", "structure")
 # An error may shrink with the graph, but only to this share of what it was.
 _LEAST_SHARE = 0.1
-# The coarsest rounding in common use. An error well above it may not shrink to it.
+# The coarsest rounding in common use. An error of over twice this may not shrink below it.
 _ROUNDING = torch.finfo(torch.bfloat16).eps
 
 

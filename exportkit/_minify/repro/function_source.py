@@ -16,8 +16,8 @@ from typing import Any
 from exportkit._minify.repro.graph_source import literal
 
 
-class _OutOfReachError(Exception):
-    """No source gives this value."""
+class _NoSourceError(Exception):
+    """The value cannot be written as source text."""
 
 
 def source_of(function: Any, name: str, taken: Collection[str]) -> str | None:
@@ -28,12 +28,18 @@ def source_of(function: Any, name: str, taken: Collection[str]) -> str | None:
     for embed in (True, False):
         try:
             return _Definitions(function, name, taken, embed).text
-        except _OutOfReachError:
+        except _NoSourceError:
             continue
     return None
 
 
 class _Definitions:
+    """Builds `text`, which defines a function and everything that it refers to.
+
+    With `embed`, the functions and classes of the function's own module are copied as source,
+    unless that module is an installed package. All else is imported or written as a literal.
+    """
+
     def __init__(self, function: Any, name: str, taken: Collection[str], embed: bool) -> None:
         module = getattr(function, "__module__", None) or ""
         self._home = module if embed and not _is_installed(module) else None
@@ -47,7 +53,7 @@ class _Definitions:
     def _bind(self, name: str, value: Any) -> None:
         if name in self._values:
             if self._values[name] is not value:
-                raise _OutOfReachError
+                raise _NoSourceError
             return
         self._values[name] = value
         if isinstance(value, ModuleType) and not value.__name__.startswith("torch.ops"):
@@ -78,7 +84,7 @@ class _Definitions:
             self._bind(value.__name__, value)
             return str(value.__name__)
         if (text := literal(value)) is None:
-            raise _OutOfReachError
+            raise _NoSourceError
         return text
 
     def _with_globals(self, source: str, value: Any) -> str:
@@ -92,12 +98,12 @@ class _Definitions:
             if used in scope:
                 self._bind(used, scope[used])
             elif used != value.__name__ and not hasattr(builtins, used):
-                raise _OutOfReachError
+                raise _NoSourceError
         self._imports += [f"import {name}" for name in _submodules(tree, scope)]
         return source
 
     def _with_real_defaults_(self, tree: ast.Module, value: Any) -> set[str]:
-        """Put in the values that the defaults had, as their expressions may now give others.
+        """Replace each default's expression by its value, since it may now give another one.
 
         Returns:
             The names that stand for those values in `tree`.
@@ -122,14 +128,14 @@ class _Definitions:
         name, before = next(each for each in free if each not in self._values), dict(self._values)
         try:
             self._bind(name, default)
-        except _OutOfReachError:
+        except _NoSourceError:
             self._values = before
             return None
         return name
 
 
 def _definitions(node: ast.AST, value: Any) -> Iterator[tuple[ast.arguments, FunctionType]]:
-    """The parameters in the source of a function, or of a class's methods, and each function."""
+    """Each function or method that `node` defines, as its parameters' syntax and its object."""
     match node:
         case ast.Expr(ast.Lambda(arguments)) | ast.FunctionDef(args=arguments):
             if isinstance(function := inspect.unwrap(value), FunctionType):
@@ -140,7 +146,7 @@ def _definitions(node: ast.AST, value: Any) -> Iterator[tuple[ast.arguments, Fun
 
 
 def _submodules(tree: ast.AST, scope: dict[str, Any]) -> Iterator[str]:
-    """The modules that the source reaches through a package, which may not import them itself."""
+    """The submodules that the source uses, such as `xml.dom`. Each needs its own import."""
 
     def module_at(node: ast.AST) -> str | None:
         if isinstance(node, ast.Name):
@@ -173,7 +179,7 @@ def _source(value: Any) -> str:
         source = textwrap.dedent(inspect.getsource(value)).strip()
         compile(source, "<source>", "exec")  # `nonlocal` cannot stand alone.
     except (OSError, TypeError, SyntaxError):
-        raise _OutOfReachError from None
+        raise _NoSourceError from None
     return source
 
 
@@ -181,7 +187,7 @@ def _lambda(function: FunctionType) -> str:
     try:
         tree = ast.parse("".join(inspect.findsource(function)[0]))
     except (OSError, SyntaxError):
-        raise _OutOfReachError from None
+        raise _NoSourceError from None
     lambdas = [node for node in ast.walk(tree) if isinstance(node, ast.Lambda)]
     code = function.__code__
     found = [
@@ -192,7 +198,7 @@ def _lambda(function: FunctionType) -> str:
         == code.co_varnames[: code.co_argcount]
     ]
     if len(found) != 1:
-        raise _OutOfReachError
+        raise _NoSourceError
     return ast.unparse(found[0])
 
 

@@ -1,4 +1,4 @@
-"""Writing a failing graph as a script that needs only torch."""
+"""Writing the files of a repro: the script, its inputs and, for a program, the program."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from exportkit._torch.generators import States, generator_states
 _SCRIPT_NAMES = ("load", "main", "build_graph")
 _IMPORTS = ("pathlib", "sys", "torch", "traceback")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# A script gets this long to import torch and start, and some times the slowest call of the search.
+# A script gets this long to import torch and start, plus a multiple of the search's slowest call.
 _STARTING_SECONDS = 120
 _SLOWDOWN = 10
 _NO_SOURCE = (
@@ -39,7 +39,9 @@ _NO_SOURCE = (
 
 @dataclass(frozen=True)
 class Conditions:
-    """How a graph was found to fail. The defaults are those in force now.
+    """The conditions under which a graph failed, which a script must set up again.
+
+    The grad mode and the random state are by default the current ones.
 
     Attributes:
         seconds: How long the slowest call of `fails` took.
@@ -58,13 +60,13 @@ def write_repro(
     conditions: Conditions,
     run: bool,
 ) -> tuple[Path, str | None]:
-    """Write the files aside first, so that a failure leaves an earlier repro whole.
+    """Write a repro. Its files are moved in last, so a failure leaves an earlier one whole.
 
     Returns:
         The script, and why it does not show the failure, if it was run and does not.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    script, check = folder / "repro.py", _check(conditions.fails)
+    script, check = folder / "repro.py", _check_variables(conditions.fails)
     with tempfile.TemporaryDirectory(dir=folder) as aside:
         _write(Path(aside), reduced, args, conditions, check)
         for file in list(Path(aside).iterdir()):
@@ -119,8 +121,8 @@ def _save(save: Callable[[Any, Path], object], value: object, path: Path) -> Non
         raise UnsupportedError(f"torch cannot save {path.name} for the repro: {failure.text}")
 
 
-def _check(fails: Callable[..., object]) -> dict[str, Any]:
-    """How the script repeats the check that failed."""
+def _check_variables(fails: Callable[..., object]) -> dict[str, Any]:
+    """The variables of the template that say how the script repeats the check that failed."""
     if not isinstance(fails, BackendPredicate):
         source = source_of(fails, "fails", _SCRIPT_NAMES)
         return {"check": "predicate", "user_source": source} if source else {"check": "none"}
