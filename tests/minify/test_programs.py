@@ -241,6 +241,57 @@ def test_a_region_without_grad_is_opened():
     assert ops_in(minify(program, has("tanh")).reduced) == ["tanh"]
 
 
+def low_precision(x):
+    with torch.autocast("cpu"):
+        return (x @ x.t()).sin().float()
+
+
+def block_inside_no_grad(self, x):
+    with torch.no_grad():
+        return low_precision(x.cos()) + 1
+
+
+def no_grad_inside_block(self, x):
+    with torch.autocast("cpu"), torch.no_grad():
+        return (x @ x.t()).sin().float() + 1
+
+
+def block_inside_block(self, x):
+    with torch.autocast("cpu"):
+        square = x @ x.t()
+        with torch.autocast("cpu", enabled=False):
+            return (square.float() @ square.float()).sin() + 1
+
+
+def branch_inside_block(self, x):
+    with torch.autocast("cpu"):
+        return torch.cond(x.sum() > 0, lambda x: (x @ x.t()).sin(), lambda x: x @ x.t(), (x,)) + 1
+
+
+@pytest.mark.parametrize(
+    ("forward", "needed"),
+    [
+        (block_inside_no_grad, []),
+        (block_inside_no_grad, ["wrap_with_autocast"]),
+        (no_grad_inside_block, []),
+        (block_inside_block, []),
+        (block_inside_block, ["wrap_with_autocast"]),
+        (branch_inside_block, []),
+    ],
+)
+def test_candidates_record_their_true_dtypes_at_any_depth_of_autocast(forward, needed):
+    wanted = [*needed, "matmul", "sin"]
+
+    def fails(candidate, args):
+        recorded = [node.meta["val"].dtype for node in candidate.graph.output_node().args[0]]
+        assert recorded == [output.dtype for output in candidate.module()(*args)]
+        return has(*wanted)(candidate, args)
+
+    result = ek.minify(export(forward, X), fails, progress=False)
+    assert ops_in(result.reduced) == wanted
+    assert_sound(result.reduced)
+
+
 def test_a_real_model_with_dynamic_shapes():
     program = build("vit", layers=1).export()
     result = ek.minify(program, has("scaled_dot_product_attention"), progress=False)
