@@ -18,7 +18,7 @@ from exportkit._draft.replay import disagreement
 from exportkit._draft.result import DraftResult, Finding
 from exportkit._draft.trace import Trace
 from exportkit._errors import UnsupportedError
-from exportkit._export.api import PreparedCall, finish_, prepared
+from exportkit._export.api import PreparedCall, finish_export_, prepare_call
 from exportkit._pytree.signatures import as_call
 from exportkit._tensors.restore import restoring
 from exportkit._torch.shapes.declared_dims import declared_axes
@@ -65,11 +65,11 @@ def draft_export(
     """
     if torch_options.get("strict"):
         raise UnsupportedError("a draft runs the model's Python with real values; drop strict=True")
-    with prepared(model, args, kwargs, dynamic_shapes) as call:
+    with prepare_call(model, args, kwargs, dynamic_shapes) as call:
         result = _draft(model, call, torch_options)
     if result.program is None:
         return result
-    finish_(result.program, call)
+    finish_export_(result.program, call)
     if found := disagreement(model, result.program, *as_call(args, kwargs)):
         wrong = untraceable.of_wrong_result(str(found.difference), forward_definition(model))
         program = None if found.in_result else result.program

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 
 from exportkit._draft.untraceable import SUMMARY_LENGTH
 from exportkit._export.examples import independent_copy
-from exportkit._program.state.writes import Arguments, Left, ModelState
+from exportkit._program.state.writes import Arguments, ArgumentsAfter, ModelState
 from exportkit._pytree.signatures import bind_inputs
 from exportkit._tensors.compare import DEFAULT_TOLERANCE, Difference, compare
 from exportkit._tensors.restore import beside_parameters, restoring, restoring_data
@@ -32,7 +32,7 @@ class _Outcome:
     """The leaves of one run's result with their key paths, and what the run left behind."""
 
     outputs: list[tuple[Any, Any]]
-    arguments: Left
+    arguments: ArgumentsAfter
     state: dict[str, Any]
 
 
@@ -64,7 +64,7 @@ def disagreement(
                 state.scan()
             outputs = [(p, independent_copy(x)) for p, x in pytree.tree_leaves_with_path(result)]
             written = state.written() if module is model else state.written_by(module)
-            return _Outcome(outputs, arguments.left(), written)
+            return _Outcome(outputs, arguments.after(), written)
 
     def differences(actual: _Outcome, expected: _Outcome) -> list[Disagreement]:
         results = _output_differences(actual.outputs, expected.outputs)

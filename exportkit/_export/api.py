@@ -135,7 +135,3 @@ def finish_export_(program: ExportedProgram, call: PreparedCall) -> None:
     repair_arguments_(program, call.names)
     name_placeholders_(program)
     repair_nodes_(program)
-
-
-# The names under which `_draft.api` imports these.
-prepared, finish_ = prepare_call, finish_export_

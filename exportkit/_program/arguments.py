@@ -62,7 +62,7 @@ def guards_by_argument(program: ExportedProgram, names: Sequence[str] = ()) -> l
     return [re.sub(rf"\bL(?:{_KEY})+", respell, guard) for guard in guards_of(program)]
 
 
-def is_workable(name: str) -> bool:
+def is_argument_name(name: str) -> bool:
     """Whether `module()` can have an argument of this name.
 
     The name must work in lower case too, as `run_decompositions()` names a placeholder that way.
@@ -106,7 +106,7 @@ def with_substitutes(
     kept = {
         name: index
         for index, name in enumerate(names)
-        if is_workable(name) and reserved.isdisjoint({name, name.lower()})
+        if is_argument_name(name) and reserved.isdisjoint({name, name.lower()})
     }
     namespace = Namespace({*kept, *reserved})
     return [

@@ -40,6 +40,8 @@ _DECOMPOSED = {
 }
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
+_ATTENTION_BIASES = ("in_proj_bias", "bias_k", "bias_v")
+
 
 def differences(layer: nn.Module, path: str, records: Records) -> Iterator[str]:
     """Each reason why the graph may not compute what `layer` does, if that is put at `path`."""
@@ -75,7 +77,8 @@ def ran_without(record: Record, name: str) -> bool:
         return False
     # Decomposing turns a `linear` without a bias into an `mm`, which has no such argument.
     is_linear_bias = name == "bias" and "linear" in record["functions"]
-    return is_linear_bias or [None] in record["settings"].get(name, ())
+    is_attention_bias = name in _ATTENTION_BIASES and "in_proj_weight" in record["weights"]
+    return is_linear_bias or is_attention_bias or [None] in record["settings"].get(name, ())
 
 
 def _is_built_in(cls: type) -> bool:

@@ -30,7 +30,10 @@ class TensorCopier:
 
     def _new(self, tensor: torch.Tensor) -> torch.Tensor:
         with torch.inference_mode(False):
-            data = copy.deepcopy(tensor.detach(), self._memo)
+            data = tensor.detach()
+            # `deepcopy` fails on the compressed sparse layouts and on mkldnn's.
+            can_deepcopy = data.layout in (torch.strided, torch.sparse_coo, torch.jagged)
+            data = copy.deepcopy(data, self._memo) if can_deepcopy else data.clone()
             if isinstance(tensor, nn.Parameter):
                 return nn.Parameter(data, tensor.requires_grad)
             return data.requires_grad_(tensor.requires_grad)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from exportkit._torch.generators import restoring_generators
-from exportkit._torch.tracing.real_values import storages_of
+from exportkit._torch.storage import storages_of
 
 _Container = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
 _CONTAINERS = (list, dict, set, deque)

@@ -10,6 +10,12 @@ from typing import Any
 
 import torch
 
+from exportkit._torch import private_names
+
+with private_names():
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
 _is_alias_of = vars(torch._C)["_is_alias_of"]
 
 
@@ -18,6 +24,14 @@ def storage_key(value: object) -> int:
     if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
         return int(value.untyped_storage()._cdata)
     return id(value)
+
+
+def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    """The storage of a dense tensor, or nothing for a tensor that has no memory of its own."""
+    is_wrapper = is_traceable_wrapper_subclass(tensor) or isinstance(tensor, FakeTensor)
+    if is_wrapper or tensor.is_meta or tensor.layout != torch.strided:
+        return []
+    return [tensor.untyped_storage()]
 
 
 def shares_storage(value: object, tensors: list[torch.Tensor]) -> bool:

@@ -17,7 +17,7 @@ import torch
 
 from exportkit._torch.generators import generator_states, has_drawn_since, seed_generators
 from exportkit._torch.operators import Schema, schema_of
-from exportkit._torch.tracing.real_values import storages_of
+from exportkit._torch.storage import storages_of
 from exportkit._torch.trees.pytree import pytree
 
 _aten = torch.ops.aten

@@ -19,7 +19,7 @@ from torch.export import ExportedProgram
 from exportkit._contract.contract import InputContract
 from exportkit._graph.walk import find_attribute
 from exportkit._program.state.lookup import named_state
-from exportkit._program.state.writes import Arguments, Left, ModelState
+from exportkit._program.state.writes import Arguments, ArgumentsAfter, ModelState
 from exportkit._runtime.module import checked_module
 from exportkit._symbolic.search import Sizes
 from exportkit._tensors.compare import leaves_by_path
@@ -66,7 +66,7 @@ class RunRecord:
 
     raised: str | None = None
     output: Any = None
-    arguments: Left = field(default_factory=lambda: Left({}, {}, set()))
+    arguments: ArgumentsAfter = field(default_factory=lambda: ArgumentsAfter({}, {}, set()))
     state: dict[str, Any] = field(default_factory=dict)
     drew: bool = False
     assigned: bool = False
@@ -139,7 +139,7 @@ class Runs:
                     raise
                 except Exception as error:
                     return RunRecord(raised=error_summary(error).partition("\n")[0])
-            left, state = arguments.left(), self._written(module)
+            left, state = arguments.after(), self._written(module)
             held = [find_attribute(module, name) for name in state]
             unused = draws.unused_by((leaves_by_path(output, ""), left.given, left.now, held))
             return RunRecord(

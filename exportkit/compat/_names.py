@@ -23,7 +23,7 @@ from torch.fx import GraphModule
 
 from exportkit._graph.names import name_bodies_
 from exportkit._graph.walk import placeholders
-from exportkit._program.arguments import is_workable
+from exportkit._program.arguments import is_argument_name
 from exportkit._program.naming import PREFIXES, lifted_name, path_name
 from exportkit._torch.codegen import set_name_
 from exportkit._torch.trees.pytree import pytree
@@ -56,7 +56,7 @@ def placeholder_naming_pass(
     counts: dict[str, int] = {}
     taken: set[str] = set()
     for old, wanted in _wanted_names(specs, _bind_signature_to_inputs(mod, fake_args, fake_kwargs)):
-        if not is_workable(wanted):
+        if not is_argument_name(wanted):
             taken.add(wanted)
         _rename_without_collisions(renamed, counts, taken, old, wanted, is_placeholder=True)
     named = [node.name for node in placeholders(gm.graph)] + [spec.arg.name for spec in specs]

@@ -486,3 +486,10 @@ def test_a_stale_order_of_parameters_does_not_swap_arguments():
     new = ek.export(module_of(lambda self, b, a: a - b), (), example)
     module = ek.checked_module(new, ek.InputContract.from_program(old))
     assert_same(module(torch.zeros(2), torch.ones(2)), torch.ones(2))
+
+
+def test_a_new_bias_for_attention_is_refused():
+    attention = nn.MultiheadAttention(4, 2, bias=False).eval()
+    module = ek.checked_module(ek.export(attention, tuple(torch.randn(3, 2, 4))))
+    with pytest.raises(ek.UnsupportedError, match="would not use in_proj_bias"):
+        module.in_proj_bias = nn.Parameter(torch.ones(12))

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,3 +31,13 @@ def test_writes_reach_the_same_copies_as_originals(steps, inference):
             tensor.add_(index + 1)
             copy.add_(index + 1)
         assert all(map(torch.equal, tensors, copies))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+@pytest.mark.parametrize("convert", ["to_sparse", "to_sparse_csr", "to_sparse_csc", "to_mkldnn"])
+def test_a_tensor_of_another_layout_gets_its_own_values(convert):
+    tensor = getattr(torch.eye(3), convert)()
+    copy = TensorCopier()(tensor)
+    tensor.mul_(2)
+    assert copy.layout == tensor.layout
+    assert torch.equal(copy.to_dense(), torch.eye(3))

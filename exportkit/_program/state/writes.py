@@ -18,14 +18,13 @@ from exportkit._graph.walk import find_attribute
 from exportkit._program.state.lookup import named_state
 from exportkit._tensors.compare import EXACT, Difference, Tolerance, compare, leaves_by_path
 from exportkit._tensors.restore import reachable
-from exportkit._torch.storage import storage_key, view_key, write_count
-from exportkit._torch.tracing.real_values import storages_of
+from exportkit._torch.storage import storage_key, storages_of, view_key, write_count
 
 _LITERALS = (bool, int, float, complex, str, bytes, type(None))
 
 
 class Arguments:
-    """Watches the arguments of one call. Make it before the call, and call `left` afterwards.
+    """Watches the arguments of one call. Make it before the call, and call `after` once it returns.
 
     A program can write to a tensor that it is given. Its model can also assign to a field, append
     to a list or delete a key, and the program would not repeat that.
@@ -35,11 +34,11 @@ class Arguments:
         self._arguments = arguments
         self._given = self._leaves()
 
-    def left(self) -> Left:
+    def after(self) -> ArgumentsAfter:
         """The arguments as the call has left them."""
         now = self._leaves()
         replaced = {path for path, leaf in now.items() if self._given.get(path, leaf) is not leaf}
-        return Left(_comparable(self._given), _comparable(now), replaced)
+        return ArgumentsAfter(_comparable(self._given), _comparable(now), replaced)
 
     def _leaves(self) -> dict[str, Any]:
         trees = (leaves_by_path(value, name) for name, value in self._arguments.items())
@@ -47,7 +46,7 @@ class Arguments:
 
 
 @dataclass(frozen=True)
-class Left:
+class ArgumentsAfter:
     """The arguments as a call left them.
 
     Attributes:
@@ -60,7 +59,7 @@ class Left:
     now: dict[str, Any]
     replaced: set[str]
 
-    def differences(self, expected: Left, tolerance: Tolerance) -> Iterator[Difference]:
+    def differences(self, expected: ArgumentsAfter, tolerance: Tolerance) -> Iterator[Difference]:
         """How the arguments after the program's call differ from those after the model's."""
         for path in {**expected.now, **self.now}:
             if path not in self.now or path not in expected.now:

@@ -43,14 +43,6 @@ def eager() -> Iterator[None]:
         yield
 
 
-def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
-    """The storage of a dense tensor, or nothing for a tensor that has no memory of its own."""
-    is_wrapper = is_traceable_wrapper_subclass(tensor) or isinstance(tensor, FakeTensor)
-    if is_wrapper or tensor.is_meta or tensor.layout != torch.strided:
-        return []
-    return [tensor.untyped_storage()]
-
-
 def as_sympy(value: Any) -> sympy.Basic:
     """The sympy form of a number that may be symbolic."""
     return sympy.sympify(expression(value))
