@@ -113,7 +113,7 @@ def check(recipe, holds):
         assert holds(seen.shares(first, second), memory.may_share(first, second))
     for node in placeholders(module.graph):
         assert holds(node in seen.written, memory.is_written(node))
-        assert is_written_via_views(node) in (None, memory.is_written(node))
+        assert (node in seen.written) <= is_written_via_views(node) <= memory.is_written(node)
     assert all(map(memory.is_written, seen.written))
     for node in module.graph.nodes:
         assert holds(node in seen.random, memory.effects[node].random)
@@ -169,8 +169,7 @@ def test_exported_graphs_write_and_draw_as_predicted(forward):
     module = export(module_of(forward), inputs).graph_module
     seen, memory = Observer(module, *inputs), Memory(module.graph)
     for node in placeholders(module.graph):
-        assert is_written_via_views(node) in (None, memory.is_written(node))
-        assert memory.is_written(node) == (node in seen.written)
+        assert is_written_via_views(node) == memory.is_written(node) == (node in seen.written)
     assert {node for node, effects in memory.effects.items() if effects.random} == seen.random
 
 
@@ -181,7 +180,7 @@ def test_a_loop_that_never_runs_returns_what_it_carries():
 
     graph = export(module_of(forward), (torch.ones(2), torch.ones(2))).graph
     assert [Memory(graph).is_written(node) for node in placeholders(graph)] == [True, False]
-    assert [is_written_via_views(node) for node in placeholders(graph)] == [None, False]
+    assert [is_written_via_views(node) for node in placeholders(graph)] == [True, False]
 
 
 def test_checks_and_prints_are_not_pure():

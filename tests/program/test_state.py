@@ -242,3 +242,18 @@ def test_a_tie_made_through_data_after_a_lookup_is_seen():
     assert not ek.find_state(program, node).mutated
     program.state_dict["read"].data = program.state_dict["written"].data
     assert ek.find_state(program, node).mutated
+
+
+@pytest.mark.parametrize("in_block", [False, True])
+def test_a_weight_that_is_only_broadcast_with_a_written_tensor_stays_shared(in_block):
+    def forward(self, x):
+        with torch.set_grad_enabled(not in_block):
+            return nn.functional.mse_loss((x * 2).relu_(), self.target)
+
+    model = module_of(forward, target=nn.Buffer(torch.ones(3)))
+    program = export(model, (torch.ones(3),))
+    assert not is_mutated(program, "target")
+    assert not ek.named_state(program)["target"].mutated
+    module = ek.checked_module(program)
+    model.target.zero_()
+    assert module(torch.ones(3)) == model(torch.ones(3)) == 4

@@ -39,28 +39,47 @@ def effects_of(node: Node) -> Effects:
     return _effects(node, bodies_of(node), _BodyAnalyses())
 
 
-def is_written_via_views(start: Node) -> bool | None:
-    """Whether a placeholder is written, judging only by its uses and those of its views.
+def is_written_via_views(start: Node) -> bool:
+    """Whether a placeholder may be written, judging only by its uses and those of its views.
 
-    This is a shortcut for `Memory.is_written` that does not read the whole graph. It returns None
-    if the value may alias another or is returned from a body, as only `Memory` can tell then.
+    It does not read the whole graph, and says yes less often than `Memory.is_written`. That takes
+    `a` and `b` to share memory once `broadcast_tensors(a, b)` may have returned either.
     """
-    views = [start]
-    for view in views:
+    return _views_unless_written(start) is None
+
+
+def _views_unless_written(start: Node) -> set[Node] | None:
+    """The nodes that may be views of `start`, or None as soon as one of them may be written."""
+    views, pending = {start}, [start]
+    while pending:
+        view = pending.pop()
         for user in view.users:
-            if user.op == "output" and view.graph is not start.graph:
+            if (made := _views_made_by(user, view)) is None:
                 return None
-            if (inner := placeholders_fed_by(user, view)) is not None:
-                views += inner
-                continue
-            effects = effects_of(user)
-            if view in effects.mutates:
-                return True
-            if view in effects.aliases:
-                if len(effects.aliases) > 1 or bodies_of(user):
-                    return None
-                views.append(user)
-    return False
+            pending += made - views
+            views |= made
+    return views
+
+
+def _views_made_by(user: Node, view: Node) -> set[Node] | None:
+    # A body may take every weight, so only this operand's way through it is read.
+    inner = placeholders_fed_by(user, view)
+    if inner is None and has_separate_results(user, bodies := bodies_of(user)):
+        inner = [fed for body in bodies for fed, operand in body.feeds.items() if operand is view]
+    if inner is not None:
+        returned = set()
+        for placeholder in inner:
+            if (views := _views_unless_written(placeholder)) is None:
+                return None
+            results = enumerate(outputs(placeholder.graph))
+            returned |= {index for index, result in results if memory_inputs(result) & views}
+        if not returned or has_separate_results(user, bodies_of(user)):
+            return {item for item in user.users if returned and item.args[1] in returned}
+    effects = effects_of(user)
+    if view in effects.mutates:
+        return None
+    # After `other.set_(view)`, the other tensor is a view too.
+    return {user, *(effects.mutates & effects.aliases)} if view in effects.aliases else set()
 
 
 class Memory:

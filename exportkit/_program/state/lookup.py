@@ -120,7 +120,10 @@ def named_state(program: ExportedProgram) -> dict[str, State]:
         GraphError: The signature is out of step with the graph.
     """
     specs, memory = state_specs(program), memory_of(program)
-    states = (_state(program, node, spec, memory.is_written(node)) for node, spec in specs.items())
+    states = (
+        _state(program, node, spec, memory.is_written(node) and _is_mutated(program, node, spec))
+        for node, spec in specs.items()
+    )
     return {state.name: state for state in states}
 
 
@@ -184,19 +187,23 @@ def state_specs(program: ExportedProgram) -> dict[Node, InputSpec]:
 
 
 def _is_mutated(program: ExportedProgram, node: Node, spec: InputSpec) -> bool:
-    """Whether a run may change this state.
-
-    Its own uses nearly always give the answer. The whole graph is analyzed only if they do not,
-    or if the value is tied to another.
-    """
-    results = program.graph_signature.output_specs
-    if any(result.kind in STATE_MUTATIONS and result.target == spec.target for result in results):
+    """Whether a run may change this state, under its own name or one that is tied to it."""
+    if _is_written_by_name(program, node, spec):
         return True
-    written = is_written_via_views(node)
-    held = chain(program.state_dict.values(), program.constants.values())
-    if written is None or (not written and is_tied(value_of(program, spec), held)):
-        return memory_of(program).is_written(node)
-    return written
+    value = value_of(program, spec)
+    if not is_tied(value, chain(program.state_dict.values(), program.constants.values())):
+        return False
+    return any(
+        _is_written_by_name(program, other, its_spec)
+        for other, its_spec in state_specs(program).items()
+        if storage_key(value_of(program, its_spec)) == storage_key(value)
+    )
+
+
+def _is_written_by_name(program: ExportedProgram, node: Node, spec: InputSpec) -> bool:
+    results = program.graph_signature.output_specs
+    updates = (result for result in results if result.kind in STATE_MUTATIONS)
+    return any(update.target == spec.target for update in updates) or is_written_via_views(node)
 
 
 def _state(program: ExportedProgram, node: Node, spec: InputSpec, mutated: bool) -> State:
