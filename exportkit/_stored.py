@@ -50,6 +50,13 @@ _HOMES = {
     "Runner": "_runtime.runner.Runner",
     "Mismatch": "_verify.result.Mismatch",
     "VerifyResult": "_verify.result.VerifyResult",
+    "MinifyResult": "_minify.result.MinifyResult",
+    "Conditions": "_minify.repro.write.Conditions",
+    "RaisesSameError": "_minify.predicates.api.RaisesSameError",
+    "DiffersFromEager": "_minify.predicates.api.DiffersFromEager",
+    "Failure": "_minify.predicates.errors.ErrorGist",
+    "Symptom": "_minify.predicates.symptoms.Symptom",
+    "Tolerance": "_tensors.compare.Tolerance",
     "Frame": "_draft.result.Frame",
     "Finding": "_draft.result.Finding",
     "DraftResult": "_draft.result.DraftResult",
@@ -61,6 +68,8 @@ _FORMER_MODULES = (
     *("_pytree.constants", "_pytree.layout", "_graph.split", "_inputs", "_inputs.contract"),
     *("_inputs.spec", "_inputs.expressions", "_inputs.views", "_inputs.module", "_inputs.runner"),
     *("_debug", "_debug.verify", "_debug.verify.result", "_debug.draft", "_debug.draft.result"),
+    *("_debug.compare", "_debug.minify", "_debug.minify.errors", "_debug.minify.predicates"),
+    *("_debug.minify.repro", "_debug.minify.result"),
 )
 
 

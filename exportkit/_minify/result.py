@@ -13,11 +13,13 @@ from torch.fx import GraphModule
 
 from exportkit._minify.listing import listing
 from exportkit._minify.repro.write import Conditions, write_repro
+from exportkit._stored import stored
 from exportkit._text import counted
 
 Kind = TypeVar("Kind", GraphModule, ExportedProgram)
 
 
+@stored
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class MinifyResult(Generic[Kind]):
     """The smallest failing graph that was found.

@@ -13,6 +13,7 @@ import torch
 
 from exportkit._errors import UnsupportedError, UnsupportedTypeError
 from exportkit._formats.type_names import plain_name
+from exportkit._stored import stored
 from exportkit._text import listed, short_type, torch_name, type_of
 from exportkit._torch.trees import nodes
 
@@ -24,6 +25,7 @@ _SCALE_SAMPLES = 10_000
 _CHUNK = 2**20
 
 
+@stored
 @dataclass(frozen=True)
 class Tolerance:
     """Two floats agree if they are at most `atol + rtol * abs(expected)` apart.

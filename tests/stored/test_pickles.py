@@ -97,3 +97,10 @@ def test_an_old_pickle_opens_before_anything_is_imported():
     output = subprocess.check_output([sys.executable, "-c", code, SAVED / "contract-1.pickle"])
     assert output.startswith(b"Inputs")
     assert output.split()[-1] == b"False"
+
+
+def test_the_first_releases_minify_result_and_predicates(tmp_path):
+    result, differs = pickle.loads((SAVED / "minified-1.pickle").read_bytes())
+    assert not differs(result.reduced, result.args)
+    assert result.write_repro(tmp_path, check=False).exists()
+    assert paths_in(pickle.dumps((result, differs), protocol=2)) == {"exportkit._stored.new"}

@@ -23,6 +23,7 @@ from exportkit._minify.predicates.errors import ErrorGist, outcome
 from exportkit._minify.predicates.symptoms import Symptom, symptoms_of
 from exportkit._minify.symbols import shape_symbols
 from exportkit._program.rebuild import copy_program
+from exportkit._stored import stored
 from exportkit._tensors.compare import EXACT, Tolerance, compare
 from exportkit._text import clipped
 from exportkit._torch.interception import intercepting
@@ -142,6 +143,7 @@ class BackendPredicate:
         return torch.compile(forward, backend=self.backend, dynamic=dynamic, fullgraph=True)(*args)
 
 
+@stored
 @dataclass
 class RaisesSameError(BackendPredicate):
     pattern: re.Pattern[str] | None
@@ -165,6 +167,7 @@ class RaisesSameError(BackendPredicate):
         return self._first is not None and self._first.is_described_by(text)
 
 
+@stored
 @dataclass
 class DiffersFromEager(BackendPredicate):
     tolerance: Tolerance

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from exportkit._stored import stored
 from exportkit._text import error_summary
 from exportkit._torch.errors import cause_of
 
 _NUMBER = re.compile(r"\b(0x[0-9a-f]+|[su]?\d+)\b")
 
 
+@stored
 @dataclass(frozen=True)
 class ErrorGist:
     """The parts of an exception that stay the same when unrelated ops are removed.
@@ -29,7 +31,7 @@ class ErrorGist:
     kind: type[BaseException]
     gist: object
     text: str = field(compare=False)
-    summary: str = field(compare=False)
+    summary: str = field(default="", compare=False)
 
     def is_described_by(self, text: str) -> bool:
         """Whether a line of printed exceptions, as from another process, is this one."""

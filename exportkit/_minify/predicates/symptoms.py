@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from exportkit._stored import stored
 from exportkit._tensors.compare import Tolerance, compare, relative_error
 
 # From the mildest to the worst.
@@ -18,6 +19,7 @@ _LEAST_SHARE = 0.1
 _ROUNDING = torch.finfo(torch.bfloat16).eps
 
 
+@stored
 @dataclass(frozen=True)
 class Symptom:
     """One way in which a result is wrong.

@@ -22,6 +22,7 @@ from exportkit._minify.predicates.errors import outcome
 from exportkit._minify.repro.check import COMPARING, REPRODUCED, problem_with
 from exportkit._minify.repro.function_source import source_of
 from exportkit._minify.repro.graph_source import GraphSource
+from exportkit._stored import stored
 from exportkit._tensors.compare import SMALLEST_SCALE, limits
 from exportkit._torch.generators import States, generator_states
 
@@ -37,6 +38,7 @@ _NO_SOURCE = (
 )
 
 
+@stored
 @dataclass(frozen=True)
 class Conditions:
     """The conditions under which a graph failed, which a script must set up again.
@@ -51,6 +53,11 @@ class Conditions:
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     rng_states: States = field(default_factory=generator_states)
     seconds: float = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "rng_state" in state:  # The first release kept only that of the CPU.
+            state["rng_states"] = {"cpu": [state.pop("rng_state")]}
+        vars(self).update(state)
 
 
 def write_repro(
