@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 from numbers import Real
+from typing import SupportsFloat
 
 import torch
 from torch.export import ExportedProgram
@@ -53,7 +54,8 @@ def fold_constants(program: ExportedProgram, *, max_growth: int = MAX_GROWTH) ->
 
 def constant_folding_step(max_growth: int) -> GraphStep:
     """Check the user's `max_growth`, and return the step that folds constants within it."""
-    require_type("max_growth", max_growth, Real)
+    if not isinstance(max_growth, SupportsFloat):  # A tensor with one element is a number too.
+        require_type("max_growth", max_growth, Real)
     if max_growth < 0:
         raise ValueError(f"max_growth is a number of bytes, so it cannot be {max_growth}")
     return partial(_fold_, max_growth=max_growth)

@@ -40,6 +40,7 @@ _DECOMPOSED = {
 }
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
+_OPTIONAL_WEIGHTS = ("weight", "bias", "running_mean", "running_var")
 _ATTENTION_BIASES = ("in_proj_bias", "bias_k", "bias_v")
 
 
@@ -78,7 +79,8 @@ def ran_without(record: Record, name: str) -> bool:
     # Decomposing turns a `linear` without a bias into an `mm`, which has no such argument.
     is_linear_bias = name == "bias" and "linear" in record["functions"]
     is_attention_bias = name in _ATTENTION_BIASES and "in_proj_weight" in record["weights"]
-    return is_linear_bias or is_attention_bias or [None] in record["settings"].get(name, ())
+    was_none = name in _OPTIONAL_WEIGHTS and [None] in record["settings"].get(name, ())
+    return is_linear_bias or is_attention_bias or was_none
 
 
 def _is_built_in(cls: type) -> bool:

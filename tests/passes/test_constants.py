@@ -65,6 +65,7 @@ def test_growth_is_limited_and_broadcasts_are_not_stored():
     folded = passed(ek.fold_constants, model, X)
     assert [tuple(value.shape) for value in held(folded).values()] == [(3,)]
     assert "ones" not in ops(ek.fold_constants(folded, max_growth=360_000))
+    assert "ones" not in ops(ek.fold_constants(folded, max_growth=torch.tensor(360_000)))
     with pytest.raises(ValueError, match="number of bytes"):
         ek.fold_constants(folded, max_growth=-1)
 

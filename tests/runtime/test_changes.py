@@ -493,3 +493,10 @@ def test_a_new_bias_for_attention_is_refused():
     module = ek.checked_module(ek.export(attention, tuple(torch.randn(3, 2, 4))))
     with pytest.raises(ek.UnsupportedError, match="would not use in_proj_bias"):
         module.in_proj_bias = nn.Parameter(torch.ones(12))
+
+
+def test_a_new_buffer_may_have_the_name_of_an_argument_that_is_no_weight():
+    program = ek.export(module_of(lambda self, x: x.clamp(min=0)), (torch.ones(2),))
+    module = ek.checked_module(program)
+    module.register_buffer("max", torch.zeros(()))
+    assert module(torch.ones(2)).tolist() == [1, 1]

@@ -135,8 +135,8 @@ class RealValues:
         """A copy that shares memory with the other copies as the originals do.
 
         `_tensors.copy.TensorCopier` makes copies to hand to a user, through `copy.deepcopy`. That
-        cannot copy a sparse CSR tensor, and gives each view its own memory on MPS and XLA devices.
-        These copies only feed ops, so they need no class, attributes or `requires_grad`.
+        gives each view its own memory on MPS and XLA devices. These copies only feed ops, so they
+        need no class, attributes or `requires_grad`.
         """
         if isinstance(tensor, FakeTensor) or tensor.is_meta:
             raise NoValueError
