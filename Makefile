@@ -34,7 +34,7 @@ bench: $(READY)
 
 models: $(READY)
 	$(BIN)/python -m pip install -q -e ".[models]"
-	$(BIN)/python -m pytest -v tests/pretrained.py
+	$(BIN)/python -m pytest -v tests/pretrained.py tests/limits/all_architectures.py
 
 matrix:
 	for torch in $(MATRIX); do $(MAKE) test TORCH=$$torch VENV=.venv-$$torch || exit; done

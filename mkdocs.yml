@@ -5,6 +5,7 @@ nav:
   - Home: index.md
   - Running programs:
       - validation.md
+      - indices.md
       - verify.md
       - contract-files.md
       - command.md

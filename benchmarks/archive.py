@@ -46,7 +46,7 @@ def main():
             }
             ours, theirs = interleaved(peers, rounds=3).values()
             size = f"{path.stat().st_size / 1e6:.0f} MB"
-        ratio = f"{theirs / ours:.1f}x, {verdict(theirs / ours >= 5)}"
+        ratio = f"{theirs / ours:.1f}x, {verdict(theirs / ours >= 10)}"
         rows.append((size, duration(ours), duration(theirs), ratio))
     header = ("Archive", "exportkit inspect", "torch.export.load", "Faster by")
     table("Inspecting a 4-layer BERT", header, rows)

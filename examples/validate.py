@@ -1,4 +1,4 @@
-"""Export a small BERT, run a good call, refuse a bad one, and time the check beside torch's."""
+"""Export a small BERT, run a good call, refuse two bad ones, and time the check beside torch's."""
 
 import timeit
 
@@ -37,10 +37,14 @@ hidden = module(**good).last_hidden_state
 torch.testing.assert_close(hidden, model(**good).last_hidden_state)
 print(f"\nA good call gives {list(hidden.shape)}, as the eager model does.\n")
 
-try:
-    module(input_ids=torch.rand(4, 600), attention_mask=torch.ones(3, 600, dtype=torch.int64))
-except ek.InputError as error:
-    print(f"A bad call raises InputError: {error}\n")
+unknown_token = tokens(4, 100)
+unknown_token["input_ids"][2, 17] = 1003
+misshapen = {**tokens(3, 600), "input_ids": torch.rand(4, 600)}
+for bad in (unknown_token, misshapen):
+    try:
+        module(**bad)
+    except ek.InputError as error:
+        print(f"A bad call raises InputError: {error}\n")
 
 inputs = [n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs]
 

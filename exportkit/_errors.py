@@ -78,6 +78,16 @@ class InputError(ExportKitError, ValueError):
         self.violations = tuple(violations)
 
 
+@stored
+class InputIndexError(InputError, IndexError, RuntimeError):
+    """The call would have crashed on an index, so a handler for that crash catches this too."""
+
+
+# A traceback names the class that users can import.
+InputIndexError.__module__ = "exportkit"
+InputIndexError.__name__ = InputIndexError.__qualname__ = "InputError"
+
+
 # Misuse is a `TypeError`. Where the first release raised one of our own errors for it, the error is
 # one of these four, so that a handler written for that release still catches it.
 @stored

@@ -20,6 +20,7 @@ _Class = TypeVar("_Class", bound=type)
 _HOMES = {
     "Violation": "_errors.Violation",
     "GraphTypeError": "_errors.GraphTypeError",
+    "InputIndexError": "_errors.InputIndexError",
     "InputTypeError": "_errors.InputTypeError",
     "RegistrationTypeError": "_errors.RegistrationTypeError",
     "UnsupportedTypeError": "_errors.UnsupportedTypeError",
@@ -40,6 +41,8 @@ _HOMES = {
     "Unsaved": "_contract.spec.Unsaved",
     "Dim": "_contract.spec.Dimension",
     "Alias": "_contract.spec.Alias",
+    "ElementLimit": "_contract.spec.ElementLimit",
+    "Stretch": "_contract.spec.Stretch",
     "TensorSpec": "_contract.views.TensorSpec",
     "NumberSpec": "_contract.views.NumberSpec",
     "ConstantSpec": "_contract.views.ConstantSpec",

@@ -72,3 +72,8 @@ def error_summary(error: BaseException, length: int = 200) -> str:
     """An error's type and first paragraph. torch goes on with pages of hints for its developers."""
     paragraph = re.split(r"(?<!:)\n\n|\nFor more help|\n +Hint:", str(error).strip())[0]
     return f"{type(error).__name__}: {clipped(paragraph, length)}".removesuffix(": ")
+
+
+def because(reason: str) -> str:
+    """A reason in parentheses, to follow a statement, or nothing if there is none."""
+    return f" ({reason})" if reason else ""

@@ -47,12 +47,12 @@ def inputs(
         from hypothesis import strategies
     except ImportError as error:
         raise ImportError("exportkit.testing needs Hypothesis; pip install hypothesis") from error
-    from exportkit._contract.sample.calls import call_at, pins_of
+    from exportkit._contract.sample.calls import call_at, pins_of, search_for
     from exportkit._symbolic.search import MOST_STEPS
 
     require_type("contract", contract, InputContract, error=UnsupportedTypeError)
     plan, pins = plan_of(contract), pins_of(sizes)
-    search = plan.search
+    search = search_for(plan, pins)
     search.pick(pins, lambda: 0, start=0)  # A refusal comes now, and not in the middle of a test.
 
     @strategies.composite

@@ -15,6 +15,7 @@ from exportkit._contract.plan import Plan
 from exportkit._contract.spec import CODES, leaves
 from exportkit._contract.text import summary
 from exportkit._errors import ExportKitError, Violation
+from exportkit._text import listed
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _UNREAD = (
@@ -50,7 +51,7 @@ def main() -> None:
 @click.argument("file", type=_FILE)
 @click.option("--json", "as_json", is_flag=True, help="Print the contract file.")
 def inspect(file: Path, as_json: bool) -> None:
-    """Show the inputs, dims and conditions in FILE, a .pt2 or a contract file."""
+    """Show the inputs, dims and limits in FILE, a .pt2 or a contract file."""
     from exportkit._contract.files import load
     from exportkit._contract.json.write import write_contract
 
@@ -68,6 +69,7 @@ def inspect(file: Path, as_json: bool) -> None:
 @click.argument("inputs", nargs=-1)
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @click.option("--strict", is_flag=True, help="Keep to torch's assumed lower bound of 2.")
+@click.option("--values", is_flag=True, help="Also check elements, and the safe conditions.")
 @click.option(
     "--ignore",
     multiple=True,
@@ -76,7 +78,12 @@ def inspect(file: Path, as_json: bool) -> None:
     help="Pass over a violation code, such as dtype. Repeat it for several.",
 )
 def check(
-    file: Path, inputs: tuple[str, ...], as_json: bool, strict: bool, ignore: tuple[str, ...]
+    file: Path,
+    inputs: tuple[str, ...],
+    as_json: bool,
+    strict: bool,
+    values: bool,
+    ignore: tuple[str, ...],
 ) -> None:
     """Check INPUTS against FILE, a .pt2 or a contract file.
 
@@ -89,7 +96,7 @@ def check(
     """
     from exportkit._contract.files import load
 
-    spec = with_options(load(file).spec, strict, [*ignore, "device", "layout"])
+    spec = with_options(load(file).spec, strict, [*ignore, "device", "layout"], values)
 
     from exportkit._cli.given import read_inputs
     from exportkit._contract.check.explain import LeafExplanation
@@ -105,6 +112,9 @@ def check(
         click.echo(json.dumps(result, indent=2))
     else:
         click.echo(explanation.error() if violations else "The inputs are valid.")
+    unread = [path for path in plan.elements if path in given.shapes_only]
+    if spec.values and unread and "element" not in spec.ignore:
+        click.echo(f"The elements of {listed(unread)} were not checked; give a file.", err=True)
     click.get_current_context().exit(1 if violations else 0)
 
 

@@ -16,7 +16,7 @@ from typing_extensions import Self
 
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import CODES, Spec
-from exportkit._contract.text import summary
+from exportkit._contract.text import summary, unproven_of
 from exportkit._contract.views import InputView, input_spec
 from exportkit._errors import UnsupportedError, Violation, require_type
 from exportkit._stored import stored
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 @stored
 class InputContract:
-    """Everything that a program records about its inputs, ready to check calls against.
+    """What a program needs of its inputs, ready to check calls against.
 
     Examples:
         >>> batch = torch.export.Dim("batch", min=1, max=64)
@@ -54,7 +54,12 @@ class InputContract:
 
     @classmethod
     def from_program(
-        cls, program: ExportedProgram, *, strict: bool = False, ignore: Iterable[str] = ()
+        cls,
+        program: ExportedProgram,
+        *,
+        strict: bool = False,
+        ignore: Iterable[str] = (),
+        values: bool = False,
     ) -> Self:
         """The contract of a live, loaded or decomposed program.
 
@@ -68,6 +73,8 @@ class InputContract:
             strict: Also hold calls to the recorded order of dict keys, to the recorded strides,
                 and to the lower bound of 2 that torch assumes for a dynamic size.
             ignore: Violation codes to pass over, such as `"device"`.
+            values: Also read the elements of the inputs that index, and hold calls to all the
+                limits that keep those indices in range.
 
         Returns:
             A contract that keeps no reference to the program.
@@ -78,18 +85,31 @@ class InputContract:
         """
         from exportkit._contract.read.program import read_program
 
-        contract = cls(with_options(read_program(program), strict, ignore))
+        contract = cls(with_options(read_program(program).spec(), strict, ignore, values))
         contract._accept  # noqa: B018  # Generated now, so that the first call does not wait.
         return contract
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> Self:
+    def from_json(
+        cls,
+        text: str | bytes,
+        *,
+        strict: bool = False,
+        ignore: Iterable[str] = (),
+        values: bool = False,
+    ) -> Self:
         """The contract that `to_json` wrote, in this or any earlier release.
 
         Examples:
             >>> program = torch.export.export(torch.nn.Linear(8, 2), (torch.randn(4, 8),))
             >>> ek.InputContract.from_json(ek.InputContract.from_program(program).to_json())
             <InputContract of 1 input and 0 dims>
+
+        Args:
+            text: The JSON.
+            strict: As in `from_program`. Each option adds to the one that was stored.
+            ignore: Codes to pass over, besides those that were stored.
+            values: As in `from_program`.
 
         Returns:
             A contract with the same verdicts and messages as the one that was stored.
@@ -100,16 +120,21 @@ class InputContract:
         from exportkit._contract.json.read import read_contract
 
         require_type("text", text, str, bytes, advice="from_file takes a path")
-        return cls(read_contract(text))
+        return cls(with_options(read_contract(text), strict, ignore, values))
 
     @classmethod
     def from_file(
-        cls, path: str | os.PathLike[str], *, strict: bool = False, ignore: Iterable[str] = ()
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        strict: bool = False,
+        ignore: Iterable[str] = (),
+        values: bool = False,
     ) -> Self:
         """The contract in a file that holds `to_json()`, or in a `.pt2` from `torch.export.save`.
 
-        Of an archive, only the program's JSON is read: no weights are loaded, nothing is
-        unpickled or executed, and neither torch nor the model's code is imported. That JSON does
+        Of an archive, only the program's JSON and the buffers that hold indices are read. Nothing
+        is unpickled or executed, and neither torch nor the model's code is imported. That JSON does
         not say if two examples were one tensor, so such a contract never reports `aliased`.
 
         Examples:
@@ -120,8 +145,9 @@ class InputContract:
 
         Args:
             path: The file. Its content decides how it is read, whatever its suffix.
-            strict: As in `from_program`. A contract that was stored strict stays strict.
+            strict: As in `from_program`. Each option adds to the one that was stored.
             ignore: Codes to pass over, besides those that were stored.
+            values: As in `from_program`.
 
         Returns:
             The stored contract, or that of the saved program.
@@ -133,7 +159,7 @@ class InputContract:
         from exportkit._contract.files import load
 
         require_type("path", path, str, os.PathLike)
-        return cls(with_options(load(path).spec, strict, ignore))
+        return cls(with_options(load(path).spec, strict, ignore, values))
 
     def to_json(self) -> str:
         """The contract as versioned JSON. The same contract always gives the same text.
@@ -155,14 +181,24 @@ class InputContract:
     @cached_property
     def inputs(self) -> Mapping[str, InputView]:
         """Each input by its path, such as `batch['image']`, in the order of the call."""
-        leaves, ranges = self._plan.leaves, self._plan.ranges
-        return MappingProxyType({path: input_spec(leaf, ranges) for path, leaf in leaves.items()})
+        plan = self._plan
+        return MappingProxyType(
+            {
+                path: input_spec(leaf, plan.ranges, plan.elements.get(path, ()))
+                for path, leaf in plan.leaves.items()
+            }
+        )
 
     @cached_property
     def dims(self) -> Mapping[str, DimRange]:
         """Each dynamic dim by its name."""
         ranges = self._plan.ranges
         return MappingProxyType({name: dim_range(name, ranges[name]) for name in ranges})
+
+    @property
+    def unproven(self) -> tuple[str, ...]:
+        """A line for each indexing op that may crash on a call that meets all of the limits."""
+        return unproven_of(self._plan.spec)
 
     def check(self, /, *args: Any, **kwargs: Any) -> None:
         """Refuse a call that the program cannot take.
@@ -232,6 +268,8 @@ class InputContract:
             >>> x.shape
             torch.Size([3, 8])
 
+        Integers that index lie inside their limits, and include the first and the last value.
+
         Args:
             sizes: The values of some dims, by name. The others are chosen, and stay small.
             seed: The same seed gives the same inputs. torch's global generator is not used.
@@ -277,9 +315,10 @@ def checker_of(contract: InputContract) -> Checker:
     return contract._checker
 
 
-def with_options(spec: Spec, strict: bool, ignore: Iterable[str]) -> Spec:
+def with_options(spec: Spec, strict: bool, ignore: Iterable[str], values: bool) -> Spec:
     require_type("ignore", ignore, Iterable, advice="give a list of violation codes")
     codes = frozenset([ignore] if isinstance(ignore, str) else ignore)
     if unknown := sorted(map(repr, codes.difference(CODES))):
         raise UnsupportedError(f"cannot ignore {listed(unknown)}; the codes are {listed(CODES)}")
-    return replace(spec, strict=spec.strict or strict, ignore=spec.ignore | codes)
+    strict, values = spec.strict or bool(strict), spec.values or bool(values)
+    return replace(spec, strict=strict, ignore=spec.ignore | codes, values=values)

@@ -9,7 +9,7 @@ from typing import IO
 
 from exportkit._contract.json.read import read_contract
 from exportkit._contract.json.write import MAX_BYTES, write_contract
-from exportkit._contract.read.archive import read_model_json
+from exportkit._contract.read.archive import Archive
 from exportkit._contract.read.saved_program import read_saved_program
 from exportkit._contract.spec import Spec
 from exportkit._errors import FormatError, UnsupportedError
@@ -36,6 +36,6 @@ def _load(file: IO[bytes]) -> Loaded:
         return Loaded(read_contract(start + file.read(MAX_BYTES)))
     if not file.seekable():
         raise FormatError("an archive cannot be read from a pipe; save it to a file first")
-    spec, unread = read_saved_program(read_model_json(file))
+    spec, unread = read_saved_program(Archive(file))
     # Writing and reading the spec subjects an archive to all the checks that a contract file gets.
     return Loaded(read_contract(write_contract(spec)), unread)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
+from exportkit._contract.narrow import enforced, ranges_of
 from exportkit._contract.spec import (
     Alias,
     ConstantLeaf,
     ContainerNode,
-    Dimension,
+    ElementLimit,
     Spec,
     TensorLeaf,
     is_graph_input,
@@ -24,6 +24,7 @@ from exportkit._contract.steps import (
     CheckStep,
     DimSource,
     HasAttribute,
+    HasElements,
     HasKind,
     HasRank,
     HasSizes,
@@ -34,7 +35,8 @@ from exportkit._contract.steps import (
 )
 from exportkit._errors import UnsupportedError
 from exportkit._symbolic.expressions import Condition, Op, apply, render, symbols
-from exportkit._symbolic.intervals import ANY, Interval, bounds
+from exportkit._symbolic.inequalities import Prover, join
+from exportkit._symbolic.intervals import ANY, bounds
 from exportkit._symbolic.search import SizeSearch
 from exportkit._symbolic.solve import SIZE, solve
 
@@ -52,7 +54,9 @@ class Plan:
         inputs: The paths of the leaves that the graph takes, in its order.
         sites: Every place where a call has a size.
         sources: Where each dim can be read. A dim comes after those that it is solved with.
+        held: The spec with only the conditions and limits that calls are held to.
         ranges: The values that each dim may take.
+        elements: The limits on the elements of each input that has any, enforced or not.
     """
 
     def __init__(self, spec: Spec) -> None:
@@ -65,12 +69,17 @@ class Plan:
         }
         self.sites = [site for sites in self._sites_at.values() for site in sites]
         self.sources = _find_sources(self.sites)
-        self.ranges = ranges_of(spec)
+        self.held = enforced(spec)
+        self.ranges = ranges_of(self.held)
+        self.elements: dict[str, list[ElementLimit]] = {}
+        for limit in spec.elements:
+            self.elements.setdefault(limit.path, []).append(limit)
 
     @cached_property
     def steps(self) -> tuple[CheckStep, ...]:
         """Every step, whatever codes the spec ignores."""
-        return (*self._structure_steps(), *self._size_steps(), *self.spec.aliases)
+        elements = [HasElements(self.held.elements)] if self.held.elements else []
+        return (*self._structure_steps(), *self._size_steps(), *self.spec.aliases, *elements)
 
     def enforced_steps(self) -> list[CheckStep]:
         """The steps for a check that only says yes or no, without what the spec ignores.
@@ -82,8 +91,8 @@ class Plan:
 
     @cached_property
     def search(self) -> SizeSearch:
-        """Finds sizes that pass every step."""
-        conditions = list(self.spec.conditions)
+        """Finds sizes that pass every step, and at which the limits leave every element a value."""
+        conditions = [*self.held.conditions, *self._leave_values()]
         for size in dict.fromkeys(site.size for site in self.sites if site.axis is not None):
             if bounds(size, self.ranges)[0] < 0:
                 conditions.append(Condition(apply(">=", size, 0), "size"))
@@ -92,6 +101,22 @@ class Plan:
                 case Op("//", (_, slope)) if symbols(slope):  # Reading `d` from `n*d` divides.
                     conditions.append(Condition(apply("!=", slope, 0), "size"))
         return SizeSearch(self.ranges, conditions)
+
+    @cached_property
+    def safe(self) -> Plan:
+        """The plan that holds calls to the safe conditions too."""
+        is_safe = self.spec.values or not self.spec.safe_conditions
+        return self if is_safe else Plan(replace(self.spec, values=True))
+
+    def _leave_values(self) -> Iterator[Condition]:
+        """An index into an empty table has no valid value, so there must be no such index."""
+        prover = Prover(self.ranges)
+        for limit in self.spec.elements:
+            if limit.min is not None and limit.max is not None:
+                is_empty = (prover.condition(site.size, 0) for site in self._sites_at[limit.path])
+                test = join("or", [prover.condition(limit.min, limit.max), *is_empty])
+                if test is not True:
+                    yield Condition(test, "element")
 
     def _structure_steps(self) -> Iterator[CheckStep]:
         yield Bind(self.spec.arguments)
@@ -110,7 +135,7 @@ class Plan:
         for path, sites in self._sites_at.items():
             if sites or isinstance(self.leaves[path], TensorLeaf):
                 yield HasSizes(path, sites)
-        yield from self.spec.conditions
+        yield from self.held.conditions
         for path, leaf in self.leaves.items() if self.spec.strict else ():
             if isinstance(leaf, TensorLeaf) and leaf.strides:
                 yield HasStrides(path, leaf.strides)
@@ -126,16 +151,6 @@ class Plan:
         return None if ignore and _code(step) in ignore else step
 
 
-def ranges_of(spec: Spec) -> dict[str, Interval]:
-    """The values that each dim may take."""
-    return {dim.name: _range(dim, spec.strict) for dim in spec.dims}
-
-
-def _range(dim: Dimension, strict: bool) -> Interval:
-    low = 1 if dim.assumed and not strict else dim.min
-    return -math.inf if low is None else low, math.inf if dim.max is None else dim.max
-
-
 def _code(step: CheckStep) -> str | None:
     """The violation code of a step that can be left out, as no later step depends on it."""
     match step:
@@ -145,6 +160,8 @@ def _code(step: CheckStep) -> str | None:
             return "value"
         case HasStrides():
             return "layout"
+        case HasElements():
+            return "element"
         case Alias():
             return "aliased"
     return None

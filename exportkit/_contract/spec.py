@@ -14,7 +14,8 @@ import json
 import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias
 
 from exportkit._errors import UnsupportedError
 from exportkit._formats import constants
@@ -31,7 +32,7 @@ ROOT_DEPTH = -2
 
 CODES = (
     *("signature", "structure", "type", "rank", "dtype", "device", "layout"),
-    *("size", "range", "guard", "value", "aliased"),
+    *("size", "range", "guard", "value", "aliased", "element"),
 )
 
 
@@ -144,6 +145,41 @@ class Dimension:
     example: int | None = None
     assumed: bool = False
     """Whether `min` is the 2 that torch assumes of every dynamic size, and nobody asked for."""
+    min_reason: str = ""
+    max_reason: str = ""
+    """What sets that end, if it is a limit that indexing puts on the dim."""
+
+
+@stored
+class Stretch(NamedTuple):
+    """The elements `start:stop` along one axis, as Python reads such a slice."""
+
+    axis: int
+    start: int
+    stop: int | None
+
+
+@stored
+@dataclass(frozen=True)
+class ElementLimit:
+    """The values that the elements of an integer tensor may have, both ends included."""
+
+    path: str
+    min: Expr | None
+    max: Expr | None
+    stretch: Stretch | None = None
+    """The part of the tensor that the limit is about, or None for all of it."""
+    ignore_index: int | None = None
+    """A value outside the range that is allowed too."""
+    offsets: bool = False
+    """Whether the elements must also start at 0 and never decrease."""
+    min_reason: str = ""
+    max_reason: str = ""
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether the two ends say all, for the whole tensor."""
+        return self.stretch is None and self.ignore_index is None and not self.offsets
 
 
 @stored
@@ -168,6 +204,13 @@ class Spec:
     aliases: tuple[Alias, ...] = ()
     strict: bool = False
     ignore: frozenset[str] = frozenset()
+    values: bool = False
+    """Whether calls are held to `elements` and `safe_conditions`."""
+    elements: tuple[ElementLimit, ...] = ()
+    safe_conditions: tuple[Condition, ...] = ()
+    """With `elements`, these keep every index in range, though some calls that break them run."""
+    unproven: tuple[str, ...] | None = None
+    """The ops that those do not vouch for. None if the graph was never analysed."""
 
 
 def key_text(key: Hashable) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from exportkit._contract.spec import Alias, ContainerNode, Leaf, NamedArgument
+from exportkit._contract.spec import Alias, ContainerNode, ElementLimit, Leaf, NamedArgument
 from exportkit._symbolic.expressions import Condition, Expr
 from exportkit._symbolic.intervals import Interval
 from exportkit._symbolic.solve import Solution
@@ -102,7 +102,14 @@ class HasStrides:
     strides: tuple[Expr | None, ...]
 
 
+@dataclass(frozen=True)
+class HasElements:
+    """The tensors meet these limits. It is one step, so that they cost one synchronization."""
+
+    limits: tuple[ElementLimit, ...]
+
+
 CheckStep: TypeAlias = (
     Bind | Open | HasKind | HasAttribute | HasRank | ReadDim | HasSizes | HasStrides
-) | (Condition | Alias)
+) | (HasElements | Condition | Alias)
 """A `Condition` or an `Alias` of the spec is a step as it is."""

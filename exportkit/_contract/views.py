@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
-from exportkit._contract.spec import ConstantLeaf, Leaf, NumberLeaf, ObjectLeaf, TensorLeaf
+from exportkit._contract.elements import shown_ends
+from exportkit._contract.spec import (
+    ConstantLeaf,
+    ElementLimit,
+    Leaf,
+    NumberLeaf,
+    ObjectLeaf,
+    TensorLeaf,
+)
 from exportkit._stored import stored
 from exportkit._symbolic.expressions import render
 from exportkit._symbolic.intervals import Interval, bounds, finite
@@ -28,6 +36,10 @@ class TensorSpec:
         shape: For each axis, a fixed size, the name of a dim, or a formula such as `"2*d"`.
         min_shape: No accepted tensor is smaller on any axis. Conditions may rule out more.
         max_shape: No accepted tensor is larger. An axis with no bound is None.
+        min_value: The least value that keeps every index in range, wherever it is in the tensor.
+            It is a formula if it depends on a dim, and None if nothing limits it.
+        max_value: The greatest such value.
+        ignore_index: A value outside those that is allowed too, as -100 is for a loss.
     """
 
     dtype: torch.dtype
@@ -36,6 +48,9 @@ class TensorSpec:
     shape: tuple[int | str, ...]
     min_shape: tuple[int, ...]
     max_shape: tuple[int | None, ...]
+    min_value: int | str | None = None
+    max_value: int | str | None = None
+    ignore_index: int | None = None
 
     def __str__(self) -> str:
         return tensor_type(self.dtype, self.shape)
@@ -91,12 +106,16 @@ class ObjectSpec:
 InputView: TypeAlias = TensorSpec | NumberSpec | ConstantSpec | ObjectSpec
 
 
-def input_spec(leaf: Leaf, ranges: Mapping[str, Interval]) -> InputView:
+def input_spec(
+    leaf: Leaf, ranges: Mapping[str, Interval], elements: Sequence[ElementLimit]
+) -> InputView:
     from exportkit._contract.check.matching import NUMBER_TYPES, constant_value, torch_value
 
     match leaf:
         case TensorLeaf():
             limits = [bounds(size, ranges) for size in leaf.shape]
+            least, most = shown_ends(elements, ranges)
+            ignored = {limit.ignore_index for limit in elements}
             return TensorSpec(
                 torch_value("dtype", leaf.dtype),
                 torch_value("device", leaf.device),
@@ -104,6 +123,9 @@ def input_spec(leaf: Leaf, ranges: Mapping[str, Interval]) -> InputView:
                 shape=tuple(size if isinstance(size, int) else render(size) for size in leaf.shape),
                 min_shape=tuple(int(max(low, 0)) for low, _ in limits),
                 max_shape=tuple(finite(high) for _, high in limits),
+                min_value=least,
+                max_value=most,
+                ignore_index=ignored.pop() if len(ignored) == 1 else None,
             )
         case NumberLeaf():
             formula = None if leaf.size is None else render(leaf.size)

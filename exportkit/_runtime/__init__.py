@@ -1,5 +1,5 @@
 """Running a program only on calls that its contract accepts.
 
 `module` puts the pieces together: `call_check` checks a call, `layers` holds the weights, and
-`runner` runs the graph.
+`runner` runs the graph. `limit_check` refuses the calls that would crash on an index.
 """

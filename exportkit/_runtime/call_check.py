@@ -9,12 +9,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from torch.export import ExportedProgram
-
 from exportkit._contract.check.generate import Accept
 from exportkit._contract.contract import InputContract, checker_of, plan_of
-from exportkit._contract.plan import ranges_of
-from exportkit._contract.read.program import read_program
+from exportkit._contract.narrow import ranges_of
 from exportkit._contract.spec import ConstantLeaf, Spec, leaves, positional_order
 from exportkit._contract.text import describe
 from exportkit._errors import GraphError, InputError
@@ -33,7 +30,11 @@ class CallCheck:
 
     def __init__(self, contract: InputContract, own: InputContract | None) -> None:
         self.contract, self.own = contract, own
-        self.accept: Accept = checker_of(contract).accept if own is None else _both(contract, own)
+        self.accept: Accept = (
+            checker_of(contract).accept
+            if own is None
+            else both(checker_of(contract).accept, checker_of(own).accept)
+        )
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """The graph's inputs for a call in any spelling. Raises `InputError` for a bad call."""
@@ -62,11 +63,11 @@ class CallCheck:
         return CallCheck(convert(self.contract), self.own and convert(self.own))
 
 
-def call_check_for(program: ExportedProgram, contract: InputContract | None) -> CallCheck:
-    """The check for a program. Raises `GraphError` if the contract describes other inputs."""
+def call_check_for(own: Spec, contract: InputContract | None) -> CallCheck:
+    """The check for a program's own spec. Raises `GraphError` if the contract has other inputs."""
     if contract is None:
-        return CallCheck(InputContract.from_program(program), None)
-    given, own = plan_of(contract).spec, read_program(program)
+        return CallCheck(InputContract(own), None)
+    given = plan_of(contract).spec
     _require_same_inputs(given, own)
     # A program that was loaded may not know the order of the model's parameters.
     names = own.positional_names or positional_order(given)
@@ -74,11 +75,9 @@ def call_check_for(program: ExportedProgram, contract: InputContract | None) -> 
     return CallCheck(contract, None if _is_as_narrow(given, own) else InputContract(own))
 
 
-def _both(first: InputContract, second: InputContract) -> Accept:
-    accept_first, accept_second = checker_of(first).accept, checker_of(second).accept
-
+def both(first: Accept, second: Accept) -> Accept:
     def accept(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-        return None if accept_first(args, kwargs) is None else accept_second(args, kwargs)
+        return None if first(args, kwargs) is None else second(args, kwargs)
 
     return accept
 

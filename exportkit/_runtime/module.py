@@ -10,12 +10,16 @@ from weakref import WeakSet
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from typing_extensions import Self
 
 from exportkit._contract import spec
+from exportkit._contract.check.spelling import Call
 from exportkit._contract.contract import InputContract, plan_of
+from exportkit._contract.read.program import read_program
+from exportkit._contract.text import summary
 from exportkit._errors import FormatError, InputError, require_type
 from exportkit._program.state.edits import copies_of_mutated_state
 from exportkit._program.state.lookup import named_state
@@ -28,6 +32,7 @@ from exportkit._runtime.conversion import (
     kind_of,
     tied_views,
 )
+from exportkit._runtime.index_checks import index_marks
 from exportkit._runtime.layers import (
     Holder,
     WeightReader,
@@ -36,6 +41,7 @@ from exportkit._runtime.layers import (
     weight_kinds,
     weights_below,
 )
+from exportkit._runtime.limit_check import LimitCheck, converted_limits, limits_as_data
 from exportkit._runtime.old_pickles import upgrade_layers_
 from exportkit._runtime.records import make_records
 from exportkit._runtime.runner import Runner
@@ -62,6 +68,9 @@ def checked_module(program: ExportedProgram, contract: InputContract | None = No
           input: expected f32[4, 8], got f64[4, 8]
             dtype is float64, but the program was exported with float32
 
+    It also refuses a call that would crash on an index, such as a token id past the vocabulary.
+    That error is an `IndexError` and a `RuntimeError` too.
+
     An argument may come by position or by keyword, as for `InputContract.bind`, and a tensor may
     have any strides for which the module can give the model's result. `state_dict()` has the
     model's keys, and gradients flow. Weights are shared with the program, except those that the
@@ -85,7 +94,7 @@ def checked_module(program: ExportedProgram, contract: InputContract | None = No
     """
     if contract is not None:
         require_type("contract", contract, InputContract)
-    return CheckedModule(program, call_check_for(program, contract))
+    return CheckedModule(program, contract)
 
 
 @dataclass
@@ -97,20 +106,32 @@ class _Parts:
 
     Attributes:
         kinds: The devices and dtypes of the weights, or of the inputs if there are no weights.
+        limit_data: What `limits` is made from, if the graph's indices need a check.
         before: The parts as they were before the first move or cast. See `_run_unconverted`.
     """
 
     check: CallCheck
     runner: Runner
     kinds: frozenset[TensorKind]
+    limit_data: dict[str, Any] | None = None
     before: _Parts | None = None
     weights: WeightReader = field(init=False)
+    limits: LimitCheck | None = field(init=False)
 
     def __post_init__(self) -> None:
         self.weights = WeightReader(self.runner.state_names)
+        data = self.limit_data
+        self.limits = None if data is None else LimitCheck(data, self.check, self.runner)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
+
+    def run(self, module: Holder, inputs: tuple[Any, ...], call: Call) -> Any:
+        """Run a call for which `check` has given the graph's inputs."""
+        weights = self.weights.read(module)
+        if self.limits is None or is_compiling():
+            return self.runner.run([*weights, *inputs], self.runner.module)
+        return self.limits.run(weights, inputs, call)
 
     def converted(self, devices: Devices, dtypes: Dtypes) -> _Parts:
         if not devices and not dtypes:
@@ -119,6 +140,7 @@ class _Parts:
             self.check.converted(devices, dtypes),
             self.runner.moved(devices) if devices else self.runner,
             frozenset((devices.get(a, a), dtypes.get(b, b)) for a, b in self.kinds),
+            self.limit_data and converted_limits(self.limit_data, devices, dtypes),
             self.before or self,
         )
 
@@ -127,13 +149,15 @@ class _Parts:
             "contracts": (self.check.contract, self.check.own),
             "runner": self.runner,
             "kinds": self.kinds,
+            "limits": self.limit_data,
             "before": self.before and self.before.as_data(),
         }
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> _Parts:
         before = data["before"] and cls.from_data(data["before"])
-        return cls(CallCheck(*data["contracts"]), data["runner"], data["kinds"], before)
+        check = CallCheck(*data["contracts"])
+        return cls(check, data["runner"], data["kinds"], data["limits"], before)
 
 
 @stored
@@ -142,8 +166,12 @@ class CheckedModule(Holder):
 
     _exportkit: _Parts
 
-    def __init__(self, program: ExportedProgram, check: CallCheck) -> None:
-        runner = Runner(program, spec.input_paths(plan_of(check.contract).spec.arguments))
+    def __init__(self, program: ExportedProgram, contract: InputContract | None) -> None:
+        analysis = read_program(program)
+        limits = limits_as_data(program, analysis, contract)
+        check = call_check_for(analysis.recorded if limits else analysis.spec(), contract)
+        paths = spec.input_paths(plan_of(check.contract).spec.arguments)
+        runner = Runner(program, paths, index_marks(analysis) if limits else {})
         state = named_state(program)
         values = {**program.state_dict, **{name: entry.value for name, entry in state.items()}}
         values |= copies_of_mutated_state(program)
@@ -156,22 +184,30 @@ class CheckedModule(Holder):
         )
         super().__init__("", records)
         _add_state(self, program, values)
-        _set_parts_(self, check, runner)
+        _set_parts_(self, check, runner, limits)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         parts = self._exportkit
-        inputs = parts.check.accept(args, kwargs)
+        runner = parts.runner
+        # A trace has no values to read, and limits on its sizes would become guards.
+        limits = parts.limits if parts.limits is None or not is_compiling() else None
+        inputs = (limits or parts.check).accept(args, kwargs)
         if inputs is None:
             try:
                 inputs = parts.check.flatten(args, kwargs)
-            except InputError as refusal:
-                return _run_unconverted(self, refusal, args, kwargs)
-        if parts.runner.state_names:
-            return parts.runner.run([*parts.weights.read(self), *inputs])
-        return parts.runner.run([*inputs])
+            except InputError as error:
+                refusal = limits.completed(error, (args, kwargs)) if limits else error
+            else:
+                return parts.run(self, inputs, (args, kwargs))
+            return _run_unconverted(self, refusal, args, kwargs)
+        weights = parts.weights.read(self) if runner.state_names else ()
+        if limits is None:
+            return runner.run([*weights, *inputs], runner.module)
+        return limits.run_safe(weights, inputs)
 
     def extra_repr(self) -> str:
-        return str(self._exportkit.check.contract)
+        parts = self._exportkit
+        return summary(parts.limits.shown if parts.limits else plan_of(parts.check.contract).spec)
 
     def _exportkit_convert(self, conversion: Conversion, recurse: bool) -> None:
         devices, dtypes = changed_kinds(self._exportkit.kinds, conversion)
@@ -207,7 +243,7 @@ class CheckedModule(Holder):
         data = state["_exportkit"]
         if isinstance(data, _Parts):  # The first release pickled the object itself.
             upgrade_layers_(self, data.runner.module.graph, data.runner.state_names)
-            _set_parts_(self, CallCheck(vars(data)["contract"], None), data.runner)
+            _set_parts_(self, CallCheck(vars(data)["contract"], None), data.runner, None)
             return
         if data["version"] > _PICKLE_VERSION:
             raise FormatError(
@@ -240,8 +276,7 @@ def _run_unconverted(
     if moved or (new_kinds and parts.runner.writes):
         raise refusal
     try:
-        inputs = parts.check.flatten(args, kwargs)
-        return parts.runner.run([*parts.weights.read(module), *inputs])
+        return parts.run(module, parts.check.flatten(args, kwargs), (args, kwargs))
     except (InputError, RuntimeError):
         raise refusal from None
 
@@ -268,10 +303,12 @@ def _tensors(root: nn.Module) -> Iterable[torch.Tensor]:
     return (tensor for module in root.modules() for tensor in own_tensors(module).values())
 
 
-def _set_parts_(root: CheckedModule, check: CallCheck, runner: Runner) -> None:
+def _set_parts_(
+    root: CheckedModule, check: CallCheck, runner: Runner, limits: dict[str, Any] | None
+) -> None:
     """Finish a module that has its weights and records."""
     plan = plan_of(check.contract)
     if "dtype" in plan.spec.ignore:
         root._exportkit_records[""]["fixed_dtype"] = None
     inputs = (kind_of(leaf) for leaf in plan.leaves.values() if isinstance(leaf, spec.TensorLeaf))
-    root._exportkit = _Parts(check, runner, weight_kinds(root) or frozenset(inputs))
+    root._exportkit = _Parts(check, runner, weight_kinds(root) or frozenset(inputs), limits)

@@ -34,6 +34,7 @@ from exportkit._runtime.hazards import (
     find_hazards,
     hazard_outcomes,
 )
+from exportkit._runtime.index_checks import INDEX_MARK
 from exportkit._runtime.old_pickles import upgrade_graph_
 from exportkit._runtime.ties import are_equal, untie
 from exportkit._stored import stored
@@ -54,6 +55,7 @@ class Runner:
 
     Args:
         paths: The path of each of the user's inputs, for messages.
+        marks: What each indexing node needs to test its indices. See `index_checks`.
 
     Attributes:
         state_names: The qualified name of each weight that a call must be given.
@@ -72,7 +74,9 @@ class Runner:
         _returned: The indices of the outputs that the caller gets.
     """
 
-    def __init__(self, program: ExportedProgram, paths: Sequence[str]) -> None:
+    def __init__(
+        self, program: ExportedProgram, paths: Sequence[str], marks: Mapping[fx.Node, Any]
+    ) -> None:
         signature = program.graph_signature
         specs = dict(zip(placeholders(program.graph), signature.input_specs, strict=True))
         inputs = [node for node in specs if specs[node].kind is InputKind.USER_INPUT]
@@ -109,6 +113,8 @@ class Runner:
         def adjust(node: fx.Node, copies: Mapping[fx.Node, fx.Node]) -> None:
             if node in hazards:
                 copies[node].meta[HAZARD] = hazards[node]
+            if node in marks:
+                copies[node].meta[INDEX_MARK] = marks[node]
             for old, new in readers.get(node, ()):
                 copies[node].replace_input_with(copies[old], copies[new])
 
@@ -147,6 +153,11 @@ class Runner:
         """Whether a call may change a weight or an input."""
         return bool(self._written or self._written_state)
 
+    @property
+    def written_in_place(self) -> set[int]:
+        """The slots that the graph itself writes, and so may have written when it raises."""
+        return {*self._written, *self._written_state} - {slot for _, slot, _ in self._updates}
+
     def moved(self, devices: Devices) -> Runner:
         """A runner that makes its tensors on the new devices."""
         result = object.__new__(Runner)
@@ -155,8 +166,11 @@ class Runner:
         )
         return result
 
-    def run(self, given: list[Any]) -> Any:
-        """The model's result for `[*weights, *inputs]`. Raises `InputError` if it would differ."""
+    def run(self, given: list[Any], module: fx.GraphModule) -> Any:
+        """The model's result for `[*weights, *inputs]`. Raises `InputError` if it would differ.
+
+        `module` is the runner's graph, or a copy of it that tests indices.
+        """
         operands = given + self._tokens
         copied = False
         for slot, order in self._orders:
@@ -177,7 +191,7 @@ class Runner:
                 operands[slot] = operands[slot].clone()
         modes = current_modes()
         try:
-            results = self.module.forward(*operands)
+            results = module.forward(*operands)
         except BaseException:
             restore_modes(modes)
             raise

@@ -38,6 +38,8 @@ class Condition:
 
     expr: Expr
     code: str = "guard"
+    reason: str = ""
+    """For a limit that indexing puts on sizes, what sets it, such as `the rows of wpe.weight`."""
 
 
 UNDEFINED = (ArithmeticError, ValueError, TypeError)
@@ -132,6 +134,13 @@ def is_whole(expr: Expr) -> bool:
 def symbols(expr: Expr | None) -> list[str]:
     """The symbols in an expression, once each, in the order in which they are written."""
     return list(dict.fromkeys(_occurrences(expr)))
+
+
+def conjuncts(test: Expr) -> list[Expr]:
+    """The parts of a test that must all hold."""
+    if isinstance(test, Op) and test.name == "and":
+        return [part for arg in test.args for part in conjuncts(arg)]
+    return [test]
 
 
 def substitute(expr: Expr, values: Mapping[str, Expr]) -> Expr:

@@ -52,3 +52,6 @@ CONVENTIONS = {
     "wrap_with_set_grad_enabled": Convention(slice(2, None), extensible=True, always_runs=True),
 }
 ALWAYS_RUN = {name for name, convention in CONVENTIONS.items() if convention.always_runs}
+
+WRITE_NO_OPERAND = {"auto_functionalized", "auto_functionalized_v2", "flex_attention"}
+"""The ops that write no operand and return new tensors, whatever their bodies do."""

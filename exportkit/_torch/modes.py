@@ -1,4 +1,4 @@
-"""Restoring grad mode and functorch's transforms after a graph has raised an error.
+"""The modes that a thread is in: restoring them after an error, and whether they hide values.
 
 A graph enters and leaves `no_grad`, `vmap` and `jvp` with plain function calls, not with a `with`
 statement. If an op between the two calls raises, the thread stays inside the block.
@@ -11,11 +11,15 @@ from typing import TypeAlias
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from exportkit._torch import private_names
 
 with private_names():
-    from torch._C import _functorch
+    from torch._C import _functorch, _len_torch_dispatch_stack
+    from torch._guards import detect_fake_mode
+    from torch._subclasses.fake_tensor import is_fake
 
 Modes: TypeAlias = tuple[bool, int]
 """Whether grad is enabled, and the depth of `vmap` and `jvp` calls."""
@@ -35,3 +39,18 @@ def restore_modes(modes: Modes) -> None:
             torch._C._exit_dual_level(level=0)
     _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
     torch.set_grad_enabled(grad_enabled)
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """Whether the elements of a tensor can be read here, without raising or spoiling a trace."""
+    if is_compiling() or tensor.is_meta:
+        return False
+    if type(tensor) is not torch.Tensor and is_fake(tensor):
+        return False
+    if _len_torch_dispatch_stack() and (get_proxy_mode() or detect_fake_mode()):
+        return False
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            return False
+        tensor = _functorch.get_unwrapped(tensor)
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -12,6 +12,7 @@ from exportkit._contract.check.spelling import Call
 from exportkit._contract.contract import InputContract, checker_of, plan_of
 from exportkit._contract.sample.assemble import assemble
 from exportkit._contract.sample.calls import arranged, random_leaf, shape_at
+from exportkit._contract.sample.indices import within_limits
 from exportkit._contract.spec import Leaf, NumberLeaf, TensorLeaf, argument_path
 from exportkit._errors import GraphError
 from exportkit._symbolic.search import Sizes
@@ -55,12 +56,17 @@ class CallMaker:
         Args:
             cautious: Whether to keep close to the example, for a model that refuses random values.
                 Floats then repeat the example too, and possible indices are kept in range.
+                Otherwise an input with limits also gets their first and last values.
         """
         generator = torch.Generator().manual_seed(0)
         values = {
             path: self._value(path, leaf, sizes, generator, cautious)
             for path, leaf in self._plan.leaves.items()
         }
+        for path, limits in self._plan.elements.items():
+            values[path] = within_limits(
+                values[path], limits, sizes, generator, redraw=False, with_ends=not cautious
+            )
         return arranged(self._plan, sizes, values)
 
     def call(self, values: dict[str, Any]) -> Call:

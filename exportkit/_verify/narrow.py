@@ -9,8 +9,9 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from exportkit._contract.narrow import narrowed
 from exportkit._contract.spec import Spec
-from exportkit._symbolic.expressions import Condition, Expr, Op, apply, evaluate, holds
+from exportkit._symbolic.expressions import Condition, Expr, apply, evaluate, holds
 from exportkit._symbolic.search import Sizes
 
 
@@ -37,23 +38,10 @@ def separating_conditions(
 
 
 def narrowed_spec(spec: Spec, tests: Sequence[Expr]) -> Spec:
-    """The spec with these conditions. A bound on one dim goes into its range."""
-    dims = {dim.name: dim for dim in spec.dims}
-    conditions, ignore = list(spec.conditions), set(spec.ignore)
-    for test in dict.fromkeys(tests):
-        match test:
-            case Op("<=", (str(name), int(high))):
-                dims[name] = replace(dims[name], max=high)
-                ignore.discard("range")
-            case Op(">=", (str(name), int(low))):
-                dims[name] = replace(dims[name], min=low, assumed=False)
-                ignore.discard("range")
-            case _:
-                conditions.append(Condition(test))
-                ignore.discard("guard")
-    return replace(
-        spec, dims=tuple(dims.values()), conditions=tuple(conditions), ignore=frozenset(ignore)
-    )
+    """The spec with these conditions, which no longer ignores the codes that they have."""
+    result = narrowed(spec, map(Condition, dict.fromkeys(tests)))
+    changed = {"range": result.dims != spec.dims, "guard": result.conditions != spec.conditions}
+    return replace(result, ignore=frozenset(code for code in spec.ignore if not changed.get(code)))
 
 
 def _broken(tests: Iterable[Expr], sizes: Sizes) -> list[Expr]:

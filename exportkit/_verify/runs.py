@@ -17,6 +17,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from exportkit._contract.contract import InputContract
+from exportkit._errors import InputError
 from exportkit._graph.walk import find_attribute
 from exportkit._program.state.lookup import named_state
 from exportkit._program.state.writes import Arguments, ArgumentsAfter, ModelState
@@ -138,7 +139,7 @@ class Runs:
                 except MemoryError:
                     raise
                 except Exception as error:
-                    return RunRecord(raised=error_summary(error).partition("\n")[0])
+                    return RunRecord(raised=_one_line(error))
             left, state = arguments.after(), self._written(module)
             held = [find_attribute(module, name) for name in state]
             unused = draws.unused_by((leaves_by_path(output, ""), left.given, left.now, held))
@@ -175,6 +176,13 @@ class Runs:
             for owner, key, value in self._objects[module]:
                 setattr(owner, key, copy.deepcopy(value))
             yield has_assigned
+
+
+def _one_line(error: Exception) -> str:
+    """The first line of a refusal only counts the problems, so the first of those is given."""
+    if isinstance(error, InputError) and error.violations:
+        return f"InputError: {error.violations[0]}"
+    return error_summary(error).partition("\n")[0]
 
 
 def _attributes_holding(

@@ -55,7 +55,7 @@ def _check_input_constraints_for_graph(
         for _, size in expected
         if not isinstance(size, int) and size in range_constraints
     )
-    if violations := explain_sizes(_plan(tuple(expected), ranges), actual):
+    if violations := explain_sizes(_plan(tuple(expected), ranges), actual)[0]:
         raise RuntimeError("\n".join(f"{found.path} {found.message}" for found in violations))
 
 

@@ -36,7 +36,7 @@ from tests.support.properties import examples
 
 SAVED = Path(__file__).parent / "saved"
 SCHEMA = json.loads(
-    (resources.files("exportkit._contract.json") / "contract-1.schema.json").read_text()
+    (resources.files("exportkit._contract.json") / "contract-2.schema.json").read_text()
 )
 
 
@@ -256,7 +256,7 @@ def written(save, value):
         (b"<!doctype html>", "a web page"),
         (b'{"model_type": "bert"}', "the configuration of a transformers model"),
         (b"[1]", 'lacks "format"'),
-        (b'{"format": "exportkit.contract", "version": 2}', "version 2, but .* upgrade"),
+        (b'{"format": "exportkit.contract", "version": 3}', "version 3, but .* upgrade"),
         (b'{"format": "exportkit.contract", "vers', "is damaged: .* line 1"),
         (b'{"strict": true, "strict": false}', "'strict' is given twice"),
         (b"[" * 100_000, "nested too deeply"),

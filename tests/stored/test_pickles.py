@@ -2,6 +2,7 @@
 
 import pickle
 import pickletools
+import re
 import subprocess
 import sys
 import types
@@ -32,9 +33,12 @@ ek.register_dataclass(Pair, static=["mode"])
 
 @pytest.fixture
 def stored(monkeypatch):
-    """The values that the first release pickled, and how each printed then."""
+    """The values that the first release pickled, and how each printed then, with newer fields."""
     monkeypatch.setitem(sys.modules, "stored_library", types.SimpleNamespace(Pair=Pair))
-    return pickle.loads((SAVED / "values-1.pickle").read_bytes())
+    values, texts = pickle.loads((SAVED / "values-1.pickle").read_bytes())
+    newer = ", min_value=None, max_value=None, ignore_index=None"
+    texts["inputs"] = re.sub(r"max_shape=\(.*?\)", rf"\g<0>{newer}", texts["inputs"])
+    return values, texts
 
 
 def test_the_first_releases_contract_checks_as_it_did(stored):

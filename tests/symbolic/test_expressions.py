@@ -137,6 +137,6 @@ def test_a_chain_of_equalities_is_not_expanded_into_one_formula():
     names = [f"s{index}" for index in range(12)]
     argument = NamedArgument("x", False, TensorLeaf("float32", "cpu", "strided", tuple(names)))
     tests = [f"{after}*{after} + {after} == {name}" for name, after in itertools.pairwise(names)]
-    spec = make_spec((argument,), Recorded([], [], tests, {}, {}))
+    spec, _ = make_spec((argument,), Recorded([], [], tests, {}, {}))
     assert max(len(render(size)) for size in spec.arguments[0].value.shape) < 20
     assert len(spec.dims) - len(spec.conditions) == 1

@@ -50,7 +50,8 @@ def first_two(self, x):
 
 
 def positions(self, x):
-    return x + self.table(torch.arange(x.shape[0]))
+    """No rule follows an index through `|`, so the contract does not know the table's limit."""
+    return x + self.table(torch.arange(x.shape[0]) | 0)
 
 
 @pytest.mark.parametrize("form", [lambda p: p, reloaded, lambda p: p.run_decompositions()])
@@ -99,9 +100,21 @@ def test_finds_the_rows_of_a_table(rows, size, limit):
     assert result.contract.dims["n"].max == limit
     first = result.mismatches[0]
     assert (first.sizes, first.path, first.error) == ({"n": limit + 1}, None, None)
-    assert first.message == "the program and the model raise IndexError: index out of range in self"
+    assert first.message == (
+        f"the program raises InputError: x: leads to the index {rows} for embedding in table, but "
+        f"that must be between 0 and {rows - 1} (the rows of table.weight); "
+        "the model raises IndexError: index out of range in self"
+    )
     stored = ek.InputContract.from_json(result.contract.to_json())
     assert verify(model, program, contract=stored).ok
+
+
+def test_a_limit_that_the_contract_knows_is_no_mismatch():
+    def forward(self, x):
+        return x + self.table(torch.arange(x.shape[0]))
+
+    result = verify(*pair(forward, torch.randn(16, 3), table=nn.Embedding(77, 3)))
+    assert (result.ok, max(sizes["n"] for sizes in result.tried)) == (True, 77)
 
 
 def test_finds_a_limit_that_two_dims_share():
@@ -169,7 +182,7 @@ def test_without_example_inputs():
 
 def test_a_dynamic_int():
     def forward(self, x, steps):
-        return x + self.table(torch.arange(steps)).sum(0)
+        return x + self.table(torch.arange(steps) | 0).sum(0)
 
     shapes, table = [None, Dim.DYNAMIC], nn.Embedding(20, 3)
     result = verify(*pair(forward, torch.randn(3), 4, shapes=shapes, table=table))

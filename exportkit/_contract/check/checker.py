@@ -32,6 +32,10 @@ class Checker:
             self._tolerate(args, kwargs)
         return call
 
+    def accepts_any_spelling(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether the generated check accepts the call once it is spelled as at export."""
+        return self.accept(*self._respelled(args, kwargs)) is not None
+
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """The graph's inputs for a call in any spelling. Raises `InputError`."""
         inputs = self.accept(*self._respelled(args, kwargs))

@@ -26,7 +26,7 @@ from exportkit._contract.spec import (
     key_text,
 )
 from exportkit._contract.text import describe, report
-from exportkit._errors import InputError, UnsupportedError, Violation
+from exportkit._errors import InputError, InputIndexError, UnsupportedError, Violation
 from exportkit._pytree.binding import MAX_HINTS, Binding
 from exportkit._text import clipped, counted, did_you_mean, listed, torch_name, type_of
 from exportkit._torch.trees.nodes import has_type, is_node, open_node
@@ -43,6 +43,7 @@ class Explanation:
     Attributes:
         found: Every violation, ignored or not, in the order of the inputs.
         values: The value at each path that the call reaches.
+        headings: For each tensor, what was expected and what was given.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class Explanation:
         self._plan = plan
         self._any_spelling = any_spelling
         self._order: dict[str, int] = {"": 0}
-        self._headings: dict[str, str] = {}
+        self.headings: dict[str, str] = {}
         self._tensors: dict[str, torch.Tensor] = {}
         self._measurable: dict[str, Any] = {}
         for step in plan.steps:
@@ -62,7 +63,8 @@ class Explanation:
             elif isinstance(step, steps.Open | steps.HasKind | steps.HasAttribute | steps.HasRank):
                 self._order.setdefault(step.path, len(self._order))
                 self._follow(step)
-        self.found += explain_sizes(plan, self._measurable)
+        by_size, self._is_bad_index = explain_sizes(plan, self._measurable)
+        self.found += by_size
         for alias in plan.spec.aliases:
             self._alias(alias)
         self.found.sort(key=lambda violation: self._order.get(violation.path, len(self._order)))
@@ -74,7 +76,8 @@ class Explanation:
     def error(self) -> InputError:
         """The error for the violations, or for the ignored ones if there are no others."""
         violations = self.violations or tuple(self.found)
-        return InputError(report(violations, self._headings), violations)
+        error = InputIndexError if self._is_bad_index else InputError
+        return error(report(violations, self.headings), violations)
 
     def _add(self, code: str, path: str, expected: object, actual: object, message: str) -> None:
         self._order.setdefault(path, len(self._order))
@@ -113,7 +116,7 @@ class Explanation:
                 self._wrong_constant(leaf, value, path)
             case TensorLeaf() if isinstance(value, torch.Tensor):
                 self._tensors[path] = value
-                self._headings[path] = f"expected {describe(leaf)}, got {_describe_value(value)}"
+                self.headings[path] = f"expected {describe(leaf)}, got {_describe_value(value)}"
             case NumberLeaf() if type(value) in matching.NUMBER_TYPES[leaf.type]:
                 self._measurable[path] = value
             case TensorLeaf() | NumberLeaf():

@@ -1,4 +1,4 @@
-"""Explaining sizes: which axis fixed each dim, and which sizes and conditions then fail."""
+"""Explaining sizes: which axis fixed each dim, and which sizes, conditions and limits fail."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from exportkit._contract.check.elements import violation
 from exportkit._contract.check.matching import has_strides
+from exportkit._contract.elements import range_at
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import sizes_of
-from exportkit._contract.steps import DimSource, HasSizes, HasStrides, ReadDim, Site
+from exportkit._contract.steps import DimSource, HasElements, HasSizes, HasStrides, ReadDim, Site
 from exportkit._errors import Violation
 from exportkit._symbolic.expressions import (
     UNDEFINED,
@@ -23,11 +25,14 @@ from exportkit._symbolic.expressions import (
 )
 from exportkit._symbolic.intervals import describe_range, dim_range
 from exportkit._symbolic.solve import candidate
-from exportkit._text import listed
+from exportkit._text import because, listed
 
 
-def explain_sizes(plan: Plan, inputs: Mapping[str, Any]) -> list[Violation]:
-    """`inputs` has the tensors of the right rank and the dynamic ints, by path."""
+def explain_sizes(plan: Plan, inputs: Mapping[str, Any]) -> tuple[list[Violation], bool]:
+    """The violations, and whether one that counts is of a limit that indexing puts on the inputs.
+
+    `inputs` has the tensors of the right rank and the dynamic ints, by path.
+    """
     sizes = _SizeExplainer(plan, inputs)
     found: list[Violation] = []
     for step in plan.steps:
@@ -40,11 +45,14 @@ def explain_sizes(plan: Plan, inputs: Mapping[str, Any]) -> list[Violation]:
                 found += sizes.condition(step)
             case HasStrides(path) if path in inputs:
                 found += sizes.strides(step)
-    return found
+            case HasElements():
+                found += sizes.elements(step)
+    return found, not sizes.index_codes <= plan.spec.ignore
 
 
 class _SizeExplainer:
     def __init__(self, plan: Plan, inputs: Mapping[str, Any]) -> None:
+        self.index_codes: set[str] = set()
         self._plan = plan
         self._inputs = inputs
         self._dims: dict[str, int] = {}
@@ -102,7 +110,10 @@ class _SizeExplainer:
             if self._fixed_by.get(dim) == site and not low <= self._dims[dim] <= high:
                 if site.size != dim:
                     fact += f", which is {render(site.size)} with {dim} = {self._dims[dim]}"
-                message = f"{fact}, but {dim} must be {describe_range(limits)}"
+                own = next(each for each in self._plan.held.dims if each.name == dim)
+                reason = own.min_reason if self._dims[dim] < low else own.max_reason
+                message = f"{fact}, but {dim} must be {describe_range(limits)}{because(reason)}"
+                self.index_codes |= {"range"} if reason else set()
                 allowed = dim_range(dim, limits)
                 yield Violation("range", site.path, site.axis, allowed, self._dims[dim], message)
 
@@ -131,7 +142,8 @@ class _SizeExplainer:
         sites = [self._fixed_by[dim] for dim in dims]
         last = max(sites, key=self._plan.sites.index, default=Site("", None, 0))
         reason = self._origins(condition.expr) or "that never holds"
-        message = f"the program needs {test}, but {reason}"
+        message = f"the program needs {test}{because(condition.reason)}, but {reason}"
+        self.index_codes |= {condition.code} if condition.reason else set()
         yield Violation(condition.code, last.path, last.axis, test, actual, message)
 
     def strides(self, step: HasStrides) -> Iterator[Violation]:
@@ -145,3 +157,17 @@ class _SizeExplainer:
             shown = ", ".join("any" if stride is None else str(stride) for stride in expected)
             message = f"strides are {tensor.stride()}, but the program was exported with ({shown})"
             yield Violation("layout", path, None, expected, tensor.stride(), message)
+
+    def elements(self, step: HasElements) -> list[Violation]:
+        """The first bad element of each input whose limits the sizes of the call determine."""
+        found: dict[str, Violation] = {}
+        for limit in step.limits:
+            if limit.path in self._inputs and limit.path not in found:
+                try:
+                    low, high = range_at(limit, self._dims)
+                except (KeyError, *UNDEFINED):
+                    continue
+                if fault := violation(self._inputs[limit.path], low, high, limit):
+                    found[limit.path] = fault
+                    self.index_codes.add("element")
+        return list(found.values())

@@ -17,10 +17,12 @@ from typing_extensions import assert_never
 
 from exportkit._contract import steps
 from exportkit._contract.check import matching
+from exportkit._contract.check.elements import all_within
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import (
     Alias,
     ConstantLeaf,
+    ElementLimit,
     Leaf,
     NumberLeaf,
     ObjectLeaf,
@@ -52,6 +54,8 @@ _HELPERS = {
     "open_custom": matching.open_custom,
     "is_constant": matching.is_constant,
     "has_strides": matching.has_strides,
+    "all_within": all_within,
+    "inf": math.inf,
     "can_stand_for": matching.can_stand_for,
     # A missing key or field, a wrong length or rank, or the shape of a nested tensor.
     "MISMATCH": (LookupError, AttributeError, RuntimeError, *UNDEFINED),
@@ -108,12 +112,12 @@ class _Writer:
             case steps.HasStrides(path, strides):
                 wanted = _tuple("None" if each is None else self._code(each) for each in strides)
                 self._refuse_if(f"not has_strides({self._at[path]}, {wanted})")
+            case steps.HasElements(limits):
+                self._refuse_if(f"not all_within({', '.join(map(self._element_test, limits))})")
             case Condition(expr):
                 self._refuse_if(f"not ({self._code(expr)})")
             case Alias():
-                first, *others = (self._at[path] for path in step.paths)
-                for other in others:
-                    self._refuse_if(f"not can_stand_for({first}, {other}, {self._global(step)})")
+                self._alias(step)
             case _:
                 assert_never(step)
 
@@ -137,6 +141,16 @@ class _Writer:
 
     def _code(self, expr: Expr) -> str:
         return render(substitute(expr, self._dims))
+
+    def _alias(self, step: Alias) -> None:
+        first, *others = (self._at[path] for path in step.paths)
+        for other in others:
+            self._refuse_if(f"not can_stand_for({first}, {other}, {self._global(step)})")
+
+    def _element_test(self, limit: ElementLimit) -> str:
+        low = "-inf" if limit.min is None else self._code(limit.min)
+        high = "inf" if limit.max is None else self._code(limit.max)
+        return _tuple([self._at[limit.path], low, high, self._global(limit)])
 
     def _bind_arguments(self, step: steps.Bind) -> None:
         keywords = [argument.name for argument in step.arguments if argument.keyword]

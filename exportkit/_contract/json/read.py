@@ -11,6 +11,7 @@ from typing import Any
 from exportkit._contract import containers
 from exportkit._contract.json.schema import damaged, validate
 from exportkit._contract.json.write import FORMAT, MAX_BYTES, VERSION
+from exportkit._contract.limits.ops import INTEGERS
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import (
     LEAF_KINDS,
@@ -18,10 +19,12 @@ from exportkit._contract.spec import (
     Alias,
     ContainerNode,
     Dimension,
+    ElementLimit,
     Leaf,
     NamedArgument,
     Spec,
     SpecNode,
+    Stretch,
     TensorLeaf,
     ValueCounter,
     leaves,
@@ -30,7 +33,7 @@ from exportkit._contract.spec import (
 from exportkit._errors import FormatError, UnsupportedError
 from exportkit._formats import constants
 from exportkit._formats.file_kinds import guess_json, guess_kind, wrong_kind
-from exportkit._symbolic.expressions import Condition, Expr, symbols
+from exportkit._symbolic.expressions import Condition, Expr, is_whole, symbols
 from exportkit._symbolic.parse import Parser
 from exportkit._text import clipped
 
@@ -38,7 +41,7 @@ from exportkit._text import clipped
 def read_contract(text: str | bytes) -> Spec:
     """Raises `FormatError`, whatever is wrong with the text."""
     try:
-        return _ContractReader().spec(_document(text))
+        return _ContractReader(_document(text)).spec()
     except UnsupportedError as error:
         raise FormatError(str(error)) from None
     except RecursionError:
@@ -73,13 +76,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _ContractReader:
-    def __init__(self) -> None:
+    def __init__(self, document: dict[str, Any]) -> None:
+        self._document = document
+        self._version = 1 if document.get("version") == 1 else VERSION
         self._counter = ValueCounter()
         self._parser = Parser()
         self._used: set[str] = set()
 
-    def spec(self, document: dict[str, Any]) -> Spec:
-        validate(document, None, "")
+    def spec(self) -> Spec:
+        document = self._document
+        validate(document, self._version, None, "")
+        unproven = document.get("unproven")
         spec = Spec(
             arguments=tuple(
                 NamedArgument(
@@ -89,25 +96,38 @@ class _ContractReader:
             ),
             positional_names=tuple(document.get("positional_names", ())),
             dims=tuple(map(_dim, document.get("dims", ()))),
-            conditions=tuple(
-                Condition(self._expression(each["test"]), each["code"])
-                for each in document.get("conditions", ())
-            ),
+            conditions=tuple(map(self._condition, document.get("conditions", ()))),
             aliases=tuple(
                 Alias(tuple(each["paths"]), each["mutated"]) for each in document.get("aliases", ())
             ),
             strict=document.get("strict", False),
             ignore=frozenset(document.get("ignore", ())),
+            values=document.get("values", False),
+            elements=tuple(map(self._limit, document.get("elements", ()))),
+            safe_conditions=tuple(map(self._condition, document.get("safe_conditions", ()))),
+            unproven=None if unproven is None else tuple(unproven),
         )
         _check_arguments(spec)
         _check_dims(spec, self._used)
+        _check_elements(spec)
         Plan(spec)  # Raises if the sizes do not determine the dims.
         return spec
 
+    def _condition(self, data: dict[str, Any]) -> Condition:
+        return Condition(self._expression(data["test"]), data["code"], data.get("reason", ""))
+
+    def _limit(self, data: dict[str, Any]) -> ElementLimit:
+        fields = data | {end: self._sizes(data[end]) for end in ("min", "max")}
+        if stretch := data.get("stretch"):
+            start, stop = int(stretch["start"]), _whole(stretch["stop"])
+            fields["stretch"] = Stretch(int(stretch["axis"]), start, stop)
+        fields["ignore_index"] = _whole(data.get("ignore_index"))
+        return ElementLimit(**fields)
+
     def _node(self, data: Any, where: str, depth: int) -> SpecNode:
         self._counter.count(depth)
-        validate(data, "kind", where)
-        validate(data, data["kind"], where)
+        validate(data, self._version, "kind", where)
+        validate(data, self._version, data["kind"], where)
         if data["kind"] in LEAF_KINDS:
             return self._leaf(data, where)
         children = tuple(
@@ -153,10 +173,25 @@ def _container(data: dict[str, Any], children: tuple[SpecNode, ...], where: str)
 
 
 def _dim(data: dict[str, Any]) -> Dimension:
-    # JSON Schema takes 2.0 for an integer.
-    ends = (data["min"], data["max"], data.get("example"))
-    low, high, example = (None if end is None else int(end) for end in ends)
-    return Dimension(data["name"], low, high, example, data.get("assumed", False))
+    numbers: dict[str, Any] = {key: _whole(data.get(key)) for key in ("min", "max", "example")}
+    return Dimension(**data | numbers)
+
+
+def _whole(number: float | None) -> int | None:
+    """JSON Schema takes 2.0 for an integer."""
+    return None if number is None else int(number)
+
+
+def _check_elements(spec: Spec) -> None:
+    tensors = dict(leaves(spec.arguments))
+    for index, limit in enumerate(spec.elements):
+        leaf, where = tensors.get(limit.path), f"elements[{index}]"
+        if not (isinstance(leaf, TensorLeaf) and leaf.dtype in INTEGERS):
+            raise damaged(where, f"{clipped(limit.path)} is not the path of an integer tensor")
+        if limit.stretch and limit.stretch.axis >= len(leaf.shape):
+            raise damaged(where, f"{clipped(limit.path)} has no axis {limit.stretch.axis}")
+        if not all(end is None or is_whole(end) for end in (limit.min, limit.max)):
+            raise damaged(where, "min and max must be whole numbers")
 
 
 def _check_arguments(spec: Spec) -> None:

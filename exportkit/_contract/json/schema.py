@@ -17,9 +17,9 @@ from exportkit._errors import FormatError
 from exportkit._text import clipped
 
 
-def validate(data: Any, definition: str | None, where: str) -> None:
+def validate(data: Any, version: int, definition: str | None, where: str) -> None:
     """Check `data`, but not its children, against a definition or else the whole schema."""
-    error = next(_validator(definition).iter_errors(data), None)
+    error = next(_validator(version, definition).iter_errors(data), None)
     if error is None:
         return
     if error.validator == "maxItems":
@@ -35,8 +35,9 @@ def damaged(where: str, problem: str) -> FormatError:
 
 
 @cache
-def _validator(definition: str | None) -> Draft202012Validator:
-    schema = json.loads((resources.files(__package__) / "contract-1.schema.json").read_bytes())
+def _validator(version: int, definition: str | None) -> Draft202012Validator:
+    file = resources.files(__package__) / f"contract-{version}.schema.json"
+    schema = json.loads(file.read_bytes())
     definitions = {**schema["$defs"], "child": True}
     root = schema if definition is None else definitions[definition]
     return Draft202012Validator({**root, "$defs": definitions})

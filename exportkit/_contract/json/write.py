@@ -10,16 +10,17 @@ from exportkit._contract.spec import (
     LEAF_KINDS,
     SIZE_FIELDS,
     ContainerNode,
+    ElementLimit,
     Spec,
     SpecNode,
     Unsaved,
 )
 from exportkit._errors import UnsupportedError
 from exportkit._formats import constants
-from exportkit._symbolic.expressions import Expr, render
+from exportkit._symbolic.expressions import Condition, Expr, render
 
 FORMAT = "exportkit.contract"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 32 * 2**20
 _KIND_NAMES = {cls: name for name, cls in LEAF_KINDS.items()}
 
@@ -33,11 +34,15 @@ def write_contract(spec: Spec) -> str:
             for argument in spec.arguments
         ],
         "positional_names": spec.positional_names,
-        "dims": [asdict(dim) for dim in spec.dims],
-        "conditions": [{"test": render(each.expr), "code": each.code} for each in spec.conditions],
+        "dims": [_filled(asdict(dim)) for dim in spec.dims],
+        "conditions": list(map(_condition, spec.conditions)),
         "aliases": [asdict(alias) for alias in spec.aliases],
         "strict": spec.strict,
         "ignore": sorted(spec.ignore),
+        "values": spec.values,
+        "elements": list(map(_limit, spec.elements)),
+        "safe_conditions": list(map(_condition, spec.safe_conditions)),
+        "unproven": spec.unproven,
     }
     text = json.dumps(document, indent=2) + "\n"
     if len(text) > MAX_BYTES:
@@ -45,6 +50,22 @@ def write_contract(spec: Spec) -> str:
             f"the contract takes more than {MAX_BYTES >> 20} MiB, the limit for a contract file"
         )
     return text
+
+
+def _filled(data: dict[str, Any]) -> dict[str, Any]:
+    """The data without the reasons that are empty."""
+    return {key: value for key, value in data.items() if value != ""}
+
+
+def _condition(condition: Condition) -> dict[str, Any]:
+    test = render(condition.expr)
+    return _filled({"test": test, "code": condition.code, "reason": condition.reason})
+
+
+def _limit(limit: ElementLimit) -> dict[str, Any]:
+    data = {field.name: getattr(limit, field.name) for field in fields(limit)}
+    stretch = limit.stretch and limit.stretch._asdict()
+    return _filled(data | {"min": _size(limit.min), "max": _size(limit.max), "stretch": stretch})
 
 
 def _node(node: SpecNode) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from exportkit._symbolic.expressions import (
     Expr,
     Op,
     apply,
+    conjuncts,
     is_whole,
     substitute,
     symbols,
@@ -57,8 +58,10 @@ class Recorded:
     inner_shapes: InnerShapes = field(default_factory=dict)
 
 
-def make_spec(arguments: tuple[NamedArgument, ...], recorded: Recorded) -> Spec:
-    """The spec of inputs whose sizes are written in torch's symbols."""
+def make_spec(
+    arguments: tuple[NamedArgument, ...], recorded: Recorded
+) -> tuple[Spec, dict[str, Expr]]:
+    """The spec of inputs whose sizes are in torch's symbols, and what each symbol is in it."""
     system = _System(arguments, recorded)
     system.restore_derived_dims()
     system.eliminate_equal_symbols()
@@ -74,10 +77,11 @@ class _System:
         self._formulas = {s: name for s, name in recorded.names.items() if s not in self._names}
         self._examples = dict(recorded.examples)
         self._set_arguments(arguments)
+        self._meanings: dict[str, Expr] = {symbol: symbol for symbol in self._symbols}
         reader, parse = GuardReader(arguments, recorded.inner_shapes), Parser().parse
         tests = [reader.read(guard) for guard in recorded.guards]
         tests += [parse(text) for text in recorded.assertions if self._is_about_inputs(text)]
-        self._conditions = [Condition(part) for test in tests for part in _conjuncts(test)]
+        self._conditions = [Condition(part) for test in tests for part in conjuncts(test)]
         self._ranges = [
             (parse(text), interval)
             for text, interval in recorded.ranges
@@ -106,6 +110,7 @@ class _System:
         ]
         self._ranges = [(substitute(size, values), limits) for size, limits in self._ranges]
         if not self._symbols.keys().isdisjoint(values):
+            self._meanings = {s: substitute(expr, values) for s, expr in self._meanings.items()}
             self._set_arguments(_substitute_sizes(self._arguments, values, self._symbols))
 
     def restore_derived_dims(self) -> None:
@@ -223,7 +228,7 @@ class _System:
                 return False
         return True
 
-    def spec(self) -> Spec:
+    def spec(self) -> tuple[Spec, dict[str, Expr]]:
         names = _distinct_names(self._symbols, self._names)
         widest = {**self._limits, **{n: (1, self._limits[n][1]) for n in self._assumed}}
         # Ranges come last, so a bound that is a guard as well keeps the code "range".
@@ -244,13 +249,8 @@ class _System:
             for symbol in self._symbols
         )
         arguments = _substitute_sizes(self._arguments, names, self._symbols)
-        return Spec(arguments, dims=tuple(dims), conditions=tuple(conditions))
-
-
-def _conjuncts(test: Expr) -> list[Expr]:
-    if isinstance(test, Op) and test.name == "and":
-        return [part for arg in test.args for part in _conjuncts(arg)]
-    return [test]
+        meanings = {symbol: substitute(expr, names) for symbol, expr in self._meanings.items()}
+        return Spec(arguments, dims=tuple(dims), conditions=tuple(conditions)), meanings
 
 
 def _distinct_names(found: Iterable[str], wanted: Mapping[str, str]) -> dict[str, str]:

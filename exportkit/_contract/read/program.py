@@ -16,12 +16,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, CustomObjArgument, InputKind
 
 from exportkit._contract import containers
+from exportkit._contract.limits.analysis import Analysis
 from exportkit._contract.read.aliases import (
     example_leaves,
     find_aliases,
     refuse_weights_as_examples,
 )
 from exportkit._contract.read.conditions import Recorded, make_spec
+from exportkit._contract.read.program_graph import program_graph
 from exportkit._contract.spec import (
     ROOT_DEPTH,
     ConstantLeaf,
@@ -29,11 +31,11 @@ from exportkit._contract.spec import (
     Leaf,
     NumberLeaf,
     ObjectLeaf,
-    Spec,
     SpecNode,
     TensorLeaf,
     Unsaved,
     ValueCounter,
+    input_paths,
 )
 from exportkit._errors import (
     UnsupportedError,
@@ -60,7 +62,8 @@ from exportkit._torch.storage import inner_tensors
 from exportkit._torch.trees import nodes
 
 
-def read_program(program: ExportedProgram) -> Spec:
+def read_program(program: ExportedProgram) -> Analysis:
+    """What the program records about its inputs, and the limits that its graph puts on them."""
     require_type("program", program, ExportedProgram, error=UnsupportedTypeError)
     signature = program.module_call_graph[0].signature if program.module_call_graph else None
     if signature is None:
@@ -92,11 +95,13 @@ def read_program(program: ExportedProgram) -> Spec:
         },
     )
     has_keywords = any(argument.keyword for argument in arguments)
-    return replace(
-        make_spec(arguments, recorded),
+    spec, dims = make_spec(arguments, recorded)
+    spec = replace(
+        spec,
         positional_names=positional_names(program) if has_keywords else (),
         aliases=find_aliases(program, arguments, list(inputs)),
     )
+    return Analysis(spec, program_graph(program, input_paths(arguments)), dims)
 
 
 class _LeafReader:

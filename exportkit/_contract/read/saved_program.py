@@ -12,7 +12,10 @@ from dataclasses import replace
 from typing import Any
 
 from exportkit._contract import containers
+from exportkit._contract.limits.analysis import Analysis
+from exportkit._contract.read.archive import DTYPES, Archive
 from exportkit._contract.read.conditions import Recorded, make_spec
+from exportkit._contract.read.saved_graph import saved_graph
 from exportkit._contract.spec import (
     ROOT_DEPTH,
     ConstantLeaf,
@@ -37,29 +40,6 @@ from exportkit._torch.spellings import ASSERT_SCALAR_NAME, READS_NO_DATA
 
 SCHEMA_MAJOR = 8
 
-DTYPES = {
-    1: "uint8",
-    2: "int8",
-    3: "int16",
-    4: "int32",
-    5: "int64",
-    6: "float16",
-    7: "float32",
-    8: "float64",
-    9: "complex32",
-    10: "complex64",
-    11: "complex128",
-    12: "bool",
-    13: "bfloat16",
-    28: "uint16",
-    29: "float8_e4m3fn",
-    30: "float8_e5m2",
-    31: "float8_e4m3fnuz",
-    32: "float8_e5m2fnuz",
-    33: "float8_e8m0fnu",
-    34: "uint32",
-    35: "uint64",
-}
 LAYOUTS = {
     1: "sparse_coo",
     2: "sparse_csr",
@@ -72,15 +52,15 @@ LAYOUTS = {
 _MALFORMED = (LookupError, AttributeError, RecursionError, *UNDEFINED)
 
 
-def read_saved_program(model: Any) -> tuple[Spec, frozenset[str]]:
+def read_saved_program(archive: Archive) -> tuple[Spec, frozenset[str]]:
     """The spec, and the paths of the tensors whose data the graph never reads."""
     try:
-        if (major := model["schema_version"]["major"]) != SCHEMA_MAJOR:
+        if (major := archive.model["schema_version"]["major"]) != SCHEMA_MAJOR:
             raise FormatError(
                 f"the program has torch's format {major:d}, but this exportkit reads "
                 f"{SCHEMA_MAJOR}; load it with torch and use InputContract.from_program"
             )
-        return _ArchiveReader(model).read()
+        return _ArchiveReader(archive).read()
     except UnsupportedError as error:
         raise FormatError(str(error)) from None
     except _MALFORMED as error:
@@ -88,8 +68,9 @@ def read_saved_program(model: Any) -> tuple[Spec, frozenset[str]]:
 
 
 class _ArchiveReader:
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+        self._model = model = archive.model
         self._module = model["graph_module"]
         self._graph = self._module["graph"]
         self._counter = ValueCounter()
@@ -115,10 +96,11 @@ class _ArchiveReader:
             names=notes.get(DIM_NAMES, {}),
             examples=self._examples,
         )
-        spec = make_spec(arguments, recorded)
+        spec, dims = make_spec(arguments, recorded)
         if any(argument.keyword for argument in arguments):
             spec = replace(spec, positional_names=tuple(notes.get(POSITIONAL_NAMES, ())))
-        return spec, frozenset(self._unread(spec))
+        graph = saved_graph(self._archive, input_paths(arguments))
+        return Analysis(spec, graph, dims).spec(), frozenset(self._unread(spec))
 
     def _unread(self, spec: Spec) -> Iterator[str]:
         readers = [node for node in self._graph["nodes"] if _op(node) not in READS_NO_DATA]

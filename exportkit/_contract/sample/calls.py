@@ -7,7 +7,7 @@ import operator
 import random
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from exportkit._contract.check.matching import torch_value
 from exportkit._contract.check.spelling import Call
 from exportkit._contract.plan import Plan
 from exportkit._contract.sample.assemble import assemble
+from exportkit._contract.sample.indices import within_limits
 from exportkit._contract.spec import ConstantLeaf, Leaf, NumberLeaf, ObjectLeaf, TensorLeaf
 from exportkit._errors import (
     FormatError,
@@ -26,7 +27,7 @@ from exportkit._errors import (
 )
 from exportkit._formats import constants
 from exportkit._symbolic.expressions import UNDEFINED, Expr, evaluate, render, symbols
-from exportkit._symbolic.search import MOST_STEPS, Sizes
+from exportkit._symbolic.search import MOST_STEPS, Sizes, SizeSearch
 from exportkit._text import clipped, listed, short_type
 
 
@@ -34,8 +35,18 @@ def sample(plan: Plan, sizes: Mapping[str, int] | None, seed: int) -> Call:
     """A valid call with the dims in `sizes` pinned. No other dim is 0 unless it has to be."""
     # As text, since `Random` gives the seeds 1 and -1 the same numbers.
     rng = random.Random(str(_whole(seed, "seed")))
-    found = plan.search.pick(pins_of(sizes), lambda: rng.randint(0, MOST_STEPS), start=1)
+    pins = pins_of(sizes)
+    found = search_for(plan, pins).pick(pins, lambda: rng.randint(0, MOST_STEPS), start=1)
     return call_at(plan, found, rng.getrandbits(32))
+
+
+def search_for(plan: Plan, pins: Sizes) -> SizeSearch:
+    """The search that keeps to the safe conditions, unless the pinned sizes break them."""
+    if plan.safe is not plan:
+        with suppress(InputError):
+            plan.safe.search.pick(pins, lambda: 0, start=1)
+            return plan.safe.search
+    return plan.search
 
 
 def pins_of(sizes: Mapping[str, int] | None) -> Sizes:
@@ -51,11 +62,14 @@ def call_at(plan: Plan, sizes: Sizes, seed: int) -> Call:
     """A call with random values at these valid sizes."""
     generator = torch.Generator().manual_seed(seed)
     values = {path: random_leaf(path, leaf, sizes, generator) for path, leaf in plan.leaves.items()}
+    for path, limits in plan.elements.items():
+        with _refusing(path):
+            values[path] = within_limits(values[path], limits, sizes, generator, redraw=True)
     return assemble(plan.spec, arranged(plan, sizes, values))
 
 
 def random_leaf(path: str, leaf: Leaf, sizes: Sizes, generator: torch.Generator) -> Any:
-    """Floats are standard normal. Integers are 0 or 1, which suits ids and masks alike."""
+    """Floats are standard normal. Integers are 0 or 1, which suits a mask."""
     match leaf:
         case TensorLeaf():
             dtype = torch_value("dtype", leaf.dtype)
@@ -112,7 +126,8 @@ def arranged(plan: Plan, sizes: Sizes, values: Mapping[str, Any]) -> dict[str, A
             with _refusing(path):
                 result[path] = _laid_out(tensor, leaf, sizes, plan.spec.strict, path)
     for alias in plan.spec.aliases:
-        result.update(dict.fromkeys(alias.paths, result[alias.paths[0]]))
+        read = next(filter(plan.elements.__contains__, alias.paths), alias.paths[0])
+        result.update(dict.fromkeys(alias.paths, result[read]))
     return result
 
 

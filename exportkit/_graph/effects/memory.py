@@ -25,10 +25,8 @@ from exportkit._graph.effects.calls import (
     unknown_effects,
 )
 from exportkit._graph.walk import attribute_of, outputs, unwrap_call
+from exportkit._torch.higher_order import WRITE_NO_OPERAND
 from exportkit._torch.operators import higher_order_name, is_guard_call
-
-# Higher-order ops that write no operand and return new tensors, whatever their bodies get.
-_FUNCTIONAL = {"auto_functionalized", "auto_functionalized_v2", "flex_attention"}
 
 
 def effects_of(node: Node) -> Effects:
@@ -223,7 +221,7 @@ def _effects(node: Node, bodies: tuple[Body, ...], analyses: _BodyAnalyses) -> E
     if is_guard_call(node):
         return Effects(asserts=True)
     function, args = unwrap_call(node)
-    if bodies and higher_order_name(function) in _FUNCTIONAL:
+    if bodies and higher_order_name(function) in WRITE_NO_OPERAND:
         effects = reduce(
             operator.or_, (analyses[body.module.graph]._side_effects for body in bodies)
         )

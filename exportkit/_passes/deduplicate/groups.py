@@ -59,19 +59,19 @@ def groups_in(facts: GraphFacts, columns: Sequence[Column]) -> list[RegionGroup]
 
 def _stretches(facts: GraphFacts, columns: Sequence[Column]) -> Iterator[list[Column]]:
     """Split the columns into stretches, each as long as it can be, starting from the end."""
-    stretch: _Stretch | None = None
+    stretch: _StretchBuilder | None = None
     for column in reversed(columns):
         if stretch is not None and (reason := stretch.why_not_prepend(column)):
             logger.debug("a region is cut after %s: %s", _names(column), reason)
             yield stretch.columns[::-1]
             stretch = None
-        stretch = stretch or _Stretch(facts, column)
+        stretch = stretch or _StretchBuilder(facts, column)
         stretch.prepend(column)
     if stretch is not None:
         yield stretch.columns[::-1]
 
 
-class _Stretch:
+class _StretchBuilder:
     """A stretch that is built backwards, so `columns` has the last column first."""
 
     def __init__(self, facts: GraphFacts, last: Column) -> None:

@@ -1,0 +1,146 @@
+"""What each indexing op needs of its indices.
+
+The analysis and the checks at run time share these rules. They read only `shape` and `dtype`, so an
+argument may be a term or a real tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from exportkit._symbolic.expressions import Expr, apply
+from exportkit._symbolic.inequalities import subtract
+from exportkit._text import torch_name
+
+_BAGS = {"embedding_bag", "_embedding_bag", "_embedding_bag_forward_only"}
+_BY_LIST = {"index", "index_put", "_unsafe_index", "_unsafe_index_put", "_index_put_impl"}
+_ALONG_DIM = {
+    *("index_select", "index_add", "index_copy", "index_reduce", "index_fill"),
+    *("gather", "scatter", "scatter_add", "scatter_reduce", "select", "select_scatter"),
+}
+_FLAT = {"take", "put", "take_along_dim"}
+_LOSSES = {
+    *("cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss_forward", "nll_loss2d"),
+    *("nll_loss2d_forward",),
+}
+_MARGINS = {
+    "multi_margin_loss": 0,
+    "multilabel_margin_loss": -1,
+    "multilabel_margin_loss_forward": -1,
+}
+_UNPOOLS = {"max_unpool2d", "max_unpool3d"}
+_TAKE_NEGATIVES = {
+    *_BY_LIST,
+    *("index_fill", "select", "select_scatter", "take", "put", "embedding_renorm"),
+}
+
+WITHOUT_RULES = {
+    "ctc_loss",
+    "_ctc_loss",
+    "sparse_coo_tensor",
+    "_sparse_coo_tensor_with_dims_and_tensors",
+}
+"""Ops that index by rules which are not written here, and so are never proven."""
+
+ASSERTS_OF_ONE_HOT = {"ge", "lt"}
+"""Decomposing `one_hot` leaves these comparisons of its classes, and asserts that they hold."""
+
+INDEXING_OPS = {
+    *(_BAGS | _BY_LIST | _ALONG_DIM | _FLAT | _LOSSES | _MARGINS.keys() | _UNPOOLS),
+    *("embedding", "embedding_renorm", "one_hot", *WITHOUT_RULES, *ASSERTS_OF_ONE_HOT),
+}
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """One tensor of indices, whose elements must lie between `low` and `high`.
+
+    Attributes:
+        high: None if any index from `low` up will do.
+        table: The tensor that is indexed, or None if the indices are classes.
+        axis: Its axis, or None if it is indexed as if it were flat.
+        ignore_index: A value that is allowed too.
+        offsets: Whether the indices must also start at 0 and never decrease.
+    """
+
+    index: Any
+    low: Expr
+    high: Expr | None
+    table: Any = None
+    axis: int | None = None
+    ignore_index: int | None = None
+    offsets: bool = False
+
+
+def lookups(op: str, arguments: Mapping[Any, Any]) -> list[Lookup]:
+    """The lookups of one call. A mask is none, and nor is a target that holds probabilities."""
+    found = _lookups(op, arguments) if op not in _BY_LIST else _listed(op, arguments)
+    return [each for each in found if "float" not in _dtype(each.index)]
+
+
+def _lookups(op: str, arguments: Mapping[Any, Any]) -> Iterator[Lookup]:
+    own = arguments.get("self")
+    if op == "embedding_renorm":
+        yield _along(op, arguments["indices"], own, 0)
+    elif op == "embedding":
+        yield _along(op, arguments["indices"], arguments["weight"], 0)
+    elif op in _BAGS:
+        indices, weight = arguments["indices"], arguments["weight"]
+        yield _along(op, indices, weight, 0)
+        yield Lookup(arguments["offsets"], 0, element_count(indices), indices, offsets=True)
+    elif op in _ALONG_DIM:
+        yield _along(op, arguments["index"], own, arguments["dim"])
+    elif op in _FLAT and arguments.get("dim") is None:  # With a `dim`, any index wraps around.
+        yield _along(op, arguments["indices" if op == "take_along_dim" else "index"], own, None)
+    elif op in _UNPOOLS:
+        count = apply("*", *map(number_of, arguments["output_size"]))
+        yield Lookup(arguments["indices"], 0, subtract(count, 1))
+    else:
+        yield from _classes(op, own, arguments)
+
+
+def _classes(op: str, own: Any, arguments: Mapping[Any, Any]) -> Iterator[Lookup]:
+    if op in _LOSSES or op in _MARGINS:
+        count = own.shape[min(1, len(own.shape) - 1)] if own.shape else 1
+        ignored = arguments.get("ignore_index", -100) if op in _LOSSES else None
+        ignored = ignored if isinstance(ignored, int) else None
+        low = _MARGINS.get(op, 0)
+        yield Lookup(arguments["target"], low, subtract(count, 1), ignore_index=ignored)
+    elif op == "ge":
+        yield Lookup(own, 0, None)
+    elif op in ("one_hot", "lt"):
+        count = number_of(arguments.get("num_classes", arguments.get("other", -1)))
+        yield Lookup(own, 0, None if count == -1 else subtract(count, 1))
+
+
+def _listed(op: str, arguments: Mapping[Any, Any]) -> Iterator[Lookup]:
+    axis = 0
+    for index in arguments["indices"]:
+        is_mask = _dtype(index) in ("bool", "uint8")
+        if index is not None and not is_mask:
+            yield _along(op, index, arguments["self"], axis)
+        axis += len(index.shape) if is_mask else 1
+
+
+def _along(op: str, index: Any, table: Any, axis: int | None) -> Lookup:
+    axis = axis % len(table.shape) if axis is not None and table.shape else None
+    size = element_count(table) if axis is None else table.shape[axis]
+    return Lookup(
+        index, subtract(0, size) if op in _TAKE_NEGATIVES else 0, subtract(size, 1), table, axis
+    )
+
+
+def element_count(tensor: Any) -> Expr:
+    return apply("*", *tensor.shape)
+
+
+def number_of(argument: Any) -> Expr:
+    """The value of an argument that is a literal, or the term of a symbolic number."""
+    number = getattr(argument, "number", argument)
+    return number if number is not None else f"?{id(argument)}"
+
+
+def _dtype(argument: Any) -> str:
+    return torch_name(getattr(argument, "dtype", ""))
