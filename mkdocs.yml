@@ -8,6 +8,7 @@ nav:
       - indices.md
       - verify.md
       - contract-files.md
+      - rollout.md
       - command.md
   - Exporting:
       - export.md

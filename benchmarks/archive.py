@@ -1,4 +1,4 @@
-"""The whole `exportkit inspect` process, beside importing torch and loading the program."""
+"""Whole processes of `exportkit inspect` and `diff`, beside importing torch and loading."""
 
 import subprocess
 import sys
@@ -42,11 +42,12 @@ def main():
             save_bert(path, vocabulary)
             peers = {
                 "ours": partial(python, "-m", "exportkit", "inspect", path),
+                "diff": partial(python, "-m", "exportkit", "diff", path, path),
                 "torch": partial(python, "-c", LOAD, path),
             }
-            ours, theirs = interleaved(peers, rounds=3).values()
+            ours, diff, theirs = interleaved(peers, rounds=3).values()
             size = f"{path.stat().st_size / 1e6:.0f} MB"
         ratio = f"{theirs / ours:.1f}x, {verdict(theirs / ours >= 10)}"
-        rows.append((size, duration(ours), duration(theirs), ratio))
-    header = ("Archive", "exportkit inspect", "torch.export.load", "Faster by")
+        rows.append((size, duration(ours), duration(theirs), ratio, duration(diff)))
+    header = ("Archive", "exportkit inspect", "torch.export.load", "Faster by", "exportkit diff")
     table("Inspecting a 4-layer BERT", header, rows)

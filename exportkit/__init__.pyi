@@ -1,4 +1,7 @@
 from ._contract.contract import InputContract as InputContract
+from ._contract.diff.api import diff as diff
+from ._contract.diff.result import Change as Change
+from ._contract.diff.result import ContractDiff as ContractDiff
 from ._contract.views import ConstantSpec as ConstantSpec
 from ._contract.views import NumberSpec as NumberSpec
 from ._contract.views import ObjectSpec as ObjectSpec

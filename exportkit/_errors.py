@@ -83,11 +83,6 @@ class InputIndexError(InputError, IndexError, RuntimeError):
     """The call would have crashed on an index, so a handler for that crash catches this too."""
 
 
-# A traceback names the class that users can import.
-InputIndexError.__module__ = "exportkit"
-InputIndexError.__name__ = InputIndexError.__qualname__ = "InputError"
-
-
 # Misuse is a `TypeError`. Where the first release raised one of our own errors for it, the error is
 # one of these four, so that a handler written for that release still catches it.
 @stored
@@ -104,6 +99,16 @@ class GraphTypeError(GraphError, TypeError): ...
 
 @stored
 class RegistrationTypeError(RegistrationError, TypeError): ...
+
+
+@stored
+class UnsupportedValueError(UnsupportedError, ValueError):
+    """An argument has the right type, but a value that cannot be used."""
+
+
+# A traceback names the class that users can import.
+for _class, _name in ((InputIndexError, "InputError"), (UnsupportedValueError, "UnsupportedError")):
+    _class.__module__, _class.__name__, _class.__qualname__ = "exportkit", _name, _name
 
 
 _ADVICE = {

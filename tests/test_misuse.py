@@ -63,6 +63,7 @@ CASES = [
 ]
 # The error of ours that the first release raised, by argument or by function and argument.
 RELEASED = {
+    TypeError: "from_file.name",
     ek.GraphError: "name value kind",
     ek.InputError: "args kwargs dynamic_shapes backend fails max_calls max_step sizes seed "
     "minify.max_seconds",
@@ -76,6 +77,8 @@ ERROR_FOR = {key: error for error, keys in RELEASED.items() for key in keys.spli
 @pytest.mark.parametrize(("function", "name"), CASES, ids=lambda x: getattr(x, "__name__", x))
 def test_a_wrong_type_is_named(function, name):
     good = good_arguments() | ({"name": "fresh"} if function is ek.add_state_ else {})
+    if function is ek.diff:
+        good |= dict.fromkeys(("old", "new"), good["contract"])
     parameters = inspect.signature(function).parameters.values()
     given = {p.name: good[p.name] for p in parameters if p.name in good}
     with pytest.raises(TypeError, match=rf"\b{name}\b") as raised:

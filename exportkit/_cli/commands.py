@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
 import exportkit
-from exportkit._contract.contract import with_options
+from exportkit._contract.contract import InputContract, with_options
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import CODES, leaves
-from exportkit._contract.text import summary
+from exportkit._contract.summary import summary
 from exportkit._errors import ExportKitError, Violation
 from exportkit._text import listed
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_NAME = click.option("--name", help="The program to read, where an archive holds several.")
 _UNREAD = (
     "The graph never reads a marked input. If its example was the same tensor as another's, the\n"
     "program ignores it and gives wrong results; export again with a clone for each."
@@ -41,21 +42,23 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(exportkit.__version__, prog_name="exportkit")
 def main() -> None:
-    """Read and check the inputs of a program saved by torch.export.
+    """Read, check and compare the contracts of programs saved by torch.export.
 
-    Exits with 0 if all is well, 1 if inputs are refused, and 2 for wrong usage or a bad file.
+    Exits with 0 if all is well, 1 if inputs are refused or a change breaks callers, and 2 for wrong
+    usage or a bad file.
     """
 
 
 @main.command()
 @click.argument("file", type=_FILE)
 @click.option("--json", "as_json", is_flag=True, help="Print the contract file.")
-def inspect(file: Path, as_json: bool) -> None:
-    """Show the inputs, dims and limits in FILE, a .pt2 or a contract file."""
+@_NAME
+def inspect(file: Path, as_json: bool, name: str | None) -> None:
+    """Show the inputs, outputs, dims and limits in FILE, a .pt2 or a contract file."""
     from exportkit._contract.files import load
     from exportkit._contract.json.write import write_contract
 
-    loaded = load(file)
+    loaded = load(file, name)
     if as_json:
         click.echo(write_contract(loaded.spec), nl=False)
         return
@@ -77,6 +80,7 @@ def inspect(file: Path, as_json: bool) -> None:
     type=click.Choice(CODES, case_sensitive=False),
     help="Pass over a violation code, such as dtype. Repeat it for several.",
 )
+@_NAME
 def check(
     file: Path,
     inputs: tuple[str, ...],
@@ -84,6 +88,7 @@ def check(
     strict: bool,
     values: bool,
     ignore: tuple[str, ...],
+    name: str | None,
 ) -> None:
     """Check INPUTS against FILE, a .pt2 or a contract file.
 
@@ -96,7 +101,7 @@ def check(
     """
     from exportkit._contract.files import load
 
-    spec = with_options(load(file).spec, strict, [*ignore, "device", "layout"], values)
+    spec = with_options(load(file, name).spec, strict, [*ignore, "device", "layout"], values)
 
     from exportkit._cli.given import read_inputs
     from exportkit._contract.check.explain import LeafExplanation
@@ -116,6 +121,21 @@ def check(
     if spec.values and unread and "element" not in spec.ignore:
         click.echo(f"The elements of {listed(unread)} were not checked; give a file.", err=True)
     click.get_current_context().exit(1 if violations else 0)
+
+
+@main.command()
+@click.argument("old", type=_FILE)
+@click.argument("new", type=_FILE)
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@_NAME
+def diff(old: Path, new: Path, as_json: bool, name: str | None) -> None:
+    """Tell whether NEW breaks the callers of OLD. Each is a .pt2 or a contract file.
+
+    Exits with 1 if a change breaks callers, or if that could not be ruled out.
+    """
+    result = exportkit.diff(*(InputContract.from_file(file, name=name) for file in (old, new)))
+    click.echo(json.dumps(asdict(result), indent=2) if as_json else result)
+    click.get_current_context().exit(0 if result.ok else 1)
 
 
 def _as_data(violation: Violation) -> dict[str, object]:

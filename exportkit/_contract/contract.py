@@ -15,12 +15,16 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import Self
 
 from exportkit._contract.plan import Plan
-from exportkit._contract.spec import CODES, Spec
-from exportkit._contract.text import summary, unproven_of
+from exportkit._contract.rename import checked_names, renamed
+from exportkit._contract.restrict import Ends, restricted
+from exportkit._contract.spec import CODES, Spec, essence, output_leaves
+from exportkit._contract.summary import summary, unproven_of
 from exportkit._contract.views import InputView, input_spec
 from exportkit._errors import UnsupportedError, Violation, require_type
 from exportkit._stored import stored
+from exportkit._symbolic.expressions import render
 from exportkit._symbolic.intervals import DimRange, dim_range
+from exportkit._symbolic.simplify import simplified
 from exportkit._text import counted, listed
 
 if TYPE_CHECKING:
@@ -44,7 +48,8 @@ class InputContract:
         input: axis 0 is 100, but batch must be between 1 and 64
 
     Make one with `from_program`, `from_file` or `from_json`. A contract holds no graph and no
-    weights. It is immutable, pickles, and can be shared between threads.
+    weights. It is immutable, pickles, and can be shared between threads. Two contracts are equal if
+    they say the same, whatever the examples and the layers of their programs were.
     """
 
     def __init__(self, _spec: Spec, /) -> None:
@@ -130,6 +135,7 @@ class InputContract:
         strict: bool = False,
         ignore: Iterable[str] = (),
         values: bool = False,
+        name: str | None = None,
     ) -> Self:
         """The contract in a file that holds `to_json()`, or in a `.pt2` from `torch.export.save`.
 
@@ -148,18 +154,21 @@ class InputContract:
             strict: As in `from_program`. Each option adds to the one that was stored.
             ignore: Codes to pass over, besides those that were stored.
             values: As in `from_program`.
+            name: Which program to read, if the file is an archive that holds several.
 
         Returns:
             The stored contract, or that of the saved program.
 
         Raises:
-            FormatError: The file is damaged, of another kind, past a limit, or too new.
+            FormatError: The file is damaged, of another kind, past a limit, or too new, or `name`
+                does not pick a program. The message then lists the names.
             OSError: The file cannot be opened.
         """
         from exportkit._contract.files import load
 
         require_type("path", path, str, os.PathLike)
-        return cls(with_options(load(path).spec, strict, ignore, values))
+        require_type("name", name, str, type(None))
+        return cls(with_options(load(path, name).spec, strict, ignore, values))
 
     def to_json(self) -> str:
         """The contract as versioned JSON. The same contract always gives the same text.
@@ -170,6 +179,8 @@ class InputContract:
             >>> print(ek.InputContract.from_json(text))
             Inputs
               input  f32[4, 8]  cpu
+            Outputs
+              output  f32[4, 2]  cpu
 
         Raises:
             UnsupportedError: A dict key, or the context of a custom class, cannot be stored.
@@ -188,6 +199,22 @@ class InputContract:
                 for path, leaf in plan.leaves.items()
             }
         )
+
+    @cached_property
+    def outputs(self) -> Mapping[str, InputView] | None:
+        """Each output by its path, such as `output` or `output['logits']`.
+
+        It is None if they are not known, as for a contract file of version 1.
+        """
+        spec, ranges = self._plan.spec, self._plan.ranges
+        views = {path: input_spec(leaf, ranges, ()) for path, leaf in output_leaves(spec).items()}
+        return None if spec.outputs is None else MappingProxyType(views)
+
+    @cached_property
+    def conditions(self) -> tuple[str, ...]:
+        """What the dims must meet besides their ranges, in the simplest form that was found."""
+        plan = self._plan
+        return tuple(render(each.expr) for each in simplified(plan.held.conditions, plan.ranges))
 
     @cached_property
     def dims(self) -> Mapping[str, DimRange]:
@@ -255,6 +282,73 @@ class InputContract:
         """
         return self._checker.bind(args, kwargs)
 
+    def sizes(self, /, *args: Any, **kwargs: Any) -> dict[str, int]:
+        """Check a call in any spelling, and return the value of each dim in it.
+
+        Examples:
+            >>> shapes = [{0: torch.export.Dim("batch")}]
+            >>> program = ek.export(torch.nn.ReLU(), (torch.ones(4, 8),), dynamic_shapes=shapes)
+            >>> ek.InputContract.from_program(program).sizes(torch.ones(3, 8))
+            {'batch': 3}
+
+        Raises:
+            InputError: The contract refuses the call.
+        """
+        return self._checker.sizes(args, kwargs)
+
+    def restrict(
+        self,
+        *,
+        dims: Mapping[str, Ends] | None = None,
+        values: Mapping[str, Ends] | None = None,
+        conditions: Iterable[str] = (),
+    ) -> Self:
+        """A contract that accepts only the calls of this one that also meet the restrictions.
+
+        Examples:
+            >>> shapes = [{0: torch.export.Dim("batch", max=64)}]
+            >>> program = ek.export(torch.nn.ReLU(), (torch.ones(4, 8),), dynamic_shapes=shapes)
+            >>> contract = ek.InputContract.from_program(program)
+            >>> print(contract.restrict(dims={"batch": (1, 100)}).dims["batch"])
+            batch: between 1 and 64
+
+        If this contract ignores the violation code of a restriction, the new one does not.
+
+        Args:
+            dims: A range for some dims, by name: `(min, max)` with both ends included and None
+                for an end that stays, or one int.
+            values: Such a range for the elements of some integer tensors, by path. The new
+                contract then has `values=True`.
+            conditions: Tests on the dims in Python's syntax, such as `"batch*seq <= 8192"`. They
+                are parsed, and never executed.
+
+        Raises:
+            ValueError: A name is unknown, a condition cannot be read, or no call would be left.
+                The message then names the restrictions and conditions that conflict.
+        """
+        dims, values = {} if dims is None else dims, {} if values is None else values
+        return type(self)(restricted(self._plan, dims, values, conditions))
+
+    def rename(self, names: Mapping[str, str]) -> Self:
+        """The same contract with other names for some dims.
+
+        Examples:
+            >>> shapes = [{0: torch.export.Dim.DYNAMIC}]
+            >>> program = ek.export(torch.nn.ReLU(), (torch.ones(4, 8),), dynamic_shapes=shapes)
+            >>> contract = ek.InputContract.from_program(program)
+            >>> (symbol,) = contract.dims
+            >>> print(contract.rename({symbol: "batch"}).inputs["input"])
+            f32[batch, 8]
+
+        Args:
+            names: The new name of each dim, by its old one.
+
+        Raises:
+            ValueError: A dim is unknown, a name is no Python name, or two dims would share one.
+        """
+        spec = self._plan.spec
+        return type(self)(renamed(spec, checked_names(spec, names)))
+
     def sample(
         self, sizes: Mapping[str, int] | None = None, *, seed: int = 0
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -293,6 +387,15 @@ class InputContract:
     @cached_property
     def _accept(self) -> Accept:
         return self._checker.accept
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both say the same of inputs, outputs and options. `diff` compares meanings."""
+        if not isinstance(other, InputContract):
+            return NotImplemented
+        return essence(self._plan.spec) == essence(other._plan.spec)
+
+    def __hash__(self) -> int:
+        return hash((tuple(self._plan.leaves), tuple(self._plan.ranges.items())))
 
     def __reduce__(self) -> tuple[type[Self], tuple[Spec]]:
         return type(self), (self._plan.spec,)

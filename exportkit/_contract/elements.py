@@ -10,6 +10,7 @@ from exportkit._contract.spec import ElementLimit
 from exportkit._symbolic.expressions import UNDEFINED, Expr, evaluate, render, symbols
 from exportkit._symbolic.inequalities import Prover
 from exportkit._symbolic.intervals import Interval
+from exportkit._text import because, listed
 
 _FAR = 2**62
 
@@ -42,3 +43,26 @@ def shown_ends(
 
     low = tightest(prover.greatest, [limit.min for limit in limits])
     return low, tightest(prover.least, [limit.max for limit in limits])
+
+
+def describe_limit(limit: ElementLimit) -> tuple[str, str]:
+    """The elements that a limit is about, and the values that it allows."""
+    low, high = shown_ends([limit], {})
+    if low is None or high is None:
+        allowed = f"at least {low}" if high is None else f"at most {high}"
+        allowed = "any that do not overflow" if low is high else allowed
+    else:
+        allowed = f"between {low} and {high}"
+    allowed += "" if limit.ignore_index is None else f", or {limit.ignore_index}"
+    allowed += ", rising from 0" * limit.offsets
+    where = limit.path
+    if limit.stretch:
+        axis, start, stop = limit.stretch
+        span = (
+            start
+            if stop == (start + 1 or None)
+            else f"{start or ''}:{'' if stop is None else stop}"
+        )
+        where += f"[{':, ' * axis}{span}]"
+    reasons = dict.fromkeys(filter(None, (limit.min_reason, limit.max_reason)))
+    return where, allowed + because(listed(reasons))

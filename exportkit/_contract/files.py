@@ -22,20 +22,21 @@ class Loaded:
     """For an archive, the paths of the tensors whose data the graph never reads."""
 
 
-def load(path: str | os.PathLike[str]) -> Loaded:
+def load(path: str | os.PathLike[str], name: str | None = None) -> Loaded:
+    """`name` picks a program of an archive. A contract file holds only one."""
     with Path(path).open("rb") as file:
         try:
-            return _load(file)
+            return _load(file, name)
         except (FormatError, UnsupportedError) as error:
             raise FormatError(f"cannot read {path}: {error}") from None
 
 
-def _load(file: IO[bytes]) -> Loaded:
+def _load(file: IO[bytes], name: str | None) -> Loaded:
     start = file.read(2)
     if start != b"PK":
         return Loaded(read_contract(start + file.read(MAX_BYTES)))
     if not file.seekable():
         raise FormatError("an archive cannot be read from a pipe; save it to a file first")
-    spec, unread = read_saved_program(Archive(file))
+    spec, unread = read_saved_program(Archive(file, name))
     # Writing and reading the spec subjects an archive to all the checks that a contract file gets.
     return Loaded(read_contract(write_contract(spec)), unread)

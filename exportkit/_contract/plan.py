@@ -52,7 +52,7 @@ class Plan:
     Attributes:
         leaves: Each leaf by its path.
         inputs: The paths of the leaves that the graph takes, in its order.
-        sites: Every place where a call has a size.
+        sites: Every place where a call has a size. `sites_at` has those of each path.
         sources: Where each dim can be read. A dim comes after those that it is solved with.
         held: The spec with only the conditions and limits that calls are held to.
         ranges: The values that each dim may take.
@@ -63,11 +63,11 @@ class Plan:
         self.spec = spec
         self.leaves = dict(leaves(spec.arguments))
         self.inputs = [path for path, leaf in self.leaves.items() if is_graph_input(leaf)]
-        self._sites_at = {
+        self.sites_at = {
             path: tuple(Site(path, axis, size) for axis, size in sizes_of(leaf))
             for path, leaf in self.leaves.items()
         }
-        self.sites = [site for sites in self._sites_at.values() for site in sites]
+        self.sites = [site for sites in self.sites_at.values() for site in sites]
         self.sources = _find_sources(self.sites)
         self.held = enforced(spec)
         self.ranges = ranges_of(self.held)
@@ -92,7 +92,22 @@ class Plan:
     @cached_property
     def search(self) -> SizeSearch:
         """Finds sizes that pass every step, and at which the limits leave every element a value."""
-        conditions = [*self.held.conditions, *self._leave_values()]
+        conditions = [*self.held.conditions, *self.values_exist, *self.sizes_exist]
+        return SizeSearch(self.ranges, conditions)
+
+    @cached_property
+    def sites_of(self) -> dict[str, list[Site]]:
+        """The sites whose sizes have each dim in them."""
+        found: dict[str, list[Site]] = {}
+        for site in self.sites:
+            for dim in symbols(site.size):
+                found.setdefault(dim, []).append(site)
+        return found
+
+    @cached_property
+    def sizes_exist(self) -> list[Condition]:
+        """What the dims must meet for a call to have their sizes, and to give them back."""
+        conditions = []
         for size in dict.fromkeys(site.size for site in self.sites if site.axis is not None):
             if bounds(size, self.ranges)[0] < 0:
                 conditions.append(Condition(apply(">=", size, 0), "size"))
@@ -100,7 +115,7 @@ class Plan:
             match source.solution:
                 case Op("//", (_, slope)) if symbols(slope):  # Reading `d` from `n*d` divides.
                     conditions.append(Condition(apply("!=", slope, 0), "size"))
-        return SizeSearch(self.ranges, conditions)
+        return conditions
 
     @cached_property
     def safe(self) -> Plan:
@@ -108,15 +123,17 @@ class Plan:
         is_safe = self.spec.values or not self.spec.safe_conditions
         return self if is_safe else Plan(replace(self.spec, values=True))
 
-    def _leave_values(self) -> Iterator[Condition]:
+    @cached_property
+    def values_exist(self) -> list[Condition]:
         """An index into an empty table has no valid value, so there must be no such index."""
-        prover = Prover(self.ranges)
+        prover, conditions = Prover(self.ranges), []
         for limit in self.spec.elements:
             if limit.min is not None and limit.max is not None:
-                is_empty = (prover.condition(site.size, 0) for site in self._sites_at[limit.path])
+                is_empty = (prover.condition(site.size, 0) for site in self.sites_at[limit.path])
                 test = join("or", [prover.condition(limit.min, limit.max), *is_empty])
                 if test is not True:
-                    yield Condition(test, "element")
+                    conditions.append(Condition(test, "element"))
+        return conditions
 
     def _structure_steps(self) -> Iterator[CheckStep]:
         yield Bind(self.spec.arguments)
@@ -132,7 +149,7 @@ class Plan:
     def _size_steps(self) -> Iterator[CheckStep]:
         for dim, sources in self.sources.items():
             yield ReadDim(dim, sources, self.ranges[dim])
-        for path, sites in self._sites_at.items():
+        for path, sites in self.sites_at.items():
             if sites or isinstance(self.leaves[path], TensorLeaf):
                 yield HasSizes(path, sites)
         yield from self.held.conditions

@@ -1,7 +1,8 @@
-"""What a program records about its inputs, as plain immutable data: no graph, weights or torch.
+"""What a program records about its calls, as plain immutable data: no graph, weights or torch.
 
-The inputs form a tree of containers, whose *leaves* are tensors, numbers, constants and objects. A
-*path* names a place in that tree as a user would type it, such as `batch['image']`.
+The inputs, like the outputs, form a tree of containers, whose *leaves* are tensors, numbers,
+constants and objects. A *path* names a place in that tree as a user would type it, such as
+`batch['image']`.
 
 The contract file stores the fields of a leaf under their own names. Give a new field a default, so
 that older files and pickles open, and add it to the schema in `json/`.
@@ -29,6 +30,9 @@ MAX_NESTING = 64
 
 ROOT_DEPTH = -2
 """The depth of torch's pair `(args, kwargs)`, which puts the arguments themselves at depth 0."""
+
+FROM_DATA = "?"
+"""The size of an output where it depends on the values in tensors."""
 
 CODES = (
     *("signature", "structure", "type", "rank", "dtype", "device", "layout"),
@@ -211,6 +215,28 @@ class Spec:
     """With `elements`, these keep every index in range, though some calls that break them run."""
     unproven: tuple[str, ...] | None = None
     """The ops that those do not vouch for. None if the graph was never analysed."""
+    outputs: SpecNode | None = None
+    """What a call returns, or None if that is not known. Its tensors have no strides."""
+    mutated_inputs: tuple[str, ...] | None = None
+    """The paths of the inputs that a call may write. None if the graph was never analysed."""
+    mutated_state: tuple[str, ...] = ()
+    """The qualified names of the buffers and other weights that a call may write."""
+
+
+def essence(spec: Spec) -> Spec:
+    """The spec without its examples and reasons, and with its conditions in a fixed order."""
+
+    def conditions(given: tuple[Condition, ...]) -> tuple[Condition, ...]:
+        return tuple(sorted({replace(each, reason="") for each in given}, key=repr))
+
+    return replace(
+        spec,
+        dims=tuple(replace(dim, example=None, min_reason="", max_reason="") for dim in spec.dims),
+        conditions=conditions(spec.conditions),
+        safe_conditions=conditions(spec.safe_conditions),
+        elements=tuple(replace(limit, min_reason="", max_reason="") for limit in spec.elements),
+        unproven=spec.unproven and ("some",),
+    )
 
 
 def key_text(key: Hashable) -> str:
@@ -236,6 +262,19 @@ def nodes(arguments: tuple[NamedArgument, ...]) -> Iterator[tuple[str, SpecNode]
 def leaves(arguments: tuple[NamedArgument, ...]) -> Iterator[tuple[str, Leaf]]:
     """Each leaf with its path, in the order in which the graph takes them."""
     return ((path, node) for path, node in nodes(arguments) if not isinstance(node, ContainerNode))
+
+
+def output_leaves(spec: Spec) -> dict[str, Leaf]:
+    """Each leaf of the result by its path. There are none if the outputs are not known."""
+    return dict(leaves(_as_arguments(spec.outputs)))
+
+
+def map_outputs(outputs: SpecNode | None, change: Callable[[Leaf], Leaf]) -> SpecNode | None:
+    return next((each.value for each in map_leaves(_as_arguments(outputs), change)), None)
+
+
+def _as_arguments(outputs: SpecNode | None) -> tuple[NamedArgument, ...]:
+    return () if outputs is None else (NamedArgument("output", False, outputs),)
 
 
 def positional_order(spec: Spec) -> tuple[str, ...]:
@@ -264,6 +303,16 @@ def sizes_of(leaf: Leaf) -> list[tuple[int | None, Expr]]:
     if isinstance(leaf, TensorLeaf):
         return list(enumerate(leaf.shape))
     return [(None, leaf.size)] if isinstance(leaf, NumberLeaf) and leaf.size is not None else []
+
+
+def map_sizes(leaf: Leaf, change: Callable[[Expr], Expr]) -> Leaf:
+    """The leaf with each of its sizes and known strides changed."""
+    if isinstance(leaf, TensorLeaf):
+        strides = tuple(None if each is None else change(each) for each in leaf.strides)
+        return replace(leaf, shape=tuple(map(change, leaf.shape)), strides=strides)
+    if isinstance(leaf, NumberLeaf) and leaf.size is not None:
+        return replace(leaf, size=change(leaf.size))
+    return leaf
 
 
 def map_leaves(

@@ -1,4 +1,4 @@
-"""What a contract shows of its inputs and dims."""
+"""What a contract shows of its inputs and outputs."""
 
 from __future__ import annotations
 
@@ -27,13 +27,14 @@ if TYPE_CHECKING:
 @stored
 @dataclass(frozen=True)
 class TensorSpec:
-    """A tensor input.
+    """A tensor that a program takes or returns.
 
     Attributes:
         dtype: Its dtype.
         device: Its device.
         layout: Its layout, such as `torch.strided` or `torch.sparse_coo`.
-        shape: For each axis, a fixed size, the name of a dim, or a formula such as `"2*d"`.
+        shape: For each axis, a fixed size, the name of a dim, or a formula such as `"2*d"`. An
+            output has `"?"` for a size that depends on the values in tensors.
         min_shape: No accepted tensor is smaller on any axis. Conditions may rule out more.
         max_shape: No accepted tensor is larger. An axis with no bound is None.
         min_value: The least value that keeps every index in range, wherever it is in the tensor.
@@ -63,7 +64,8 @@ class NumberSpec:
 
     Attributes:
         type: `int`, `float` or `bool`.
-        value: For an int, the name of its dim or a formula; otherwise None.
+        value: For an int, the name of its dim or a formula. It is None for any other number, and
+            for an output that depends on the values in tensors.
     """
 
     type: type
@@ -76,7 +78,7 @@ class NumberSpec:
 @stored
 @dataclass(frozen=True)
 class ConstantSpec:
-    """An input whose value the program has built in.
+    """An input or output whose value the program has built in.
 
     Attributes:
         value: The value. A member of an enum that is not imported is shown as text.

@@ -20,12 +20,12 @@ from exportkit._graph.calls import (
     set_argument_,
     tensor_of,
 )
-from exportkit._graph.effects.calls import DROPOUTS
 from exportkit._graph.types.recorded import expressions, symbolic_values
 from exportkit._graph.walk import arguments_of
 from exportkit._passes.framework.scope import ProgramScope, Scope
 from exportkit._passes.framework.sharing import Sharing
 from exportkit._torch.operators import ASSERT_SCALAR, TO_COPY
+from exportkit._torch.spellings import DROPOUTS
 
 _aten = torch.ops.aten
 _DROPOUTS = aten_ops(*DROPOUTS, *(f"{name}_" for name in DROPOUTS))

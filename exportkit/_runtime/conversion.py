@@ -96,7 +96,9 @@ def converted_spec(inputs: spec.Spec, devices: Devices, dtypes: Dtypes) -> spec.
         name = torch_name(dtypes.get(dtype, dtype))
         return replace(leaf, device=str(devices.get(device, device)), dtype=name)
 
-    return replace(inputs, arguments=spec.map_leaves(inputs.arguments, convert))
+    # A cast does not reach every output: dividing two integers still gives float32.
+    outputs = None if dtypes else spec.map_outputs(inputs.outputs, convert)
+    return replace(inputs, arguments=spec.map_leaves(inputs.arguments, convert), outputs=outputs)
 
 
 def kind_of(leaf: spec.TensorLeaf) -> TensorKind:

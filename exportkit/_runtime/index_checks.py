@@ -86,7 +86,7 @@ def _tested(op: Any, mark: list[dict[str, Any]]) -> Callable[..., Any]:
             if (fault := violation(*_test_of(lookup))) is None:
                 continue
             error = _bad_index(fault, [each for each in mark if each["position"] == position])
-            if lookup.offsets or _has_work(lookup, arguments):
+            if lookup.offsets or lookup.always or _has_work(lookup, arguments):
                 raise error
             try:  # Some ops with nothing to do look at no index, and none starts a kernel.
                 return op(*args, **kwargs)
@@ -101,6 +101,8 @@ def _test_of(lookup: Lookup) -> tuple[torch.Tensor, Any, Any, ElementLimit]:
     limit = ElementLimit("", None, None, None, lookup.ignore_index, lookup.offsets)
     index = lookup.index
     index = torch.tensor(index, device="cpu") if isinstance(index, int) else index
+    if not lookup.offsets:  # Under `vmap` this gives the indices of the whole batch.
+        index = torch.func.debug_unwrap(index)
     return index, lookup.low, math.inf if lookup.high is None else lookup.high, limit
 
 

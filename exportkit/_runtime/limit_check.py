@@ -7,6 +7,7 @@ indexing op, and if one fails, what the graph has written so far is undone.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -30,6 +31,10 @@ from exportkit._runtime.conversion import Devices, Dtypes, converted_spec
 from exportkit._runtime.index_checks import BadIndex, with_index_checks
 from exportkit._runtime.runner import Runner
 from exportkit._torch.modes import has_values
+from exportkit._torch.storage import storage_key
+
+_SIZE_CODES = {"size", "rank", "range", "guard"}
+"""The limits rest on the recorded sizes. If one of these is ignored, each op tests itself."""
 
 
 def limits_as_data(
@@ -41,9 +46,12 @@ def limits_as_data(
     if "element" in ignore or spec == replace(analysis.recorded, unproven=()):
         return None
     weights = {**program.constants, **program.state_dict}
+    safe, certain = spec, analysis.certain_spec()
+    if ignore & _SIZE_CODES:
+        safe = certain = analysis.recorded
     return {
-        "safe": replace(spec, values=True, ignore=ignore),
-        "certain": replace(analysis.certain_spec(), ignore=ignore),
+        "safe": replace(safe, values=True, ignore=ignore),
+        "certain": replace(certain, ignore=ignore),
         "is_given": given is not None,
         "shapes": {name: tuple(x.shape) for name, x in weights.items() if torch.is_tensor(x)},
         "elements": analysis.stored,
@@ -73,7 +81,7 @@ class LimitCheck:
         self.accept: Accept = checker_of(self._safe).accept
         if data["is_given"] and replace(given, values=True) != plan_of(self._safe).spec:
             self.accept = both(check.accept, self.accept)
-        self._graph = with_index_checks(runner.module, proven_too=False)
+        self._graph = with_index_checks(runner.module, proven_too=bool(given.ignore & _SIZE_CODES))
 
     @property
     def shown(self) -> Spec:
@@ -96,10 +104,13 @@ class LimitCheck:
         if checker_of(self._safe).accepts_any_spelling(*call):
             return self.run_safe(weights, inputs)
         is_empty = any(isinstance(each, torch.Tensor) and not each.numel() for each in inputs)
-        if not is_empty and self._are_as_analysed(weights):
-            checker_of(self._certain).flatten(*call)
         given = [*weights, *inputs]
-        written = (given[slot] for slot in self._runner.written_in_place)
+        written = [given[slot] for slot in self._runner.written_in_place]
+        # A write to one input may bring another that shares its memory into range.
+        users = Counter(map(storage_key, given)) if written else {}
+        is_shared = any(users[storage_key(tensor)] > 1 for tensor in written)
+        if not is_empty and not is_shared and self._are_as_analysed(weights):
+            checker_of(self._certain).flatten(*call)
         saved = [(x, x.detach().clone()) for x in written if torch.is_tensor(x) and has_values(x)]
         try:
             return self._runner.run(given, self._careful_graph)

@@ -19,7 +19,7 @@ from exportkit._contract import spec
 from exportkit._contract.check.spelling import Call
 from exportkit._contract.contract import InputContract, plan_of
 from exportkit._contract.read.program import read_program
-from exportkit._contract.text import summary
+from exportkit._contract.summary import summary
 from exportkit._errors import FormatError, InputError, require_type
 from exportkit._program.state.edits import copies_of_mutated_state
 from exportkit._program.state.lookup import named_state

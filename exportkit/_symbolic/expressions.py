@@ -265,6 +265,8 @@ def _render(expr: Expr) -> tuple[str, int]:
             for term in rest:
                 negated = _negated(term)
                 text += f" + {operand(term)}" if negated is None else f" - {operand(negated)}"
+        case Op("*", (int(-1), *factors)):
+            text = "-" + "*".join(map(operand, factors))
         case Op("*", factors):
             text = "*".join(map(operand, factors))
         case _:

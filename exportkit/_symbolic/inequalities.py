@@ -1,39 +1,33 @@
 """Proving that one size is at most another, and writing that as a simple condition if it is not so.
 
-Both work on the difference of the two sides, multiplied out into a polynomial. Its *atoms* are the
-symbols and whatever else is no sum or product, such as `n // 2` or `min(n, 8)`. A proof is always
-right, but a true inequality may find none.
+Both work on the difference of the two sides, as a polynomial. They are quick enough to run for
+every op of a graph. A proof is always right, but a true inequality may find none; `decide.py` tries
+harder.
 """
 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
-from typing import TypeAlias
 
-from exportkit._symbolic.expressions import Expr, Op, apply, conjuncts, is_whole, render
+from exportkit._symbolic.expressions import Expr, Op, apply, conjuncts, is_whole
 from exportkit._symbolic.intervals import ANY, FALSE, TRUE, Interval, bounds
+from exportkit._symbolic.polynomials import Terms, combined, difference, expression_of, terms_of
 
-_Terms: TypeAlias = dict[tuple[Expr, ...], int]
-"""A polynomial: the coefficient of each product of atoms. The constant is under `()`."""
-
-_MAX_TERMS = 64
 _MAX_SPLITS = 6
 
 
 def add(*operands: Expr) -> Expr:
     """The sum, with like terms combined."""
-    return _expr(_sum(*((1, _terms(operand)) for operand in operands)))
+    return expression_of(combined(*((1, terms_of(operand)) for operand in operands)))
 
 
 def subtract(left: Expr, right: Expr) -> Expr:
-    return _expr(_difference(left, right))
+    return expression_of(difference(left, right))
 
 
 def multiply(left: Expr, right: Expr) -> Expr:
-    return _expr(_terms(apply("*", left, right)))
+    return expression_of(terms_of(apply("*", left, right)))
 
 
 def join(name: str, tests: Iterable[Expr]) -> Expr:
@@ -47,13 +41,19 @@ def join(name: str, tests: Iterable[Expr]) -> Expr:
     return Op(name, kept) if len(kept) > 1 else kept[0] if kept else not deciding
 
 
+def within(name: str, limits: Interval) -> Expr:
+    """The test of whether a symbol lies in a range."""
+    ends = zip((">=", "<="), limits, strict=True)
+    return join("and", (apply(sign, name, int(end)) for sign, end in ends if abs(end) < math.inf))
+
+
 class Prover:
     """Reasons about whole numbers whose symbols lie in these ranges and meet these conditions."""
 
     def __init__(self, ranges: Mapping[str, Interval], conditions: Iterable[Expr] = ()) -> None:
         self.ranges = dict(ranges)
         self._conditions = [part for test in conditions for part in conjuncts(test)]
-        self._facts: list[_Terms] = []
+        self._facts: list[Terms] = []
         self._known: dict[tuple[Expr, Expr], bool] = {}
         for test in self._conditions:
             for low, high in _inequalities(test):
@@ -69,7 +69,7 @@ class Prover:
             return left <= right
         if (left, right) not in self._known:
             whole = is_whole(left) and is_whole(right)
-            self._known[left, right] = whole and self._proves(_difference(right, left), _MAX_SPLITS)
+            self._known[left, right] = whole and self._proves(difference(right, left), _MAX_SPLITS)
         return self._known[left, right]
 
     def proves(self, test: Expr) -> bool:
@@ -96,11 +96,11 @@ class Prover:
 
     def condition(self, left: Expr, right: Expr) -> Expr:
         """A test that holds exactly when `left <= right`: `n <= 38` for `n + 1 <= 39`."""
-        return self._condition(_difference(right, left), _MAX_SPLITS)
+        return self._condition(difference(right, left), _MAX_SPLITS)
 
     def _learn(self, low: Expr, high: Expr) -> None:
-        fact = _difference(high, low)
-        match _solved(fact):
+        fact = difference(high, low)
+        match solved(fact):
             case Op("<=" | ">=" as relation, (str(name), int(limit))):
                 least, most = self.ranges.get(name, ANY)
                 is_upper = relation == "<="
@@ -110,10 +110,10 @@ class Prover:
             case _:
                 self._facts.append(fact)
 
-    def _proves(self, terms: _Terms, splits: int) -> bool:
+    def _proves(self, terms: Terms, splits: int) -> bool:
         """Whether the polynomial is never negative."""
         if self._is_evident(terms) or any(
-            self._is_evident(_sum((1, terms), (-1, fact)))
+            self._is_evident(combined((1, terms), (-1, fact)))
             for fact in self._facts
             if not (fact.keys() - {()}).isdisjoint(terms)
         ):
@@ -127,8 +127,8 @@ class Prover:
         undivided = _undivided(terms)
         return undivided is not None and self._proves(undivided, splits - 1)
 
-    def _is_evident(self, terms: _Terms) -> bool:
-        if bounds(_expr(terms), self.ranges)[0] >= 0:
+    def _is_evident(self, terms: Terms) -> bool:
+        if bounds(expression_of(terms), self.ranges)[0] >= 0:
             return True
         if all(len(atoms) < 2 for atoms in terms):
             return False
@@ -140,19 +140,19 @@ class Prover:
             apply("*", factor, *(apply("+", atom, int(lows[atom])) for atom in atoms))
             for atoms, factor in terms.items()
         )
-        shifted = _sum(*((1, _terms(product)) for product in products))
+        shifted = combined(*((1, terms_of(product)) for product in products))
         return all(factor >= 0 and set(atoms) <= lows.keys() for atoms, factor in shifted.items())
 
-    def _condition(self, terms: _Terms, splits: int) -> Expr:
+    def _condition(self, terms: Terms, splits: int) -> Expr:
         if self._proves(terms, splits):
             return True
-        if self._proves(_sum((-1, terms), (-1, {(): 1})), splits):
+        if self._proves(combined((-1, terms), (-1, {(): 1})), splits):
             return False
         if splits and (cases := _cases(terms)):
             return join(cases[0], [self._condition(part, splits - 1) for part in cases[1]])
         if splits and (undivided := _undivided(terms)) is not None:
             return self._condition(undivided, splits - 1)
-        test = _solved(terms)
+        test = solved(terms)
         return False if bounds(test, self.ranges) == FALSE else test
 
 
@@ -166,7 +166,7 @@ def _inequalities(test: Expr) -> Iterator[tuple[Expr, Expr]]:
                 yield high, low
 
 
-def _cases(terms: _Terms) -> tuple[str, list[_Terms]] | None:
+def _cases(terms: Terms) -> tuple[str, list[Terms]] | None:
     """The polynomials with each operand in place of a `min` or `max`.
 
     The original is not negative if all of them are not (`"and"`), or if one is not (`"or"`).
@@ -175,29 +175,29 @@ def _cases(terms: _Terms) -> tuple[str, list[_Terms]] | None:
     for atoms, factor in terms.items():
         match atoms:
             case (Op("min" | "max" as name, operands),):
-                rest = _sum((1, terms), (-factor, {atoms: 1}))
-                parts = [_sum((1, rest), (factor, _terms(operand))) for operand in operands]
+                rest = combined((1, terms), (-factor, {atoms: 1}))
+                parts = [combined((1, rest), (factor, terms_of(operand))) for operand in operands]
                 found.append(("and" if (name == "min") == (factor > 0) else "or", parts))
     return min(found, key=lambda each: each[0], default=None)
 
 
-def _undivided(terms: _Terms) -> _Terms | None:
+def _undivided(terms: Terms) -> Terms | None:
     """A polynomial with one `//` fewer, which is negative exactly where this one is."""
     for atoms, factor in terms.items():
         match atoms:
             case (Op("//", (dividend, int(divisor))),) if divisor > 0:
-                rest = _sum((1, terms), (-factor, {atoms: 1}))
+                rest = combined((1, terms), (-factor, {atoms: 1}))
                 if rest.keys() <= {()}:
                     rest = {(): rest.get((), 0) // abs(factor)}
                 elif abs(factor) != 1:
                     continue
                 if factor > 0:
-                    return _sum((divisor, rest), (1, _terms(dividend)))
-                return _sum((divisor, rest), (-1, _terms(dividend)), (divisor - 1, {(): 1}))
+                    return combined((divisor, rest), (1, terms_of(dividend)))
+                return combined((divisor, rest), (-1, terms_of(dividend)), (divisor - 1, {(): 1}))
     return None
 
 
-def _solved(terms: _Terms) -> Expr:
+def solved(terms: Terms) -> Expr:
     """`terms >= 0`, with no common factor and no minus sign before an atom."""
     varying = {atoms: factor for atoms, factor in terms.items() if atoms}
     common = math.gcd(*varying.values()) or 1
@@ -205,40 +205,5 @@ def _solved(terms: _Terms) -> Expr:
     left = {atoms: -factor // common for atoms, factor in varying.items() if factor < 0}
     right = {atoms: factor // common for atoms, factor in varying.items() if factor > 0}
     if not left:
-        return apply(">=", _expr(right), -constant)
-    return apply("<=", _expr(left), _expr({**right, (): constant}))
-
-
-def _difference(left: Expr, right: Expr) -> _Terms:
-    return _sum((1, _terms(left)), (-1, _terms(right)))
-
-
-def _sum(*scaled: tuple[int, _Terms]) -> _Terms:
-    total: Counter[tuple[Expr, ...]] = Counter()
-    for scale, terms in scaled:
-        total.update({atoms: scale * factor for atoms, factor in terms.items()})
-    return {atoms: factor for atoms, factor in total.items() if factor}
-
-
-@lru_cache(maxsize=4096)
-def _terms(expr: Expr) -> _Terms:
-    """The result is shared, and must not be changed."""
-    match expr:
-        case int():
-            return {(): int(expr)}
-        case Op("+", operands):
-            return _sum(*((1, _terms(operand)) for operand in operands))
-        case Op("*", operands) if math.prod(len(_terms(each)) for each in operands) <= _MAX_TERMS:
-            product: _Terms = {(): 1}
-            for operand in map(_terms, operands):
-                product = _sum(*((f, _times(atoms, operand)) for atoms, f in product.items()))
-            return product
-    return {(expr,): 1}
-
-
-def _times(atoms: tuple[Expr, ...], terms: _Terms) -> _Terms:
-    return {tuple(sorted(atoms + others, key=render)): factor for others, factor in terms.items()}
-
-
-def _expr(terms: _Terms) -> Expr:
-    return apply("+", *(apply("*", factor, *atoms) for atoms, factor in terms.items()))
+        return apply(">=", expression_of(right), -constant)
+    return apply("<=", expression_of(left), expression_of({**right, (): constant}))

@@ -50,7 +50,7 @@ def finite(end: float) -> int | None:
     return None if abs(end) == math.inf else int(end)
 
 
-def _multiply(left: Interval, right: Interval) -> Interval:
+def product_of(left: Interval, right: Interval) -> Interval:
     corners = [a * b if a and b else 0 for a in left for b in right]
     return min(corners), max(corners)
 
@@ -101,7 +101,7 @@ def _greatest(left: Interval, right: Interval) -> Interval:
 
 _FOLDS: dict[str, Callable[[Interval, Interval], Interval]] = {
     "+": lambda left, right: (left[0] + right[0], left[1] + right[1]),
-    "*": _multiply,
+    "*": product_of,
     "min": _least,
     "max": _greatest,
     "and": lambda left, right: _least(_truth(left), _truth(right)),

@@ -194,6 +194,9 @@ def _form(node: ast.expr) -> tuple[_Builder, list[ast.expr]]:
             return _OPERATORS[type(op)], values
         case ast.Compare(left, [op], [right]) if type(op) in _OPERATORS:
             return _OPERATORS[type(op)], [left, right]
+        case ast.Compare(left, ops, others) if len(ops) > 1:
+            links = zip([left, *others], ops, others, strict=False)
+            return _OPERATORS[ast.And], [ast.Compare(a, [op], [b]) for a, op, b in links]
         case ast.IfExp(test, then, otherwise):
             return partial(apply, "if"), [test, then, otherwise]
         case ast.Call(function, args, []):

@@ -12,7 +12,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from exportkit._errors import InputError, Violation
 from exportkit._symbolic.expressions import Condition, Expr, holds, render, symbols
@@ -23,6 +23,7 @@ Sizes: TypeAlias = dict[str, int]
 """The value of each dim, by name."""
 
 _Box: TypeAlias = dict[str, tuple[int, int]]
+_T = TypeVar("_T")
 
 MOST_STEPS = 8
 """How many valid sizes above its smallest a picked dim may lie."""
@@ -106,16 +107,22 @@ class SizeSearch:
 
 
 def _groups(tests: Sequence[_Test], dims: Collection[str]) -> list[tuple[list[str], list[_Test]]]:
+    return tied_groups(tests, lambda test: test.dims, dims)
+
+
+def tied_groups(
+    tests: Sequence[_T], dims_of: Callable[[_T], Iterable[str]], dims: Collection[str]
+) -> list[tuple[list[str], list[_T]]]:
     """The sets of dims that tests tie together, with those tests. Each keeps the given order."""
     group_of = {dim: {dim} for dim in dims}
     for test in tests:
-        tied = sorted((group_of[dim] for dim in test.dims if dim in group_of), key=len)
+        tied = sorted((group_of[dim] for dim in dims_of(test) if dim in group_of), key=len)
         for smaller in (group for group in tied if group is not tied[-1]):
             tied[-1].update(smaller)
             group_of.update(dict.fromkeys(smaller, tied[-1]))
-    groups: dict[int, tuple[list[str], list[_Test]]] = defaultdict(lambda: ([], []))
+    groups: dict[int, tuple[list[str], list[_T]]] = defaultdict(lambda: ([], []))
     for test in tests:
-        group = next((group_of[dim] for dim in test.dims if dim in group_of), None)
+        group = next((group_of[dim] for dim in dims_of(test) if dim in group_of), None)
         groups[id(group)][1].append(test)
     for dim, members in group_of.items():
         groups[id(members)][0].append(dim)

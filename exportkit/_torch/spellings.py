@@ -11,6 +11,25 @@ ASSERT_SCALAR_NAME = "aten._assert_scalar.default"
 READS_NO_DATA = ("aten.sym_size.int", "aten.sym_stride.int", "aten._assert_tensor_metadata.default")
 """The ops that take a tensor and see none of its values."""
 
+DROPOUTS = {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"}
+
+UPDATES_STATISTICS = {
+    "batch_norm": "training",
+    "native_batch_norm": "training",
+    "cudnn_batch_norm": "training",
+    "miopen_batch_norm": "training",
+    "_batch_norm_impl_index": "training",
+    "instance_norm": "use_input_stats",
+    "batch_norm_update_stats": "",
+    "batch_norm_gather_stats": "",
+    "batch_norm_gather_stats_with_counts": "",
+}
+"""ATen ops that update running statistics, though their schemas do not say so. Each has the name of
+the argument that turns the update on, or "" if it always happens."""
+
+ONE_HOT_MESSAGE = "one_hot:"
+"""How the assertions start that decomposing `one_hot` leaves."""
+
 GUARD_MODULE = "_guards_fn"
 """The submodule with which `program.module()` checks its inputs."""
 

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.export import Dim
+from torch.export.pt2_archive._package import package_pt2
 
 import exportkit as ek
 from exportkit._cli.commands import main
@@ -47,6 +48,8 @@ def test_inspect_as_a_process_without_torch(file):
         "  ids            i64[batch, seq]  cpu",
         "  extra['mask']  f32[batch, seq]  cpu",
         "  scale          2",
+        "Outputs",
+        "  output  f32[batch, seq]  cpu",
         "Dims",
         "  batch  between 1 and 64",
         "  seq    between 1 and 512",
@@ -54,6 +57,41 @@ def test_inspect_as_a_process_without_torch(file):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "click" in imported
     assert not imported & {"torch", "sympy", "numpy"}
+
+
+def test_diff_as_a_process_without_torch(file, tmp_path):
+    narrow = tmp_path / "narrow.json"
+    narrow.write_text(ek.InputContract.from_file(file).restrict(dims={"seq": (1, 8)}).to_json())
+    command = [sys.executable, "-X", "importtime", "-m", "exportkit", "diff", file, narrow]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    message = "axis 1 was between 1 and 512, and is now between 1 and 8"
+    assert result.returncode == 1
+    assert result.stdout == f"1 breaking change\n  ids: {message}; try batch = 1 and seq = 9\n"
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"torch", "sympy", "numpy"}
+
+    change = {"kind": "range", "path": "ids", "breaking": True, "message": message}
+    changes = [change | {"sizes": {"batch": 1, "seq": 9}}]
+    assert json.loads(run("diff", file, narrow, "--json")[1]) == {"ok": False, "changes": changes}
+    assert run("diff", narrow, file)[0] == 0
+    narrow.write_text("{")
+    assert run("diff", file, narrow)[0] == 2
+
+
+def test_one_program_of_several_is_picked_by_name(tmp_path):
+    sizes, path = {"prefill": 8, "decode": 1}, tmp_path / "both.pt2"
+    programs = {name: exported(lambda self, x: x + 1, torch.ones(n)) for name, n in sizes.items()}
+    package_pt2(str(path), exported_programs=programs)
+    for name, size in sizes.items():
+        assert ek.InputContract.from_file(path, name=name).inputs["x"].shape == (size,)
+        assert f"x  f32[{size}]" in run("inspect", path, "--name", name)[1]
+        assert run("check", path, f"x={size}", "--name", name)[0] == 0
+        assert run("diff", path, path, "--name", name)[0] == 0
+    for words in ([], ["--name", "encode"]):
+        code, output = run("inspect", path, *words)
+        assert code == 2
+        assert "decode and prefill" in output
 
 
 def test_inspect_json_is_the_contract_file(file):

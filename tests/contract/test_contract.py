@@ -54,6 +54,8 @@ def test_str(contract):
         "  input_ids       i64[batch, seq]  cpu\n"
         "  attention_mask  i64[batch, seq]  cpu\n"
         "  cache           None\n"
+        "Outputs\n"
+        "  output  i64[batch, seq]  cpu\n"
         "Dims\n"
         "  batch  at least 1\n"
         "  seq    between 1 and 512"

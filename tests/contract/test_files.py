@@ -171,6 +171,36 @@ def test_a_version_1_file_still_opens(monkeypatch):
         assert codes(contract, *args, **kwargs) == expected
 
 
+def test_a_version_2_file_still_opens():
+    contract = ek.InputContract.from_file(SAVED / "contract-2.json")
+    assert str(contract).splitlines() == [
+        "Inputs",
+        "  ids    i64[batch, seq]  cpu",
+        "  cache  f32[4]           cpu",
+        "Outputs",
+        "  output['hidden']  f32[batch, seq, 4]  cpu",
+        "  output['found']   i64[?, 2]           cpu  ? depends on data",
+        "  output['hashed']  f32[batch, seq, 4]  cpu",
+        "Mutates",
+        "  cache  an input",
+        "  calls  in the model",
+        "Dims",
+        "  batch  between 1 and 8",
+        "  seq    between 1 and 15 (the rows of positions.weight)",
+        "Conditions",
+        "  batch*seq <= 100",
+        "Elements",
+        "  ids  between 0 and 9 (the rows of tokens.weight)",
+        "Unproven",
+        "  embedding in tokens: an index may lie outside the rows of tokens.weight",
+        "Options",
+        "  checks values",
+    ]
+    ids, cache = torch.tensor([[1, 9]]), torch.zeros(4)
+    assert codes(contract, ids, cache) == []
+    assert codes(contract, ids + 1, cache) == ["element"]
+
+
 def test_options_and_aliases_are_stored(read):
     x = torch.ones(2)
     program = exported(lambda self, a, b: a - b, x, x, shapes=[[DYNAMIC], [DYNAMIC]])

@@ -303,6 +303,6 @@ def test_arguments_are_listed_in_the_order_of_a_positional_call():
     model = module_of(lambda self, ids, mask=None, types=None, *, gain: ids + mask + types + gain)
     example = {name: torch.ones(2) for name in ("gain", "types", "ids", "mask")}
     contract = ek.InputContract.from_program(ek.export(model, (), example))
-    names = [line.split()[0] for line in str(contract).splitlines()[1:]]
+    names = [line.split()[0] for line in str(contract).splitlines()[1:5]]
     assert names == ["ids", "mask", "types", "gain"]
     assert "are ids, mask, types and gain" in error_text(contract.check, **example, zzz=1)

@@ -45,6 +45,8 @@ def test_the_printed_contract(tagger):
     assert str(contract_of(tagger)).splitlines() == [
         "Inputs",
         "  ids  i64[batch, seq]  cpu",
+        "Outputs",
+        "  output  f32[batch, seq, 2]  cpu",
         "Dims",
         "  batch  between 1 and 64",
         "  seq    between 1 and 12 (the rows of positions.weight)",

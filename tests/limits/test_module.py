@@ -1,6 +1,7 @@
 """A checked module refuses the calls that would crash on an index, and runs all others."""
 
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -12,7 +13,7 @@ from torch.export import Dim
 
 import exportkit as ek
 from tests.contract.support import COPIES, error_text, every_finish
-from tests.limits.support import Counting, Tagger, contract_of, ends, ids_of, lookup
+from tests.limits.support import Counting, Judge, Tagger, contract_of, ends, ids_of, lookup
 from tests.support.programs import assert_same, module_of
 
 BAD = torch.tensor([[3, 10], [0, 0]])
@@ -209,3 +210,123 @@ def test_a_contract_with_values_holds_the_module_to_its_safe_conditions():
     assert "seq must be between 1 and 9" in error_text(
         ek.checked_module(program, contract_of(program, values=True)), padded
     )
+
+
+def judged(forward, *example, shapes=None, form=lambda program: program, **attributes):
+    model = module_of(forward, table=nn.Embedding(10, 2), **attributes)
+    return Judge(
+        model,
+        form(ek.export(model, (), dict(zip("xy", example, strict=False)), dynamic_shapes=shapes)),
+    )
+
+
+@every_finish
+@pytest.mark.parametrize(("index", "least"), [(0, 1), (1, 2), (-2, 2)])
+def test_a_fixed_index_on_a_dynamic_axis(index, least, finish):
+    shapes = {"x": {0: Dim("batch", min=0), 1: Dim("n", min=0)}}
+    judge = judged(lambda self, x: x[:, index], torch.ones(3, 3), shapes=shapes, form=finish)
+    for batch, n in itertools.product((0, 2), range(3)):
+        assert judge.runs(x=torch.ones(batch, n)) == (n >= least)
+
+
+def test_gather_needs_as_many_rows_as_its_index():
+    index = torch.zeros(2, 2, dtype=torch.int64)
+    shapes = {"x": {0: Dim.DYNAMIC}, "y": None}
+    judge = judged(lambda self, x, y: x.gather(1, y), torch.ones(3, 4), index, shapes=shapes)
+    assert [judge.runs(x=torch.ones(n, 4), y=index) for n in (1, 2)] == [False, True]
+
+
+def test_a_column_of_an_input_that_is_squeezed():
+    shapes = {"x": {0: Dim.DYNAMIC}}
+    judge = judged(lambda self, x: self.table(x.squeeze()[1]), ids_of(2, 3), shapes=shapes)
+    assert not judge.runs(x=torch.tensor([[1, 99, 1]]))
+
+
+def test_ids_in_the_upper_half_of_uint64():
+    judge = judged(lambda self, x: self.table(x.long()), torch.ones(2, dtype=torch.uint64))
+    assert judge.runs(x=torch.tensor([0, 9], dtype=torch.uint64))
+    ids = torch.tensor([1, 2**63 + 5], dtype=torch.uint64)
+    assert not judge.runs(x=ids)
+    assert judge.contract.violations(x=ids)[0].actual == 2**63 + 5
+
+
+@every_finish
+def test_one_hot_in_a_block_without_grad(finish):
+    def forward(self, x):
+        with torch.no_grad():
+            return nn.functional.one_hot(x, 5)
+
+    judge = judged(forward, ids_of(3), form=finish)
+    assert [judge.runs(x=torch.tensor([1, 2, n])) for n in (-1, 4, 5)] == [False, True, False]
+
+
+def test_positions_that_a_product_has_broadcast():
+    def forward(self, x):
+        grid = torch.arange(3)[:, None] * 5 + torch.arange(x.shape[0])
+        return self.table((grid[:1] * torch.ones(3, 1, dtype=torch.int64))[1])
+
+    judge = judged(forward, torch.ones(3), shapes={"x": {0: Dim.DYNAMIC}})
+    assert [judge.runs(x=torch.ones(n)) for n in (8, 10, 11)] == [True, True, False]
+
+
+@every_finish
+def test_ids_that_a_masked_write_replaces(finish):
+    def forward(self, x):
+        ids = x.clone()
+        ids[ids > 9] = 0
+        return self.table(ids)
+
+    judge = judged(forward, ids_of(2), form=finish)
+    assert ends(judge.contract, "x") == (0, None)
+    assert [judge.runs(x=torch.tensor([1, n])) for n in (-1, 99)] == [False, True]
+
+
+def test_indices_without_a_bag_never_reach_the_kernel():
+    """torch would write past the end of its result, so the stock program is not tried."""
+    bag = nn.EmbeddingBag(10, 2, mode="max", include_last_offset=True)
+    example, shapes = (ids_of(4), torch.tensor([0, 2, 4])), [{0: Dim.DYNAMIC}] * 2
+    program = ek.export(bag, example, dynamic_shapes=shapes)
+    lax = contract_of(program, ignore=["range"])  # torch assumes at least two bags.
+    module = ek.checked_module(program, lax)
+    assert module(ids_of(4), torch.tensor([0, 4])).shape == (1, 2)
+    assert "the bags of embedding_bag" in error_text(module, ids_of(4), torch.tensor([0]))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: torch.searchsorted(torch.arange(3), x, sorter=x),
+        lambda self, x: x.repeat_interleave(x, output_size=3),
+        lambda self, x: x.masked_scatter(x > 1, x[:1]),
+        lambda self, x: torch.ops.quantized.embedding_bag_byte_rowwise_offsets(
+            self.packed, x, torch.zeros(1, dtype=torch.int64)
+        ),
+    ],
+    ids=["sorter", "output_size", "masked_scatter", "quantized"],
+)
+def test_an_op_without_a_rule_is_not_vouched_for(forward):
+    packed = torch.ops.quantized.embedding_bag_byte_prepack(torch.ones(10, 4))
+    program = ek.export(module_of(forward, packed=packed), (torch.ones(3, dtype=torch.int64),))
+    (line,) = contract_of(program).unproven
+    assert line.endswith("its indices are not analysed")
+
+
+def test_where_sizes_are_ignored_each_op_tests_its_own_table():
+    program = ek.export(module_of(lambda self, x, j: x[j]), (torch.ones(5), ids_of(2)))
+    module = ek.checked_module(program, ek.InputContract.from_program(program, ignore=["size"]))
+    assert module(torch.arange(20.0), torch.tensor([1, 15])).tolist() == [1, 15]
+    assert "the index 4" in error_text(module, torch.ones(2), torch.tensor([1, 4]))
+
+
+def test_a_write_to_one_input_may_bring_another_into_range():
+    def forward(self, ids, other):
+        other.clamp_(0, 9)
+        return self.table(ids)
+
+    module, ids = ek.checked_module(lookup(forward, ids_of(2, 6))), ids_of(2, 6) + 50
+    assert module(ids, ids).shape == (2, 6, 2)
+
+
+def test_an_index_inside_vmap_is_tested():
+    program = lookup(lambda self, ids: torch.vmap(lambda row: self.table.weight[row])(ids))
+    assert "the index 32" in error_text(ek.checked_module(program), torch.full((2, 3), 32))

@@ -38,6 +38,10 @@ def stored(monkeypatch):
     values, texts = pickle.loads((SAVED / "values-1.pickle").read_bytes())
     newer = ", min_value=None, max_value=None, ignore_index=None"
     texts["inputs"] = re.sub(r"max_shape=\(.*?\)", rf"\g<0>{newer}", texts["inputs"])
+    implied = "  4*(s17 // 4) >= 2\n"
+    texts["contract"] = (
+        texts["contract"].replace(implied, "").replace("Dims\n", "Outputs\n  not known\nDims\n")
+    )
     return values, texts
 
 

@@ -69,7 +69,8 @@ def _into_slice(m, a, b):
 
 def _product_into(m, a, b):
     flat = rows(a)
-    out = torch.empty_like(flat, memory_format=torch.contiguous_format)
+    # Not `empty_like`, whose contents a stage would return if it were cut before the write.
+    out = torch.zeros_like(flat, memory_format=torch.contiguous_format)
     return (torch.mm(flat, m.matrix, out=out) * m.gain + 1).view(a.shape) + out.view(a.shape)
 
 

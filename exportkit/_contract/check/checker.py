@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from exportkit._contract.check.explain import Explanation
+from exportkit._contract.check.explain_sizes import read_dims
 from exportkit._contract.check.generate import generate_check
 from exportkit._contract.check.spelling import Call, bind_arguments, respell
 from exportkit._contract.plan import Plan
@@ -45,6 +46,13 @@ class Checker:
         if not all(path in explanation.values for path in self._plan.inputs):
             raise explanation.error()  # Ignored or not, the graph cannot run without an input.
         return tuple(explanation.values[path] for path in self._plan.inputs)
+
+    def sizes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, int]:
+        """The dims of a call in any spelling. Raises `InputError`."""
+        inputs = self.accept(*self._respelled(args, kwargs))
+        if inputs is None:
+            return read_dims(self._plan, self._tolerate(args, kwargs).measurable)
+        return read_dims(self._plan, dict(zip(self._plan.inputs, inputs, strict=True)))
 
     def _respelled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         binding = bind_arguments(self._plan.spec, args, kwargs)

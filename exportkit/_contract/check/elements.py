@@ -46,7 +46,7 @@ def violation(
     """The first element that breaks the limit, if one does."""
     if all_within((tensor, low, high, limit)):
         return None
-    values = tensor.detach().long()
+    values, low = tensor.detach().long(), _least(tensor, low)
     part = stretch_of(values, limit)
     bad = torch.zeros(values.shape, dtype=torch.bool, device=values.device)
     least, most = INTEGERS["int64"]
@@ -60,7 +60,7 @@ def violation(
         flat = values.flatten()
         bad = torch.cat([flat[:1] != 0, flat[1:] < flat[:-1]]).view(values.shape)
     position = bad.nonzero()[0].tolist()
-    value = int(values[tuple(position)])
+    value = int(tensor[tuple(position)].item())
     rule = "offsets must start at 0 and never decrease"
     if is_outside:
         rule = f"must be {describe_range((low, high))}"
@@ -85,9 +85,14 @@ def _is_readable(tensor: torch.Tensor) -> bool:
     return is_plain and has_values(tensor) and tensor.numel() > 0
 
 
+def _least(tensor: torch.Tensor, low: float) -> float:
+    """Elements are compared as int64, in which the upper half of uint64 is negative."""
+    return max(low, 0) if tensor.dtype is torch.uint64 else low
+
+
 def _pieces(tensor: torch.Tensor, low: float, high: float, limit: ElementLimit) -> Iterator[_Piece]:
     """Tensors whose plain bounds together say what the limit does."""
-    part = stretch_of(tensor, limit)
+    part, low = stretch_of(tensor, limit), _least(tensor, low)
     part = part if part.dtype in _INDEX_DTYPES and limit.ignore_index is None else part.long()
     if limit.offsets:
         flat = part.flatten()

@@ -44,6 +44,7 @@ class Explanation:
         found: Every violation, ignored or not, in the order of the inputs.
         values: The value at each path that the call reaches.
         headings: For each tensor, what was expected and what was given.
+        measurable: The tensors of the right rank and the dynamic numbers, by path.
     """
 
     def __init__(
@@ -56,14 +57,14 @@ class Explanation:
         self._order: dict[str, int] = {"": 0}
         self.headings: dict[str, str] = {}
         self._tensors: dict[str, torch.Tensor] = {}
-        self._measurable: dict[str, Any] = {}
+        self.measurable: dict[str, Any] = {}
         for step in plan.steps:
             if isinstance(step, steps.Bind):
                 self._bind(args, kwargs)
             elif isinstance(step, steps.Open | steps.HasKind | steps.HasAttribute | steps.HasRank):
                 self._order.setdefault(step.path, len(self._order))
                 self._follow(step)
-        by_size, self._is_bad_index = explain_sizes(plan, self._measurable)
+        by_size, self._is_bad_index = explain_sizes(plan, self.measurable)
         self.found += by_size
         for alias in plan.spec.aliases:
             self._alias(alias)
@@ -118,7 +119,7 @@ class Explanation:
                 self._tensors[path] = value
                 self.headings[path] = f"expected {describe(leaf)}, got {_describe_value(value)}"
             case NumberLeaf() if type(value) in matching.NUMBER_TYPES[leaf.type]:
-                self._measurable[path] = value
+                self.measurable[path] = value
             case TensorLeaf() | NumberLeaf():
                 self._wrong_type("type", leaf, value, path)
             case ObjectLeaf() if not has_type(value, leaf.type):
@@ -153,7 +154,7 @@ class Explanation:
             message = _exported_with(f"has {counted(tensor.dim(), 'axis', 'axes')}", rank)
             self._add("rank", path, rank, tensor.dim(), message)
         else:
-            self._measurable[path] = tensor
+            self.measurable[path] = tensor
 
     def _open(self, step: steps.Open, value: Any) -> Mapping[Any, Any]:
         """The children of a container that can be matched with those of its spec, by key."""

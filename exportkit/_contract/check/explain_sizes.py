@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ from exportkit._symbolic.expressions import (
     symbols,
 )
 from exportkit._symbolic.intervals import describe_range, dim_range
-from exportkit._symbolic.solve import candidate
+from exportkit._symbolic.solve import candidate, solve
 from exportkit._text import because, listed
 
 
@@ -50,12 +51,20 @@ def explain_sizes(plan: Plan, inputs: Mapping[str, Any]) -> tuple[list[Violation
     return found, not sizes.index_codes <= plan.spec.ignore
 
 
+def read_dims(plan: Plan, inputs: Mapping[str, Any]) -> dict[str, int]:
+    """The value of each dim that these tensors and dynamic ints give."""
+    sizes = _SizeExplainer(plan, inputs)
+    for dim, sources in plan.sources.items():
+        sizes.read(ReadDim(dim, sources, plan.ranges[dim]))
+    return {dim: sizes.dims[dim] for dim in plan.ranges if dim in sizes.dims}
+
+
 class _SizeExplainer:
     def __init__(self, plan: Plan, inputs: Mapping[str, Any]) -> None:
         self.index_codes: set[str] = set()
         self._plan = plan
         self._inputs = inputs
-        self._dims: dict[str, int] = {}
+        self.dims: dict[str, int] = {}
         self._fixed_by: dict[str, Site] = {}
         self._unsolvable: dict[Site, str] = {}
 
@@ -64,6 +73,24 @@ class _SizeExplainer:
         for source in step.sources:
             if self._fix(step.dim, source):
                 break
+        # Where sizes may disagree, the first one stands for the dim, as in the generated check.
+        if step.dim in self.dims and "size" not in self._plan.spec.ignore:
+            self._follow_majority(step.dim)
+
+    def _follow_majority(self, dim: str) -> None:
+        """Give a dim the value that most of its sites have, so that the odd one out is blamed."""
+        sites = [site for site in self._plan.sites_of[dim] if site.path in self._inputs]
+        if all(self._value(site.size) in (None, self._size_at(site)) for site in sites):
+            return
+        voters: dict[int, list[Site]] = {self.dims[dim]: []}
+        for site in sites:
+            solution = solve(site.size, dim)
+            value = None if solution is None else self._solved(dim, DimSource(site, solution))
+            if value is not None:
+                voters.setdefault(value, []).append(site)
+        winner = max(voters, key=lambda value: len(voters[value]))
+        if winner != self.dims[dim]:
+            self.dims[dim], self._fixed_by[dim] = winner, voters[winner][0]
 
     def _size_at(self, site: Site) -> int:
         value = self._inputs[site.path]
@@ -73,30 +100,34 @@ class _SizeExplainer:
     def _value(self, expr: Expr | None) -> Any:
         """None if the value is undefined, or rests on a dim that was not found."""
         try:
-            return None if expr is None else evaluate(expr, self._dims)
+            return None if expr is None else evaluate(expr, self.dims)
         except (KeyError, *UNDEFINED):
             return None
 
     def _fix(self, dim: str, source: DimSource) -> bool:
         site = source.site
         needed = (name for name in symbols(site.size) if name != dim)
-        if site.path not in self._inputs or not all(name in self._dims for name in needed):
+        if site.path not in self._inputs or not all(name in self.dims for name in needed):
             return False
-        size = self._size_at(site)
-        try:
-            value = candidate(source.solution, size, self._dims)
-            fits = evaluate(site.size, {**self._dims, dim: value}) == size
-        except UNDEFINED:
-            fits = False
-        if fits:
-            self._dims[dim], self._fixed_by[dim] = value, site
-        else:
+        if (value := self._solved(dim, source)) is None:
             self._unsolvable[site] = dim
-        return bool(fits)
+        else:
+            self.dims[dim], self._fixed_by[dim] = value, site
+        return value is not None
+
+    def _solved(self, dim: str, source: DimSource) -> int | None:
+        """The value of the dim that gives the source its size, if there is one."""
+        size = self._size_at(source.site)
+        try:
+            value = candidate(source.solution, size, self.dims)
+            sizes = ChainMap({dim: value}, self.dims)
+            return value if evaluate(source.site.size, sizes) == size else None
+        except (KeyError, *UNDEFINED):
+            return None
 
     def _origins(self, expr: Expr) -> str:
         return listed(
-            [f"{dim} is {self._dims[dim]} (from {self._fixed_by[dim]})" for dim in symbols(expr)]
+            [f"{dim} is {self.dims[dim]} (from {self._fixed_by[dim]})" for dim in symbols(expr)]
         )
 
     def at_site(self, site: Site) -> Iterator[Violation]:
@@ -107,21 +138,21 @@ class _SizeExplainer:
             yield Violation("size", site.path, site.axis, expected, size, f"{fact}, but {reason}")
         for dim in symbols(site.size):
             low, high = limits = self._plan.ranges[dim]
-            if self._fixed_by.get(dim) == site and not low <= self._dims[dim] <= high:
+            if self._fixed_by.get(dim) == site and not low <= self.dims[dim] <= high:
                 if site.size != dim:
-                    fact += f", which is {render(site.size)} with {dim} = {self._dims[dim]}"
+                    fact += f", which is {render(site.size)} with {dim} = {self.dims[dim]}"
                 own = next(each for each in self._plan.held.dims if each.name == dim)
-                reason = own.min_reason if self._dims[dim] < low else own.max_reason
+                reason = own.min_reason if self.dims[dim] < low else own.max_reason
                 message = f"{fact}, but {dim} must be {describe_range(limits)}{because(reason)}"
                 self.index_codes |= {"range"} if reason else set()
                 allowed = dim_range(dim, limits)
-                yield Violation("range", site.path, site.axis, allowed, self._dims[dim], message)
+                yield Violation("range", site.path, site.axis, allowed, self.dims[dim], message)
 
     def _mismatch(self, site: Site, size: int) -> tuple[object, str] | None:
         formula = render(site.size)
         if site in self._unsolvable:
             return formula, f"it must be {formula} for a whole number {self._unsolvable[site]}"
-        if not all(dim in self._dims for dim in symbols(site.size)):
+        if not all(dim in self.dims for dim in symbols(site.size)):
             return None
         expected = self._value(site.size)
         if expected == size:
@@ -135,10 +166,10 @@ class _SizeExplainer:
 
     def condition(self, condition: Condition) -> Iterator[Violation]:
         dims = symbols(condition.expr)
-        if not all(dim in self._dims for dim in dims) or holds(condition.expr, self._dims):
+        if not all(dim in self.dims for dim in dims) or holds(condition.expr, self.dims):
             return
         test = render(condition.expr)
-        actual = {dim: self._dims[dim] for dim in dims}
+        actual = {dim: self.dims[dim] for dim in dims}
         sites = [self._fixed_by[dim] for dim in dims]
         last = max(sites, key=self._plan.sites.index, default=Site("", None, 0))
         reason = self._origins(condition.expr) or "that never holds"
@@ -164,7 +195,7 @@ class _SizeExplainer:
         for limit in step.limits:
             if limit.path in self._inputs and limit.path not in found:
                 try:
-                    low, high = range_at(limit, self._dims)
+                    low, high = range_at(limit, self.dims)
                 except (KeyError, *UNDEFINED):
                     continue
                 if fault := violation(self._inputs[limit.path], low, high, limit):

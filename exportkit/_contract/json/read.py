@@ -14,6 +14,7 @@ from exportkit._contract.json.write import FORMAT, MAX_BYTES, VERSION
 from exportkit._contract.limits.ops import INTEGERS
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import (
+    FROM_DATA,
     LEAF_KINDS,
     SIZE_FIELDS,
     Alias,
@@ -82,11 +83,12 @@ class _ContractReader:
         self._counter = ValueCounter()
         self._parser = Parser()
         self._used: set[str] = set()
+        self._in_outputs = False
 
     def spec(self) -> Spec:
         document = self._document
         validate(document, self._version, None, "")
-        unproven = document.get("unproven")
+        unproven, mutated = document.get("unproven"), document.get("mutated_inputs")
         spec = Spec(
             arguments=tuple(
                 NamedArgument(
@@ -106,12 +108,20 @@ class _ContractReader:
             elements=tuple(map(self._limit, document.get("elements", ()))),
             safe_conditions=tuple(map(self._condition, document.get("safe_conditions", ()))),
             unproven=None if unproven is None else tuple(unproven),
+            outputs=self._outputs(document.get("outputs")),
+            mutated_inputs=None if mutated is None else tuple(mutated),
+            mutated_state=tuple(document.get("mutated_state", ())),
         )
         _check_arguments(spec)
         _check_dims(spec, self._used)
         _check_elements(spec)
         Plan(spec)  # Raises if the sizes do not determine the dims.
         return spec
+
+    def _outputs(self, data: Any) -> SpecNode | None:
+        """Read these last, since from here on a size may be `?`."""
+        self._counter, self._in_outputs = ValueCounter(), True
+        return None if data is None else self._node(data, "outputs", 0)
 
     def _condition(self, data: dict[str, Any]) -> Condition:
         return Condition(self._expression(data["test"]), data["code"], data.get("reason", ""))
@@ -151,6 +161,8 @@ class _ContractReader:
         return None if data is None else self._expression(data)
 
     def _expression(self, text: str | int) -> Expr:
+        if self._in_outputs and text == FROM_DATA:
+            return FROM_DATA
         expr = self._parser.parse(text) if isinstance(text, str) else int(text)
         self._used.update(symbols(expr))
         return expr
@@ -204,6 +216,8 @@ def _check_arguments(spec: Spec) -> None:
     tensors = {path for path, leaf in leaves(spec.arguments) if isinstance(leaf, TensorLeaf)}
     if unknown := {path for alias in spec.aliases for path in alias.paths} - tensors:
         raise damaged("aliases", f"{clipped(min(unknown))} is not the path of a tensor")
+    if unknown := set(spec.mutated_inputs or ()) - tensors:
+        raise damaged("mutated_inputs", f"{clipped(min(unknown))} is not the path of a tensor")
 
 
 def _check_dims(spec: Spec, used: set[str]) -> None:

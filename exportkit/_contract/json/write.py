@@ -43,6 +43,9 @@ def write_contract(spec: Spec) -> str:
         "elements": list(map(_limit, spec.elements)),
         "safe_conditions": list(map(_condition, spec.safe_conditions)),
         "unproven": spec.unproven,
+        "outputs": None if spec.outputs is None else _node(spec.outputs),
+        "mutated_inputs": spec.mutated_inputs,
+        "mutated_state": spec.mutated_state,
     }
     text = json.dumps(document, indent=2) + "\n"
     if len(text) > MAX_BYTES:

@@ -11,9 +11,9 @@ from exportkit._contract.limits.arithmetic import Bounds
 from exportkit._contract.limits.bounds import Forward
 from exportkit._contract.limits.demands import Backward, Demands, Need
 from exportkit._contract.limits.doubts import Doubts
-from exportkit._contract.limits.flow import Flow, IndexingCall, Term, is_from_data, terms_in
+from exportkit._contract.limits.flow import Flow, IndexingCall, is_from_data, terms_in
 from exportkit._contract.limits.graph import ProgramGraph
-from exportkit._contract.limits.lookups import ASSERTS_OF_ONE_HOT, WITHOUT_RULES, Lookup, lookups
+from exportkit._contract.limits.lookups import Lookup, lacks_rule, lookups
 from exportkit._contract.limits.merge import ElementLimits, without_implied
 from exportkit._contract.limits.reasons import place_of, reason_for
 from exportkit._contract.narrow import narrowed, ranges_of
@@ -39,7 +39,7 @@ _INDEX_ON_THEIR_OWN = (
     *("grid_sample", "unfold", "fold", "im2col", "col2im", "repeat_interleave"),
 )
 # These refuse a negative index, but decompose into `index_put`, which takes one.
-_DECOMPOSE_LENIENTLY = ("index_add", "index_copy")
+_DECOMPOSE_LENIENTLY = ("index_add", "index_copy", "max_unpool")
 # What the rules raise for a bound that has grown too long, or for a rare overload whose arguments
 # are not those of its namesakes. The op is then unproven.
 _UNEXPECTED = (LookupError, AttributeError, *UNDEFINED)
@@ -72,11 +72,11 @@ class Analysis:
         dims: What each of torch's symbols is in terms of that spec's dims.
 
     Attributes:
+        recorded: That spec, with the inputs and stored tensors that a call writes.
         stored: The elements of the stored tensors on which the limits may rest, by name.
     """
 
     def __init__(self, recorded: Spec, program: ProgramGraph, dims: Mapping[str, Expr]) -> None:
-        self.recorded = recorded
         self.stored: dict[str, Sequence[int] | None] = {}
         self._tensors = {
             path: leaf
@@ -85,6 +85,16 @@ class Analysis:
         }
         paths = {key: path for key, path in program.paths.items() if path in self._tensors}
         self._flow = Flow(replace(program, paths=paths), dims)
+        mutated = self._flow.mutated | program.updated_inputs
+        self.recorded = replace(
+            recorded,
+            mutated_inputs=tuple(path for key, path in program.paths.items() if key in mutated),
+            mutated_state=tuple(
+                tensor.name
+                for key, tensor in program.stored.items()
+                if key in mutated or tensor.name in program.updated
+            ),
+        )
         self.outcomes = [outcome for call in self._flow.indexing for outcome in _outcomes(call)]
         self._prover = _prover(recorded)
         example = {dim.name: dim.example or max(dim.min or 0, ASSUMED_MIN) for dim in recorded.dims}
@@ -187,7 +197,8 @@ class Analysis:
             indexed = lookup.axis if lookup and term is lookup.table else None
             sizes |= dict.fromkeys(size for axis, size in enumerate(term.shape) if axis != indexed)
             premises |= self._doubts(term)
-        premises |= {self._prover.condition(1, size) for size in sizes}
+        if not (lookup and lookup.always):
+            premises |= {self._prover.condition(1, size) for size in sizes}
         for test, exact in found.conditions:
             # A size that the test itself rules out needs no mention, as `seq == 0` for `seq <= 9`.
             failing = self._prover.given([apply("not", test)])
@@ -213,7 +224,8 @@ class Analysis:
         """Add the limits that make a lookup safe, unless no call could meet them."""
         premises = found.premises | self._doubts(lookup.table)
         ends = [end for limit, _ in found.elements for end in (limit.min, limit.max)]
-        if found.conditions or not ends or any(map(symbols, ends)):
+        has_stretch = any(limit.stretch for limit, _ in found.elements)
+        if found.conditions or has_stretch or not ends or any(map(symbols, ends)):
             premises |= self._doubts(lookup.index)
         if any(map(is_from_data, premises)):
             return False
@@ -234,17 +246,12 @@ class Analysis:
 
 
 def _outcomes(call: IndexingCall) -> Iterator[LookupResult]:
-    if call.op in ("select", "select_scatter"):  # torch itself guards an index that is a size.
-        index = call.arguments.get("index")
-        if not (isinstance(index, Term) and is_from_data(index.number)):
-            return
-    function = call.origin()[0]
-    is_comparison = call.op in ASSERTS_OF_ONE_HOT and function != "one_hot"
-    if is_comparison or function.startswith(_INDEX_ON_THEIR_OWN):
+    if lacks_rule(call.op, call.arguments):
+        yield LookupResult(call, None)
         return
-    if call.op in WITHOUT_RULES or not all(
-        each.dtype for each in terms_in(call.arguments.values())
-    ):
+    if call.origin()[0].startswith(_INDEX_ON_THEIR_OWN):
+        return
+    if not all(each.dtype for each in terms_in(call.arguments.values())):
         yield LookupResult(call, None)
         return
     for position, lookup in enumerate(lookups(call.op, call.arguments)):

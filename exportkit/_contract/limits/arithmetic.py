@@ -104,6 +104,14 @@ class IntervalArithmetic:
 
     def integers(self, op: str, shape: tuple[Expr, ...], *operands: Bounds) -> Bounds | None:
         """The result before it wraps around, or None if nothing is known of it."""
+        found = self._integers(op, shape, operands)
+        if found is None or found.ramp is None or found.ramp.shape == shape:
+            return found
+        return replace(found, ramp=found.ramp.broadcast(shape), ascending=False)
+
+    def _integers(
+        self, op: str, shape: tuple[Expr, ...], operands: Sequence[Bounds]
+    ) -> Bounds | None:
         match op, operands:
             case "add", (left, right):
                 return _sum(left, right, shape)

@@ -14,7 +14,7 @@ from exportkit._contract.limits.flow import Term, is_from_data, sweep, terms_in
 from exportkit._contract.limits.graph import MAX_STORED_ELEMENTS
 from exportkit._contract.limits.lookups import element_count, number_of
 from exportkit._contract.limits.ramps import Ramp, long_axes, ramp_of, viewed
-from exportkit._symbolic.expressions import Expr, apply, is_whole
+from exportkit._symbolic.expressions import Expr, Op, apply, is_whole
 from exportkit._symbolic.inequalities import Prover, add, subtract
 
 _Known: TypeAlias = dict[Term, Bounds | None]
@@ -93,7 +93,9 @@ class Forward:
         self._known: _Known = {}
 
     def __call__(self, argument: Any) -> Bounds | None:
-        """The bounds of a term or a literal. They are None for a float that may be anything."""
+        """The bounds of a term, a literal or a size. None for a float that may be anything."""
+        if isinstance(argument, str | Op):
+            return Bounds.of_number(argument)
         if not isinstance(argument, Term):
             is_finite = isinstance(argument, int | float) and math.isfinite(argument)
             return Bounds.of_number(argument + 0) if is_finite else None

@@ -21,11 +21,13 @@ from exportkit._contract.limits.graph import (
     RecordedSize,
     Variable,
 )
-from exportkit._contract.limits.lookups import INDEXING_OPS
+from exportkit._contract.limits.lookups import ASSERTS_OF_ONE_HOT, INDEXING_OPS
+from exportkit._contract.limits.mutations import may_be_view, written_by
 from exportkit._errors import UnsupportedError
 from exportkit._symbolic.expressions import Expr, apply, substitute, symbols
 from exportkit._symbolic.parse import parse
 from exportkit._torch.higher_order import CONVENTIONS, WRITE_NO_OPERAND, Convention
+from exportkit._torch.spellings import ONE_HOT_MESSAGE
 
 
 class Term:
@@ -35,7 +37,10 @@ class Term:
         op: The name of an ATen op, or `input`, `stored`, `either` or `unknown`.
         arguments: The op's arguments, with terms for its variables.
         result: Which of the op's results this is.
+        bases: The terms of which it may be a view, as far as that is known.
     """
+
+    bases: Sequence[Term] = ()
 
     def __init__(
         self,
@@ -138,12 +143,15 @@ class Flow:
     Attributes:
         indexing: The calls that may index, in the order in which they run.
         terms: The results of all calls.
+        mutated: The variables of the inputs and stored tensors that a call is known to write.
     """
 
     def __init__(self, program: ProgramGraph, dims: Mapping[str, Expr]) -> None:
         self.indexing: list[IndexingCall] = []
         self.terms: list[Term] = []
         self._memory = _Writes()
+        self._written: list[Term] = []
+        self._comparisons: dict[Term, IndexingCall] = {}
         visit = _Visit(program.graph, _reader(dims, "?"), Reach(), dims)
         stored = []
         for variable in filter(None, program.graph.inputs):
@@ -154,7 +162,14 @@ class Flow:
                     self._memory.write(stored[-1], stored[-1].with_op("unknown"))
             elif variable in program.paths:
                 visit.define(variable, "input", {"path": program.paths[variable]})
+            else:
+                visit.define(variable, "unknown", {})
+        given = dict(visit.terms)
         self._walk(visit)
+        reached: dict[Term, None] = {}
+        for term in self._written:
+            sweep(term, reached, lambda view: view.bases, lambda view: None)
+        self.mutated = {variable for variable, term in given.items() if term in reached}
         for term in stored:
             if self._memory.latest(term) is not None:  # An earlier call has written it too.
                 term.op = "unknown"
@@ -181,28 +196,51 @@ class Flow:
         op, writes, is_new = ops.classified(call.target)
         if call.target in ops.ON_NUMBERS:
             arguments = dict(zip(("self", "other"), arguments.values(), strict=False))
+        indexing = None
         if op in INDEXING_OPS:
             origin = partial(visit.graph.origin, call)
-            self.indexing.append(IndexingCall(op, arguments, visit.reach, call.node, origin))
+            indexing = IndexingCall(op, arguments, visit.reach, call.node, origin)
+        self._written += terms_in(written_by(call, arguments))
         operands = list(terms_in(arguments.values()))
         written = [each for each in terms_in(_written(writes, call, arguments)) if each.is_tensor]
         if (written and writes != "first") or not all(operand.dtype for operand in operands):
             op = "unknown"
         results = [
-            visit.define(variable, op, arguments, index)
+            visit.define(variable, *_in_plain_form(op, arguments), index)
             for index, variable in enumerate(call.results)
             if variable is not None
         ]
         self.terms += results
+        self._note_indexing(indexing, arguments, results)
         shared = [] if is_new else [arguments["self"]] if op in ops.VIEWS else operands
         keeps_dtype = op not in ("reinterpret", "unknown")
         for term in results:
+            if (
+                operands
+                and not is_new
+                and may_be_view(op, arguments, term.dtype == operands[0].dtype)
+            ):
+                term.bases = operands[:1]
             for operand in (*written, *shared) if term.is_tensor else ():
                 if operand.is_tensor and not (keeps_dtype and operand.dtype != term.dtype):
                     self._memory.join(term, operand)
         for target in written:
             is_result = writes == "first" and len(results) == len(written) == 1
             self._memory.write(target, results[0] if is_result else target.with_op("unknown"))
+
+    def _note_indexing(
+        self, call: IndexingCall | None, arguments: dict[Any, Any], results: list[Term]
+    ) -> None:
+        """A comparison counts only once an assertion of `one_hot` is seen to rest on it."""
+        if call is not None and call.op in ASSERTS_OF_ONE_HOT:
+            self._comparisons.update(dict.fromkeys(results, call))
+        elif call is not None:
+            self.indexing.append(call)
+        elif str(arguments.get("assert_msg")).startswith(ONE_HOT_MESSAGE):
+            test = arguments.get("self")
+            while isinstance(test, Term) and test not in self._comparisons:
+                test = test.arguments.get("self")
+            self.indexing += [self._comparisons[test]] if test else []
 
     def _call_bodies(self, visit: _Visit, call: GraphCall, arguments: dict[Any, Any]) -> None:
         name = call.target.removeprefix("higher_order.")
@@ -243,6 +281,7 @@ class Flow:
             parts = [each[index] for each in outputs if len(each) == len(call.results)]
             if parts and len(parts) == len(outputs) == len(list(terms_in(parts))):
                 term = visit.define(variable, "either", {"parts": parts})
+                term.bases = parts
                 if runs_once and parts[0].recorded == term.recorded:
                     visit.terms[variable] = parts[0]
             else:
@@ -269,7 +308,9 @@ class Flow:
                 now = self._memory.now(given)
                 if index < carried or given in sliced:
                     op = "unknown" if index < carried else "either"
-                    self._memory.join(inner.define(variable, op, {"parts": [now]}), given)
+                    term = inner.define(variable, op, {"parts": [now]})
+                    term.bases = [given]
+                    self._memory.join(term, given)
                 else:
                     inner.terms[variable] = now
             return self._walk(inner)
@@ -358,6 +399,7 @@ class _Writes:
             return term
         if self._seen.get(term, (None,))[0] is not written:
             changed = term.with_op("either", term, written)
+            changed.bases = [term]
             self.join(changed, term)
             self._seen[term] = written, changed
         return self._seen[term][1]
@@ -386,6 +428,20 @@ def _reader(dims: Mapping[str, Expr], prefix: str) -> Callable[[RecordedSize], E
             return prefix + size
 
     return read
+
+
+def _in_plain_form(op: str, arguments: dict[Any, Any]) -> tuple[str, dict[Any, Any]]:
+    """`x[mask] = 0` is a `masked_fill`, for which there is a finer rule."""
+    match op, arguments:
+        case "index_put", {
+            "self": Term() as own,
+            "indices": [Term() as mask],
+            "values": Term() as x,
+        }:
+            is_fill = mask.dtype == "bool" and mask.shape == own.shape and not x.shape
+            if is_fill and not arguments.get("accumulate"):
+                return "masked_fill", {"self": own, "mask": mask, "value": x}
+    return op, arguments
 
 
 def _written(writes: str, call: GraphCall, arguments: dict[Any, Any]) -> Iterable[Any]:

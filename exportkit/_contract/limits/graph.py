@@ -27,6 +27,7 @@ class GraphCall(NamedTuple):
         keywords: The names of the arguments that were passed by keyword.
         results: The variable for each result, or None for one that has none.
         node: What the call was read from.
+        declared_writes: The arguments that a custom op says it writes. An archive does not tell.
     """
 
     target: str
@@ -34,6 +35,7 @@ class GraphCall(NamedTuple):
     keywords: Sequence[str]
     results: Sequence[Variable | None]
     node: Any
+    declared_writes: Sequence[str] = ()
 
 
 class OpGraph(Protocol):
@@ -89,9 +91,11 @@ class ProgramGraph:
     Attributes:
         paths: The path of each of the user's inputs.
         updated: The names of the stored tensors for which the graph returns new values.
+        updated_inputs: The same for the user's inputs.
     """
 
     graph: OpGraph
     paths: Mapping[Variable, str]
     stored: Mapping[Variable, StoredTensor]
     updated: frozenset[str]
+    updated_inputs: frozenset[str]

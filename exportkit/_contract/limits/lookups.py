@@ -7,7 +7,7 @@ argument may be a term or a real tensor.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from exportkit._symbolic.expressions import Expr, apply
@@ -36,20 +36,23 @@ _TAKE_NEGATIVES = {
     *("index_fill", "select", "select_scatter", "take", "put", "embedding_renorm"),
 }
 
-WITHOUT_RULES = {
-    "ctc_loss",
-    "_ctc_loss",
-    "sparse_coo_tensor",
-    "_sparse_coo_tensor_with_dims_and_tensors",
+_SAME_RANK = {"gather", "scatter", "scatter_add", "scatter_reduce"}
+# Ops that index by rules which are not written here, each with the argument that makes it do so.
+_WITHOUT_RULES = {
+    **dict.fromkeys(("ctc_loss", "_ctc_loss", "segment_reduce", "masked_scatter"), ""),
+    **dict.fromkeys(("sparse_coo_tensor", "_sparse_coo_tensor_with_dims_and_tensors"), ""),
+    "quantized_embedding": "",
+    "searchsorted": "sorter",
+    "positions_to_repeat": "output_size",
+    "repeat_interleave": "output_size",
 }
-"""Ops that index by rules which are not written here, and so are never proven."""
 
 ASSERTS_OF_ONE_HOT = {"ge", "lt"}
 """Decomposing `one_hot` leaves these comparisons of its classes, and asserts that they hold."""
 
 INDEXING_OPS = {
     *(_BAGS | _BY_LIST | _ALONG_DIM | _FLAT | _LOSSES | _MARGINS.keys() | _UNPOOLS),
-    *("embedding", "embedding_renorm", "one_hot", *WITHOUT_RULES, *ASSERTS_OF_ONE_HOT),
+    *("embedding", "embedding_renorm", "one_hot", "bincount", *_WITHOUT_RULES, *ASSERTS_OF_ONE_HOT),
 }
 
 
@@ -58,11 +61,13 @@ class Lookup:
     """One tensor of indices, whose elements must lie between `low` and `high`.
 
     Attributes:
+        index: The tensor, or a number. A size that must not pass another is given as a formula.
         high: None if any index from `low` up will do.
         table: The tensor that is indexed, or None if the indices are classes.
         axis: Its axis, or None if it is indexed as if it were flat.
         ignore_index: A value that is allowed too.
         offsets: Whether the indices must also start at 0 and never decrease.
+        always: Whether a bad index is a crash even if the op has no elements to work on.
     """
 
     index: Any
@@ -72,6 +77,15 @@ class Lookup:
     axis: int | None = None
     ignore_index: int | None = None
     offsets: bool = False
+    always: bool = False
+
+
+def lacks_rule(op: str, arguments: Mapping[Any, Any]) -> bool:
+    """Whether a call indexes in a way that is not analysed, and so is never proven."""
+    if op == "repeat_interleave" and isinstance(number_of(arguments["repeats"]), int):
+        return False
+    name = _WITHOUT_RULES.get(op)
+    return name == "" or (name is not None and arguments.get(name) is not None)
 
 
 def lookups(op: str, arguments: Mapping[Any, Any]) -> list[Lookup]:
@@ -81,17 +95,21 @@ def lookups(op: str, arguments: Mapping[Any, Any]) -> list[Lookup]:
 
 
 def _lookups(op: str, arguments: Mapping[Any, Any]) -> Iterator[Lookup]:
-    own = arguments.get("self")
+    own: Any = arguments.get("self")
     if op == "embedding_renorm":
         yield _along(op, arguments["indices"], own, 0)
     elif op == "embedding":
         yield _along(op, arguments["indices"], arguments["weight"], 0)
     elif op in _BAGS:
-        indices, weight = arguments["indices"], arguments["weight"]
-        yield _along(op, indices, weight, 0)
-        yield Lookup(arguments["offsets"], 0, element_count(indices), indices, offsets=True)
+        yield from _bags(op, arguments)
     elif op in _ALONG_DIM:
-        yield _along(op, arguments["index"], own, arguments["dim"])
+        lookup = _along(op, arguments["index"], own, arguments["dim"])
+        yield replace(lookup, always=op in ("select", "select_scatter"))
+        # Along its other axes, an element of the index stands for the same place in the table.
+        pairs = zip(lookup.index.shape, own.shape, strict=False) if op in _SAME_RANK else ()
+        for axis, (size, most) in enumerate(pairs):
+            if axis != lookup.axis:
+                yield Lookup(subtract(size, 1), -1, subtract(most, 1), own, axis)
     elif op in _FLAT and arguments.get("dim") is None:  # With a `dim`, any index wraps around.
         yield _along(op, arguments["indices" if op == "take_along_dim" else "index"], own, None)
     elif op in _UNPOOLS:
@@ -101,6 +119,15 @@ def _lookups(op: str, arguments: Mapping[Any, Any]) -> Iterator[Lookup]:
         yield from _classes(op, own, arguments)
 
 
+def _bags(op: str, arguments: Mapping[Any, Any]) -> Iterator[Lookup]:
+    indices, offsets = arguments["indices"], arguments["offsets"]
+    yield _along(op, indices, arguments["weight"], 0)
+    yield Lookup(offsets, 0, element_count(indices), indices, offsets=True)
+    # Indices without any bag are written past the end of the result, which can kill the process.
+    bags = subtract(element_count(offsets), int(bool(arguments.get("include_last_offset"))))
+    yield Lookup(bags, apply("min", element_count(indices), 1), None, offsets, always=True)
+
+
 def _classes(op: str, own: Any, arguments: Mapping[Any, Any]) -> Iterator[Lookup]:
     if op in _LOSSES or op in _MARGINS:
         count = own.shape[min(1, len(own.shape) - 1)] if own.shape else 1
@@ -108,7 +135,7 @@ def _classes(op: str, own: Any, arguments: Mapping[Any, Any]) -> Iterator[Lookup
         ignored = ignored if isinstance(ignored, int) else None
         low = _MARGINS.get(op, 0)
         yield Lookup(arguments["target"], low, subtract(count, 1), ignore_index=ignored)
-    elif op == "ge":
+    elif op in ("ge", "bincount"):
         yield Lookup(own, 0, None)
     elif op in ("one_hot", "lt"):
         count = number_of(arguments.get("num_classes", arguments.get("other", -1)))

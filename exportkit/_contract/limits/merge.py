@@ -32,14 +32,15 @@ class ElementLimits:
         self._prover = prover
         self._limits: dict[str, dict[Stretch | None, ElementLimit]] = {}
 
-    def add(self, limits: Iterable[ElementLimit]) -> bool:
+    def add(self, limits: Iterable[ElementLimit], even_if_empty: bool = False) -> bool:
         """Add all of the limits, or none of them if they would leave an element with no value."""
         changed: dict[str, dict[Stretch | None, ElementLimit]] = {}
         for limit in limits:
             own = changed.setdefault(limit.path, dict(self._limits.get(limit.path, {})))
             own[limit.stretch] = self._both(own.get(limit.stretch, limit), limit)
             others = own.values() if limit.stretch is None else [own.get(None, limit)]
-            if any(self._is_empty(self._both(own[limit.stretch], other)) for other in others):
+            both = (self._both(own[limit.stretch], other) for other in others)
+            if not even_if_empty and any(map(self._is_empty, both)):
                 return False
         self._limits |= changed
         return True

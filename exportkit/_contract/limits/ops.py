@@ -133,6 +133,8 @@ def classified(target: str) -> tuple[str, str, bool]:
         return ON_NUMBERS[target], "none", True
     namespace, _, full_name = target.partition(".")
     name, _, overload = full_name.partition(".")
+    if namespace.startswith("quantized") and "embedding" in name and "pack" not in name:
+        return "quantized_embedding", "none", True
     if namespace not in _KNOWN_NAMESPACES:
         return "unknown", "none" if name in WRITE_NO_OPERAND else "all", name in WRITE_NO_OPERAND
     writes = "none" if overload == "default" else "keywords"

@@ -26,6 +26,8 @@ def reason_for(call: IndexingCall, lookup: Lookup) -> str:
     if lookup.table is None or is_class:
         return f"the {'outputs' if 'unpool' in call.op else 'classes'} of {place_of(call)}"
     name = _name_of(lookup.table, lookup.axis) or f"the operand of {place_of(call)}"
+    if lookup.table is call.arguments.get("offsets"):
+        return f"the bags of {place_of(call)}"
     if lookup.offsets:
         return f"the offsets into {name}"
     if lookup.axis is None:

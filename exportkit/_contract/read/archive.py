@@ -61,14 +61,17 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, 
 class Archive:
     """An open archive.
 
+    Args:
+        name: Which of its programs to read. It is not needed if there is only one.
+
     Attributes:
-        model: The JSON of its program.
+        model: The JSON of that program.
     """
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], name: str | None = None) -> None:
         with _reporting_damage():
             self._zip = zipfile.ZipFile(file)
-            member = _find_model(self._zip)
+            member = _find_model(self._zip, name)
             self._path = PurePosixPath(member.filename)
             self.model = json.loads(self._read(member, "the program's JSON"))
 
@@ -136,7 +139,7 @@ def _reporting_damage() -> Iterator[None]:
         raise FormatError(f"the archive is damaged or cut short: {error!s:.200}") from None
 
 
-def _find_model(archive: zipfile.ZipFile) -> zipfile.ZipInfo:
+def _find_model(archive: zipfile.ZipFile, name: str | None) -> zipfile.ZipInfo:
     paths = {PurePosixPath(member.filename): member for member in archive.infolist()}
     # The user's extra files may have any names, those of an archive's own members included.
     extras = {path.with_name("extra") for path in paths if path.name == "archive_format"}
@@ -155,9 +158,12 @@ def _find_model(archive: zipfile.ZipFile) -> zipfile.ZipInfo:
             "zip one of them alone"
         )
     models = {path.stem: paths[path] for path in found}
-    if len(models) > 1 and "model" not in models:
+    if name is not None and name not in models:
+        raise FormatError(f"the archive has no program {name!r}; it holds {listed(sorted(models))}")
+    if name is None and len(models) > 1 and "model" not in models:
         raise FormatError(
             f"the archive holds several programs, {listed(sorted(models))}; "
-            "save the one that you mean with torch.export.save"
+            "pick one with name= or --name"
         )
-    return models.get("model") or models.popitem()[1]
+    # `torch.export.load` too takes the one called "model".
+    return models.get("model" if name is None else name) or models.popitem()[1]

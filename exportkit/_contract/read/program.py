@@ -13,7 +13,7 @@ import sympy
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, CustomObjArgument, InputKind
+from torch.export.graph_signature import ConstantArgument, CustomObjArgument, InputKind, OutputKind
 
 from exportkit._contract import containers
 from exportkit._contract.limits.analysis import Analysis
@@ -23,6 +23,7 @@ from exportkit._contract.read.aliases import (
     refuse_weights_as_examples,
 )
 from exportkit._contract.read.conditions import Recorded, make_spec
+from exportkit._contract.read.outputs import with_outputs
 from exportkit._contract.read.program_graph import program_graph
 from exportkit._contract.spec import (
     ROOT_DEPTH,
@@ -44,6 +45,7 @@ from exportkit._errors import (
 )
 from exportkit._formats.type_names import MAPPINGS, SEQUENCES, plain_name
 from exportkit._graph.bodies import bodies_of
+from exportkit._graph.walk import outputs
 from exportkit._program.dims import dim_names
 from exportkit._program.parameters import positional_names
 from exportkit._symbolic.expressions import Expr
@@ -101,7 +103,22 @@ def read_program(program: ExportedProgram) -> Analysis:
         positional_names=positional_names(program) if has_keywords else (),
         aliases=find_aliases(program, arguments, list(inputs)),
     )
+    spec = with_outputs(spec, lambda: _outputs(program, signature.out_spec), dims)
     return Analysis(spec, program_graph(program, input_paths(arguments)), dims)
+
+
+def _outputs(program: ExportedProgram, structure: Any) -> SpecNode:
+    reader, specs = _LeafReader(program), program.graph_signature.output_specs
+    found = [
+        reader.leaf(result, spec.arg, None)
+        if isinstance(result, fx.Node)
+        else ConstantLeaf.of(result)
+        for result, spec in zip(outputs(program.graph), specs, strict=True)
+        if spec.kind is OutputKind.USER_OUTPUT
+    ]
+    if len(found) != structure.num_leaves:
+        raise UnsupportedError("the graph's outputs do not fill the structure of the result")
+    return _TreeReader(iter(found)).node(structure, None, 0)
 
 
 class _LeafReader:

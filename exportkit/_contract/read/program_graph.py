@@ -50,7 +50,9 @@ def program_graph(program: ExportedProgram, paths: Sequence[str]) -> ProgramGrap
         if isinstance(value := values.get(spec.target or ""), torch.Tensor)
     }
     updated = (str(spec.target) for spec in signature.output_specs if spec.kind in STATE_MUTATIONS)
-    return ProgramGraph(graph, dict(zip(inputs, paths, strict=True)), stored, frozenset(updated))
+    named = dict(zip(inputs, paths, strict=True))
+    updated_inputs = frozenset(signature.user_inputs_to_mutate.values())
+    return ProgramGraph(graph, named, stored, frozenset(updated), updated_inputs)
 
 
 def elements_of(tensor: torch.Tensor) -> list[int] | None:
@@ -109,8 +111,9 @@ class _LiveGraph:
         arguments: dict[Any, Any] = dict(zip(names, self._argument(node.args), strict=False))
         arguments.update((name, self._argument(value)) for name, value in node.kwargs.items())
         target = _target_name(node.target)
+        declared = schema.written if schema and schema.namespace != "aten" else ()
         self.calls.append(
-            GraphCall(target, arguments, list(node.kwargs), self._results(node), node)
+            GraphCall(target, arguments, list(node.kwargs), self._results(node), node, declared)
         )
 
     def _results(self, node: fx.Node) -> list[Variable]:

@@ -51,7 +51,9 @@ def saved_graph(archive: Archive, paths: Sequence[str]) -> ProgramGraph:
         if kind in spec
     )
     named = {variable: path for variable, path in zip(inputs, paths, strict=True) if variable}
-    return ProgramGraph(graph, named, stored, frozenset(updated))
+    updates = (spec.get("user_input_mutation") for spec in signature["output_specs"])
+    updated_inputs = frozenset(update["user_input_name"] for update in updates if update)
+    return ProgramGraph(graph, named, stored, frozenset(updated), updated_inputs)
 
 
 class _SavedGraph:

@@ -15,6 +15,7 @@ from exportkit._contract import containers
 from exportkit._contract.limits.analysis import Analysis
 from exportkit._contract.read.archive import DTYPES, Archive
 from exportkit._contract.read.conditions import Recorded, make_spec
+from exportkit._contract.read.outputs import with_outputs
 from exportkit._contract.read.saved_graph import saved_graph
 from exportkit._contract.spec import (
     ROOT_DEPTH,
@@ -99,8 +100,15 @@ class _ArchiveReader:
         spec, dims = make_spec(arguments, recorded)
         if any(argument.keyword for argument in arguments):
             spec = replace(spec, positional_names=tuple(notes.get(POSITIONAL_NAMES, ())))
+        spec = with_outputs(spec, lambda: self._outputs(signature["out_spec"]), dims)
         graph = saved_graph(self._archive, input_paths(arguments))
         return Analysis(spec, graph, dims).spec(), frozenset(self._unread(spec))
+
+    def _outputs(self, structure: str) -> SpecNode:
+        specs = self._module["signature"]["output_specs"]
+        results = [spec["user_output"]["arg"] for spec in specs if "user_output" in spec]
+        self._counter, self._examples = ValueCounter(), {}
+        return self._node(json.loads(structure)[1], results[::-1], 0)
 
     def _unread(self, spec: Spec) -> Iterator[str]:
         readers = [node for node in self._graph["nodes"] if _op(node) not in READS_NO_DATA]
@@ -134,6 +142,8 @@ class _ArchiveReader:
             case {"as_sym_int": {"as_name": name}}:
                 size = self._size(self._graph["sym_int_values"][name])
                 return ConstantLeaf.of(size) if isinstance(size, int) else NumberLeaf("int", size)
+            case {"as_sym_int": {"as_int": value}} | {"as_sym_bool": {"as_bool": value}}:
+                return ConstantLeaf.of(value)
             case {"as_sym_float": _} | {"as_sym_bool": _}:
                 return NumberLeaf("float" if "as_sym_float" in argument else "bool")
             case {"as_custom_obj": {"class_fqn": name}}:

@@ -24,6 +24,7 @@ from exportkit._torch.operators import (
     switches_mode,
 )
 from exportkit._torch.shapes.symbols import SYMBOLIC
+from exportkit._torch.spellings import DROPOUTS, UPDATES_STATISTICS
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,6 @@ _ARITHMETIC = frozenset(
 # The libraries that tag all their random ops. An op of any other library counts as random.
 _TAGGED_NAMESPACES = {"aten", "prims", "quantized", "quantized_decomposed"}
 _COLLECTIVE_NAMESPACES = {"c10d", "c10d_functional", "_c10d_functional", "_dtensor"}
-DROPOUTS = {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"}
 _ASSERTION_PREFIXES = (
     "_assert",
     "_functional_assert",
@@ -92,19 +92,6 @@ _RETURNS_ANY_ARGUMENT = {
     *("set_", "set_data", "histogramdd", "_pack_padded_sequence", "_pad_packed_sequence"),
 }
 
-# ATen ops that update running statistics, though their schemas do not say so. Each has the name of
-# the argument that turns the update on, or "" if it always happens.
-_UPDATES_STATISTICS = {
-    "batch_norm": "training",
-    "native_batch_norm": "training",
-    "cudnn_batch_norm": "training",
-    "miopen_batch_norm": "training",
-    "_batch_norm_impl_index": "training",
-    "instance_norm": "use_input_stats",
-    "batch_norm_update_stats": "",
-    "batch_norm_gather_stats": "",
-    "batch_norm_gather_stats_with_counts": "",
-}
 # ATen ops that address the storage behind their first argument, and not only its elements.
 READS_STORAGE = {
     *("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "is_set_to"),
@@ -168,7 +155,7 @@ def _written_arguments(schema: Schema, arguments: dict[str, Any]) -> Sequence[st
         return list(arguments)
     if schema.namespace != "aten":
         return schema.written
-    if schema.name in _UPDATES_STATISTICS and arguments.get(_UPDATES_STATISTICS[schema.name], True):
+    if schema.name in UPDATES_STATISTICS and arguments.get(UPDATES_STATISTICS[schema.name], True):
         return (*schema.written, "running_mean", "running_var")
     idle_dropout = schema.name.removesuffix("_") in DROPOUTS and not _draws_random_numbers(
         schema, arguments
