@@ -1,7 +1,9 @@
+import functools
 import gc
 
 import pytest
 import torch
+from torch._export import utils as export_utils
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -11,6 +13,10 @@ register_profiles()
 
 # The tests run in parallel processes, on tiny tensors.
 torch.set_num_threads(1)
+
+# Every decomposition first imports all C++ ops into `torch.ops`, which takes longer than
+# decomposing a small program. Once is enough, as no test loads a library of C++ ops.
+export_utils._materialize_cpp_cia_ops = functools.cache(export_utils._materialize_cpp_cia_ops)
 
 
 @pytest.fixture(autouse=True)

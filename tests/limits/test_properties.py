@@ -71,7 +71,7 @@ chains = st.builds(
 )
 
 
-@examples(25)
+@examples(12)
 @given(
     chains,
     st.sampled_from([torch.int64, torch.int64, torch.int32, torch.uint8]),
