@@ -127,13 +127,25 @@ def check(
 @click.argument("old", type=_FILE)
 @click.argument("new", type=_FILE)
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-@_NAME
-def diff(old: Path, new: Path, as_json: bool, name: str | None) -> None:
+@click.option(
+    "--name",
+    "names",
+    multiple=True,
+    help="The program to read from each archive. Give it twice if OLD and NEW differ in that.",
+)
+def diff(old: Path, new: Path, as_json: bool, names: tuple[str, ...]) -> None:
     """Tell whether NEW breaks the callers of OLD. Each is a .pt2 or a contract file.
 
     Exits with 1 if a change breaks callers, or if that could not be ruled out.
     """
-    result = exportkit.diff(*(InputContract.from_file(file, name=name) for file in (old, new)))
+    if len(names) > 2:
+        raise click.UsageError("give --name once for both files, or twice: for OLD, then for NEW")
+    first, last = (names[0], names[-1]) if names else (None, None)
+    before, after = (
+        InputContract.from_file(old, name=first),
+        InputContract.from_file(new, name=last),
+    )
+    result = exportkit.diff(before, after)
     click.echo(json.dumps(asdict(result), indent=2) if as_json else result)
     click.get_current_context().exit(0 if result.ok else 1)
 

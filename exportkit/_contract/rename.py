@@ -61,6 +61,7 @@ def renamed(spec: Spec, names: Mapping[str, str]) -> Spec:
         dims=tuple(replace(dim, name=names.get(dim.name, dim.name)) for dim in spec.dims),
         conditions=conditions(spec.conditions),
         safe_conditions=conditions(spec.safe_conditions),
+        assumptions=conditions(spec.assumptions),
         elements=tuple(
             replace(limit, min=limit.min and size(limit.min), max=limit.max and size(limit.max))
             for limit in spec.elements

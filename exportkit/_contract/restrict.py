@@ -157,9 +157,11 @@ def _limits(plan: Plan, values: Mapping[str, Ends]) -> tuple[ElementLimit, ...]:
         limit = replace(limit, min=None) if low == -math.inf else limit
         if not merged.add([replace(limit, max=None) if high == math.inf else limit]):
             own = (" ".join(describe_limit(each)) for each in plan.elements[path])
+            ignored = (each.ignore_index for each in plan.elements[path])
+            has_ignored = any(value is not None and low <= value <= high for value in ignored)
+            left = "only the ignore_index" if has_ignored else "no call"
             raise UnsupportedValueError(
-                f"no call would be left: {argument} is {given}, but the contract needs "
-                + listed(own)
+                f"{left} would be left: {argument} is {given}, but the contract needs {listed(own)}"
             )
     return merged.limits(list(plan.leaves))
 

@@ -217,6 +217,8 @@ class Spec:
     """The ops that those do not vouch for. None if the graph was never analysed."""
     outputs: SpecNode | None = None
     """What a call returns, or None if that is not known. Its tensors have no strides."""
+    assumptions: tuple[Condition, ...] = ()
+    """The recorded shapes, of the outputs too, hold only if these do. See `limits/doubts.py`."""
     mutated_inputs: tuple[str, ...] | None = None
     """The paths of the inputs that a call may write. None if the graph was never analysed."""
     mutated_state: tuple[str, ...] = ()
@@ -234,6 +236,7 @@ def essence(spec: Spec) -> Spec:
         dims=tuple(replace(dim, example=None, min_reason="", max_reason="") for dim in spec.dims),
         conditions=conditions(spec.conditions),
         safe_conditions=conditions(spec.safe_conditions),
+        assumptions=conditions(spec.assumptions),
         elements=tuple(replace(limit, min_reason="", max_reason="") for limit in spec.elements),
         unproven=spec.unproven and ("some",),
     )
@@ -267,6 +270,10 @@ def leaves(arguments: tuple[NamedArgument, ...]) -> Iterator[tuple[str, Leaf]]:
 def output_leaves(spec: Spec) -> dict[str, Leaf]:
     """Each leaf of the result by its path. There are none if the outputs are not known."""
     return dict(leaves(_as_arguments(spec.outputs)))
+
+
+def output_nodes(spec: Spec) -> Iterator[tuple[str, SpecNode]]:
+    return nodes(_as_arguments(spec.outputs))
 
 
 def map_outputs(outputs: SpecNode | None, change: Callable[[Leaf], Leaf]) -> SpecNode | None:

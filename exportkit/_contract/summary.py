@@ -88,7 +88,9 @@ def _outputs(spec: Spec) -> list[str]:
     found = output_leaves(spec)
     from_data = (x for x in found if any(size == FROM_DATA for _, size in sizes_of(found[x])))
     remarks = dict.fromkeys(from_data, f"{FROM_DATA} depends on data")
-    return _table(_row(*each, remarks) for each in found.items()) or ["none"]
+    lines = _table(_row(*each, remarks) for each in found.items()) or ["none"]
+    assumed = _conditions(simplified(spec.assumptions, ranges_of(spec)))
+    return lines + [f"These shapes are only known if {listed(assumed)}."] * bool(assumed)
 
 
 def _dims(spec: Spec) -> list[str]:
@@ -118,13 +120,11 @@ def _families(spec: Spec) -> dict[str, str]:
     jobs: dict[str, list[Hashable]] = {
         dim.name: [replace(dim, name="", example=None)] for dim in spec.dims
     }
-    for path, leaf in leaves(spec.arguments):
+    for path, leaf in (*leaves(spec.arguments), *output_leaves(spec).items()):
         for axis, size in sizes_of(leaf):
-            for dim in symbols(size):
-                jobs[dim].append(
-                    (_NUMBER.sub("", path, count=1), axis, substitute(size, {dim: ""}))
-                )
-    tests = [each.expr for each in (*spec.conditions, *spec.safe_conditions)]
+            for dim in filter(jobs.__contains__, symbols(size)):
+                jobs[dim].append((_without_number(path), axis, substitute(size, {dim: ""})))
+    tests = [each.expr for each in (*spec.conditions, *spec.safe_conditions, *spec.assumptions)]
     for expr in tests + [end for x in spec.elements for end in (x.min, x.max) if end]:
         for dim in symbols(expr):
             jobs[dim].append(render(substitute(expr, {dim: ""})))
@@ -134,6 +134,11 @@ def _families(spec: Spec) -> dict[str, str]:
             alike[frozenset(job)].append(dim)
     families = (dims for dims in alike.values() if len(dims) >= _SHORTEST_RUN)
     return {dim: f"{dims[0]}[i]" for dims in families for dim in dims}
+
+
+def _without_number(path: str) -> str:
+    """An input is in the run of its first number. An output may have others before that."""
+    return _NUMBER.sub("", path, count=0 if path.startswith("output") else 1)
 
 
 def _table(rows: Iterable[_Row]) -> list[str]:

@@ -87,8 +87,11 @@ class SearchCase:
 
     def point(self, values: Values) -> dict[str, int]:
         """The value of every variable, given a solution of the linear rows."""
+        solved_for = {atom for row in self.rows for atoms in row for atom in atoms if values}
         point = {
-            variable: values.get((variable,), int(min(max(low, 1), high)))
+            variable: values.get(
+                (variable,), 0 if variable in solved_for else int(min(max(low, 1), high))
+            )
             for variable, (low, high) in self.box.items()
         }
         for variable, value in reversed(self.solved):

@@ -202,7 +202,9 @@ class _Question:
         """Split the range of the narrowest variable that the linear solver cannot follow."""
         widths = {variable: high - low for variable, (low, high) in case.box.items()}
         factors = [str(atom) for atoms in case.products() for atom in atoms]
-        variable = min(filter(widths.get, [*factors, *self._kept]), key=widths.__getitem__)
+        if not (candidates := list(filter(widths.get, [*factors, *self._kept]))):
+            raise Undecided
+        variable = min(candidates, key=widths.__getitem__)
         is_periodic = 1 < self._period < widths[variable] and variable not in self._kept
         if is_periodic and not variable.startswith("%"):
             # With `n = 8*k + 3`, a product that has `n` in it is simpler when divided by 8.

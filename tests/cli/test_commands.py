@@ -88,6 +88,7 @@ def test_one_program_of_several_is_picked_by_name(tmp_path):
         assert f"x  f32[{size}]" in run("inspect", path, "--name", name)[1]
         assert run("check", path, f"x={size}", "--name", name)[0] == 0
         assert run("diff", path, path, "--name", name)[0] == 0
+    assert run("diff", path, path, "--name", "prefill", "--name", "decode")[0] == 1
     for words in ([], ["--name", "encode"]):
         code, output = run("inspect", path, *words)
         assert code == 2

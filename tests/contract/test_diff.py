@@ -221,3 +221,59 @@ def test_two_exports_of_a_real_model():
     for change in ek.diff(old, static).changes:
         assert static.violations(**old.sample(change.sizes)[1])
     assert not ek.diff(old, static).ok
+
+
+def test_a_lookup_that_is_unproven_is_not_ok():
+    def contract(rows, index):
+        model = module_of(lambda self, ids: self.table(index(ids)))
+        model.table = torch.nn.Embedding(rows, 2)
+        return ek.InputContract.from_program(ek.export(model, (torch.tensor([1, 2]),)))
+
+    plain, hashed = contract(1000, lambda ids: ids), contract(1000, lambda ids: ids ^ 1)
+    for old in (plain, hashed):
+        assert kinds(ek.diff(old, contract(10, lambda ids: ids ^ 1))) == [("undecided", "")]
+    assert ek.diff(hashed, hashed).ok
+
+
+def test_a_squeeze_that_drops_a_batch_of_1_is_not_ok():
+    old, new = (
+        contract_of(forward, torch.ones(3, 1), shapes=[{0: Dim("n", min=1, max=8)}])
+        for forward in (lambda self, x: x.squeeze(-1), lambda self, x: x.squeeze())
+    )
+    assert kinds(ek.diff(old, new)) == kinds(ek.diff(new, old)) == [("undecided", "output")]
+    assert ek.diff(old.restrict(dims={"n": (2, 8)}), new).ok
+    assert ek.diff(new, new).ok
+
+
+def test_a_constant_that_is_ignored_may_have_any_value():
+    constant = {"kind": "constant", "value": 3, "static": False}
+    fixed = written({"k": constant}, {}, output=tensor(3), ignore=["value"])
+    number = {"k": {"kind": "number", "type": "int", "size": "k"}}
+    varying = written(number, {"k": (1, 10)}, output=tensor("k"), ignore=["value"])
+    assert kinds(ek.diff(fixed, varying)) == [("type", "k")]
+    assert kinds(ek.diff(varying, fixed)) == [("output", "output")]
+
+
+def test_limits_on_parts_of_a_tensor():
+    def contract(*parts):
+        common = {"path": "x", "min": 0, "ignore_index": None, "offsets": False}
+        elements = [
+            common | {"max": most, "stretch": {"axis": 0, "start": start, "stop": stop}}
+            for start, stop, most in parts
+        ]
+        return written({"x": tensor(8, dtype="int64")}, {}, elements=elements)
+
+    assert ek.diff(contract((0, 5, 9)), contract((0, 3, 9))).ok
+    narrower = ek.diff(contract((0, 1, 9), (1, 2, 9)), contract((0, 1, 5), (1, 2, 9)))
+    assert kinds(narrower) == [("element", "x")]
+
+
+def test_the_containers_of_the_outputs():
+    def contract(result):
+        return contract_of(lambda self, x: result(x + 1), X)
+
+    pair = contract(lambda x: (x, x * 2))
+    longer = ek.diff(pair, contract(lambda x: (x, x * 2, x * 3)))
+    assert longer.ok
+    assert "a caller that unpacks it must change" in str(longer)
+    assert kinds(ek.diff(pair, contract(lambda x: {0: x, 1: x * 2}))) == [("output", "output")]

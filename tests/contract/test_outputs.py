@@ -168,3 +168,37 @@ def test_sizes_takes_any_spelling_and_refuses_a_bad_call():
     assert contract.sizes(n=7, x=torch.ones(10)) == {"half": 5, "n": 7}
     with pytest.raises(ek.InputError, match="for a whole number half"):
         contract.sizes(torch.ones(5), 7)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: torch.einsum("ij->ji", x),
+        lambda x: torch.broadcast_tensors(x * 2, x)[1],
+        lambda x: torch.broadcast_tensors(x * 2, x)[0],
+        lambda x: x.t().contiguous(),
+        lambda x: x.view(-1).unsqueeze_(0) * 2,
+        lambda x: x.view(-1).unsqueeze_(0),
+    ],
+)
+def test_a_write_through_a_view_is_listed_exactly_if_eager_makes_it(view):
+    x = torch.zeros(3, 4)
+    view(x).add_(1)
+    contract = contract_of(lambda self, x: view(x).add_(1) * 2, torch.zeros(3, 4))
+    assert ("Mutates" in str(contract)) == bool(x.any())
+
+
+@every_finish
+@pytest.mark.parametrize(("part", "test"), [(torch.squeeze, "n >= 2"), (lambda x: x[:2], "n >= 2")])
+def test_shapes_that_torch_assumed_are_marked(part, test, finish):
+    program = finish(
+        ek.export(
+            module_of(lambda self, x: part(x) * 2),
+            (torch.ones(3, 4),),
+            dynamic_shapes=[{0: DYNAMIC}],
+        )
+    )
+    for contract in (ek.InputContract.from_program(program), from_archive(program)):
+        contract = contract.rename({next(iter(contract.dims)): "n"})
+        assert f"These shapes are only known if {test}." in str(contract)
+        assert "only known" not in str(contract.restrict(dims={"n": (2, None)}))

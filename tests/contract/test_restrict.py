@@ -180,3 +180,10 @@ def test_a_name_that_python_or_torch_also_uses(contract, name):
     renamed = contract.rename({"seq": name}).restrict(conditions=[f"min({name}, batch) < 4"])
     renamed = ek.InputContract.from_json(renamed.to_json())
     assert [codes(renamed, *call(5, seq)) for seq in (3, 4)] == [[], ["guard"]]
+
+
+def test_offsets_must_still_start_at_0():
+    example = torch.tensor([1, 2, 3]), torch.tensor([0, 2])
+    contract = ek.InputContract.from_program(ek.export(torch.nn.EmbeddingBag(9, 2), example))
+    with pytest.raises(ValueError, match="no call would be left"):
+        contract.restrict(values={"offsets": (1, 5)})

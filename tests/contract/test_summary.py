@@ -73,3 +73,10 @@ def test_conditions_are_shown_in_their_simplest_form(recorded, shown):
     contract = written({"x": tensor("a", "b")}, {"a": (1, 64), "b": (1, 4096)}, recorded)
     assert list(contract.conditions) == shown
     assert str(contract).partition("Conditions\n  ")[2] == "\n  ".join(shown)
+
+
+def test_dims_that_the_outputs_tell_apart_keep_their_names():
+    inputs, dims = {f"x{i}": tensor(f"n{i}") for i in range(4)}, [f"n{i}" for i in range(4)]
+    for size in ("n2", " + ".join(dims)):
+        contract = written(inputs, dict.fromkeys(dims, (1, 9)), output=tensor(size))
+        assert f"output  f32[{size}]" in str(contract)

@@ -32,6 +32,7 @@ def written(inputs, dims, conditions=(), output=None, **keys):
         "safe_conditions": [],
         "unproven": [],
         "outputs": output or tensor(),
+        "assumptions": [],
         "mutated_inputs": [],
         "mutated_state": [],
     }

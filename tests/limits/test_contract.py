@@ -156,7 +156,7 @@ def test_a_safe_condition_is_held_only_with_values():
 def test_an_op_that_cannot_be_followed_is_listed_and_given_no_limit():
     contract = contract_of(lookup(lambda self, ids: self.table(ids ^ 3)), values=True)
     assert contract.unproven == (
-        "embedding in table: an index may lie outside the rows of table.weight",
+        "embedding in table: an index may lie outside the rows of table.weight (0 to 9)",
     )
     assert ends(contract, "ids") == (None, None)
     assert section(contract, "Unproven") == list(contract.unproven)

@@ -52,7 +52,8 @@ def test_an_architecture(name):
 
 
 def hold_forms_to_one_answer(name):
-    program = architectures.exported(name, architectures.build(name))
+    # torch cannot decompose its own export of GPT-2.
+    program = architectures.exported(name, architectures.build(name), ek.export)
 
     def answer(contract):
         titles = ("Dims", "Conditions", "Elements", "Safe conditions")

@@ -66,8 +66,8 @@ def call(name, batch=2, length=7):
     return inputs
 
 
-def exported(name, model):
+def exported(name, model, export=torch.export.export):
     """The program with every size dynamic, and with no limits but those that torch finds."""
     example = call(name)
     shapes = {key: {0: Dim.DYNAMIC, 1: Dim.DYNAMIC} for key in example}
-    return torch.export.export(model, (), example, dynamic_shapes=shapes)
+    return export(model, (), example, dynamic_shapes=shapes)

@@ -120,3 +120,12 @@ def test_a_question_that_is_too_hard_is_not_answered():
     with pytest.raises(Undecided):
         region.counterexample(fermat)
     assert region.implies(parse("a + b >= 2"))
+
+
+@pytest.mark.parametrize("tests", ["a == b and a != b", "a < b < c < a"])
+@pytest.mark.parametrize("limits", [(1, 64), (-math.inf, math.inf)])
+def test_dims_that_cancel_each_other(tests, limits):
+    ranges = dict.fromkeys("abc", limits)
+    assert SizeRegion(ranges, [parse(tests)]).point() is None
+    found = SizeRegion(ranges, [parse("a <= b")]).counterexample(parse("a == b"))
+    assert found["a"] < found["b"]

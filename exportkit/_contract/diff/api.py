@@ -60,7 +60,7 @@ def diff(old: InputContract, new: InputContract) -> ContractDiff:
     _compare_calls(after, before, gains, Work(_STEPS_TO_FIND_THE_REST))
     _report_unknowns(sizes)
     compare_mutations(sizes)
-    harmless = [*compare_outputs(sizes), *_notes(sizes)]
+    harmless = [*compare_outputs(sizes), *_renamed_dims(sizes)]
     breaking = sorted(breaks.changes(), key=lambda change: change.kind == UNDECIDED)
     # A change such as another dtype is found in both directions.
     broken = {(change.kind, change.path) for change in breaking if change.kind != "guard"}
@@ -100,6 +100,9 @@ def _report_unknowns(sizes: SizeComparison) -> None:
     if None in (old.unproven, new.unproven) and None not in (old.outputs, new.outputs):
         message = "a contract does not know its limits on indices; make it again from its program"
         sizes.findings.add(UNDECIDED, "", message)
+    elif old.unproven is not None:
+        for line in Counter(new.unproven) - Counter(old.unproven):
+            sizes.findings.add(UNDECIDED, "", f"an op that may crash is new or has changed: {line}")
     ignored = sorted(old.ignore & new.ignore & SHAPE_OF_CALL)
     if ignored and _calls_of(old) != _calls_of(new):
         message = (
@@ -115,9 +118,6 @@ def _calls_of(spec: Spec) -> Spec:
     return replace(essence(numbered), outputs=None, mutated_state=(), ignore=frozenset())
 
 
-def _notes(sizes: SizeComparison) -> Iterator[Change]:
+def _renamed_dims(sizes: SizeComparison) -> Iterator[Change]:
     for old, new in sizes.renamed_dims():
         yield Change(kind="renamed", path="", breaking=False, message=f"{old} is now called {new}")
-    before, after = (Counter(plan.spec.unproven) for plan in (sizes.source, sizes.target))
-    for line in after - before if sizes.source.spec.unproven is not None else ():
-        yield Change(kind="unproven", path="", breaking=False, message=f"newly unproven: {line}")

@@ -29,10 +29,14 @@ class Findings:
         self.is_forward, self._ignored = is_forward, ignored
         self._paths: dict[tuple[str, str], dict[str, Change]] = {}
 
+    def counts(self, kind: str) -> bool:
+        """Whether a change of this kind is reported."""
+        return kind not in self._ignored or kind in SHAPE_OF_CALL
+
     def add(self, kind: str, path: str, message: str, sizes: Sizes | None = None) -> None:
+        if not self.counts(kind):
+            return
         if kind in self._ignored:
-            if kind not in SHAPE_OF_CALL:
-                return
             kind, message, sizes = UNDECIDED, f"{message}, and {kind} is ignored", None
         sizes = sizes if self.is_forward else None
         change = Change(

@@ -7,10 +7,19 @@ from collections.abc import Iterator
 from exportkit._contract.diff.result import UNDECIDED, Change
 from exportkit._contract.diff.sizes import SizeComparison
 from exportkit._contract.diff.structure import attributes_of, number_type
-from exportkit._contract.spec import FROM_DATA, ConstantLeaf, Leaf, TensorLeaf, output_leaves
+from exportkit._contract.spec import (
+    FROM_DATA,
+    ConstantLeaf,
+    ContainerNode,
+    Leaf,
+    TensorLeaf,
+    map_sizes,
+    output_leaves,
+    output_nodes,
+)
 from exportkit._contract.text import describe
 from exportkit._symbolic.decide import SizeRegion
-from exportkit._symbolic.expressions import apply
+from exportkit._symbolic.expressions import apply, render
 
 
 def compare_outputs(sizes: SizeComparison) -> Iterator[Change]:
@@ -25,6 +34,8 @@ def compare_outputs(sizes: SizeComparison) -> Iterator[Change]:
     old, new = map(output_leaves, specs.values())
     # Sizes that the new contract refuses have been reported, and it returns nothing for them.
     region = sizes.region.given(*sizes.broken)
+    region = _compare_assumptions(sizes, region)
+    yield from _compare_containers(sizes)
     for path, leaf in old.items():
         after = describe(new[path]) if path in new else "gone"
         message = sizes.findings.changed("", describe(leaf), after)
@@ -36,6 +47,34 @@ def compare_outputs(sizes: SizeComparison) -> Iterator[Change]:
         yield Change(
             kind="output", path=path, breaking=False, message=f"{describe(new[path])} is new"
         )
+
+
+def _compare_assumptions(sizes: SizeComparison, region: SizeRegion) -> SizeRegion:
+    """Report sizes at which only one side knows its shapes. Return those at which both do."""
+    old = [each.expr for each in sizes.source.spec.assumptions]
+    translated = (sizes.translated(each.expr) for each in sizes.target.spec.assumptions)
+    new = [test for test in translated if test is not None]
+    for age, tests, others in (("old", old, new), ("new", new, old)):
+        for test in tests:
+            if not region.given(*others).implies(test):
+                message = (
+                    f"the {age} contract knows its shapes only if {render(test)}, as its model "
+                    "squeezes or slices that axis; try those sizes, or restrict them"
+                )
+                sizes.findings.add(UNDECIDED, "output", message)
+    return region.given(*old, *new)
+
+
+def _compare_containers(sizes: SizeComparison) -> Iterator[Change]:
+    old, new = (dict(output_nodes(plan.spec)) for plan in (sizes.source, sizes.target))
+    for path, before in old.items():
+        if isinstance(before, ContainerNode) and isinstance(after := new.get(path), ContainerNode):
+            message = sizes.findings.changed("", describe(before), describe(after))
+            if (before.kind == "sequence") != (after.kind == "sequence"):
+                sizes.findings.add("output", path, message)
+            elif before.kind == "sequence" and len(before.keys) < len(after.keys):
+                message += "; a caller that unpacks it must change"
+                yield Change(kind="output", path=path, breaking=False, message=message)
 
 
 def compare_mutations(sizes: SizeComparison) -> None:
@@ -71,7 +110,7 @@ def _compare_shapes(
 ) -> bool:
     """Report a shape that differs. False if the outputs differ in a way that breaks no caller."""
     if not (isinstance(old, TensorLeaf) and isinstance(new, TensorLeaf)):
-        return not (isinstance(old, ConstantLeaf) and isinstance(new, ConstantLeaf)) or old == new
+        return old == map_sizes(new, lambda size: sizes.translated(size) or size)
     for before, after in zip(old.shape, new.shape, strict=True):
         if before == FROM_DATA:
             continue

@@ -17,8 +17,8 @@ class Change:
 
     Attributes:
         kind: For a change to the accepted calls, the code of the violation that it makes or lifts,
-            such as `"range"`. Otherwise `"output"`, `"mutation"`, `"renamed"` (a dim),
-            `"unproven"`, or `"undecided"` for what could be neither proved nor refuted.
+            such as `"range"`. Otherwise `"output"`, `"mutation"`, `"renamed"` (a dim), or
+            `"undecided"` for what could be neither proved nor refuted.
         path: The input or output, or "" if the change is not about one.
         breaking: Whether it may break a caller. An undecided change counts as breaking.
         message: The change in a sentence. Its wording may improve between releases.

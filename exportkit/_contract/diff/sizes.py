@@ -107,6 +107,8 @@ class SizeComparison:
         self, test: Expr, kind: str, path: str, message: str, region: SizeRegion | None = None
     ) -> None:
         """Report a change unless the test is proved for all of the source's sizes."""
+        if not self.findings.counts(kind):
+            return
         try:
             if region is None and test not in self._witnesses:
                 self._witnesses[test] = self.counterexample(test)

@@ -159,6 +159,10 @@ class _Structure:
         self.no_longer_ignored(_code_of(wanted), path)
         if isinstance(given, TensorLeaf) and isinstance(wanted, TensorLeaf):
             return self._tensor(given, wanted, path)
+        is_any_value = isinstance(given, ConstantLeaf) and "value" in self._source.ignore
+        if is_any_value and not isinstance(wanted, ConstantLeaf):
+            self._changed("type", path, "", "any value", describe(wanted))
+            return False
         has_size = not isinstance(given, NumberLeaf) or given.size is not None
         if number_type(given) == number_type(wanted) == "int" and has_size:
             return True

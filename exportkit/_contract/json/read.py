@@ -108,6 +108,7 @@ class _ContractReader:
             elements=tuple(map(self._limit, document.get("elements", ()))),
             safe_conditions=tuple(map(self._condition, document.get("safe_conditions", ()))),
             unproven=None if unproven is None else tuple(unproven),
+            assumptions=tuple(map(self._condition, document.get("assumptions", ()))),
             outputs=self._outputs(document.get("outputs")),
             mutated_inputs=None if mutated is None else tuple(mutated),
             mutated_state=tuple(document.get("mutated_state", ())),

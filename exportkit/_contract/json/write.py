@@ -44,6 +44,7 @@ def write_contract(spec: Spec) -> str:
         "safe_conditions": list(map(_condition, spec.safe_conditions)),
         "unproven": spec.unproven,
         "outputs": None if spec.outputs is None else _node(spec.outputs),
+        "assumptions": list(map(_condition, spec.assumptions)),
         "mutated_inputs": spec.mutated_inputs,
         "mutated_state": spec.mutated_state,
     }

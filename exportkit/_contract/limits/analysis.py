@@ -72,7 +72,7 @@ class Analysis:
         dims: What each of torch's symbols is in terms of that spec's dims.
 
     Attributes:
-        recorded: That spec, with the inputs and stored tensors that a call writes.
+        recorded: That spec, with what a call writes and what the recorded shapes assume.
         stored: The elements of the stored tensors on which the limits may rest, by name.
     """
 
@@ -99,6 +99,8 @@ class Analysis:
         self._prover = _prover(recorded)
         example = {dim.name: dim.example or max(dim.min or 0, ASSUMED_MIN) for dim in recorded.dims}
         self._doubts = Doubts(self._prover, example)
+        assumptions = tuple(map(Condition, self._doubts.of_all(self._flow.terms)))
+        self.recorded = replace(self.recorded, assumptions=assumptions)
         self._certain: list[Condition] = []
         self._safe: list[Condition] = []
         self._certain_elements = ElementLimits(self._prover)
@@ -274,4 +276,6 @@ def _unproven(outcome: LookupResult) -> str:
     place = place_of(outcome.call)
     if outcome.lookup is None:
         return f"{place}: its indices are not analysed"
-    return f"{place}: an index may lie outside {outcome.reason}"
+    low, high = outcome.lookup.low, outcome.lookup.high
+    ends = f" ({low} to {high})" if isinstance(low, int) and isinstance(high, int) else ""
+    return f"{place}: an index may lie outside {outcome.reason}{ends}"

@@ -7,7 +7,7 @@ from it, holds only at the sizes where that is right.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from exportkit._contract.limits.flow import Term, is_from_data, sweep, terms_in
 from exportkit._contract.limits.lookups import number_of
@@ -34,10 +34,17 @@ class Doubts:
         found: frozenset[Expr] = sweep(start, self._known, _operands, self._compute)
         return found
 
+    def of_all(self, terms: Iterable[Term]) -> list[Expr]:
+        """The conditions under which all these terms have the recorded shapes."""
+        doubted = (term for term in terms if term.op in ("slice", "squeeze") and self._small)
+        return sorted({test for term in doubted for test in self._own(term)}, key=str)
+
     def _compute(self, term: Term) -> frozenset[Expr]:
+        return self._own(term).union(*map(self._known.__getitem__, _operands(term)))
+
+    def _own(self, term: Term) -> frozenset[Expr]:
         own = self._sliced(term) if term.op == "slice" else self._squeezed(term)
-        kept = frozenset(test for test in own if not self._prover.proves(test))
-        return kept.union(*map(self._known.__getitem__, _operands(term)))
+        return frozenset(test for test in own if not self._prover.proves(test))
 
     def _squeezed(self, term: Term) -> Iterator[Expr]:
         if term.op == "squeeze" and (shape := term.arguments["self"].shape):

@@ -22,7 +22,7 @@ from exportkit._contract.limits.graph import (
     Variable,
 )
 from exportkit._contract.limits.lookups import ASSERTS_OF_ONE_HOT, INDEXING_OPS
-from exportkit._contract.limits.mutations import may_be_view, written_by
+from exportkit._contract.limits.mutations import bases_of, written_by
 from exportkit._errors import UnsupportedError
 from exportkit._symbolic.expressions import Expr, apply, substitute, symbols
 from exportkit._symbolic.parse import parse
@@ -215,12 +215,8 @@ class Flow:
         shared = [] if is_new else [arguments["self"]] if op in ops.VIEWS else operands
         keeps_dtype = op not in ("reinterpret", "unknown")
         for term in results:
-            if (
-                operands
-                and not is_new
-                and may_be_view(op, arguments, term.dtype == operands[0].dtype)
-            ):
-                term.bases = operands[:1]
+            if not is_new:
+                term.bases = bases_of(term, op, arguments, operands)
             for operand in (*written, *shared) if term.is_tensor else ():
                 if operand.is_tensor and not (keeps_dtype and operand.dtype != term.dtype):
                     self._memory.join(term, operand)

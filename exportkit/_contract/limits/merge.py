@@ -82,6 +82,8 @@ class ElementLimits:
         return is_above and (limit.max is None or self._prover.at_most(value, limit.max))
 
     def _is_empty(self, limit: ElementLimit) -> bool:
+        if limit.offsets and limit.min is not None and self._prover.at_most(1, limit.min):
+            return True
         if limit.min is None or limit.max is None:
             return False
         return self._prover.at_most(add(limit.max, 1), limit.min)

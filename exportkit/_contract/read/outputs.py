@@ -14,6 +14,7 @@ from exportkit._contract.spec import (
     Spec,
     SpecNode,
     TensorLeaf,
+    Unsaved,
     map_sizes,
 )
 from exportkit._errors import FormatError, UnsupportedError
@@ -36,7 +37,7 @@ def with_outputs(spec: Spec, read: Callable[[], SpecNode], dims: Mapping[str, Ex
         match node:
             case ContainerNode():
                 constants.encode(node.keys)  # Raises if a file could not hold them.
-                context = "null" if node.kind == "custom" else None  # No call is compared with it.
+                context = "null" if isinstance(node.context, Unsaved) else node.context
                 return replace(node, children=tuple(map(convert, node.children)), context=context)
             case TensorLeaf():
                 return map_sizes(replace(node, strides=()), size)
