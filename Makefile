@@ -1,5 +1,6 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
+EXECUTORCH ?= 1.4.1
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
@@ -8,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 MATRIX ?= 2.13.0 2.14.1 2.15.0 2.16.0
 OLDEST_PYTHON ?= python3.10
 
-.PHONY: demo test thorough lint docs bench models matrix
+.PHONY: demo test thorough lint docs bench models executorch matrix
 
 demo: $(READY)
 	$(BIN)/python examples/validate.py
@@ -34,7 +35,13 @@ bench: $(READY)
 
 models: $(READY)
 	$(BIN)/python -m pip install -q -e ".[models]"
-	$(BIN)/python -m pytest -v tests/pretrained.py tests/limits/all_architectures.py
+	$(BIN)/python -m pytest -v tests/pretrained.py tests/limits/all_architectures.py tests/guards/real.py
+	$(MAKE) executorch VENV=.venv-executorch
+
+# A release of ExecuTorch is built for one release of torch, so it gets an environment of its own.
+executorch: $(READY)
+	$(BIN)/python -m pip install -q "torch==$(TORCH)" "executorch==$(EXECUTORCH)"
+	$(BIN)/python -m pytest -v tests/guards/on_executorch.py
 
 matrix:
 	for torch in $(MATRIX); do $(MAKE) test TORCH=$$torch VENV=.venv-$$torch || exit; done

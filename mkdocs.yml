@@ -6,6 +6,7 @@ nav:
   - Running programs:
       - validation.md
       - indices.md
+      - deploying.md
       - verify.md
       - contract-files.md
       - rollout.md

@@ -51,6 +51,8 @@ from ._program.state.lookup import named_state as named_state
 from ._pytree.register import register_dataclass as register_dataclass
 from ._pytree.signatures import bind_inputs as bind_inputs
 from ._pytree.signatures import forward_signature as forward_signature
+from ._runtime.guards.api import guard as guard
+from ._runtime.guards.api import load as load
 from ._runtime.module import checked_module as checked_module
 from ._symbolic.intervals import DimRange as DimRange
 from ._verify.api import verify as verify

@@ -31,6 +31,7 @@ def good_arguments():
         "graph_module": graph_module,
         "node": program.graph.output_node(),
         "contract": contract,
+        "runtime": model,
         "args": (X,),
         "name": "bias",
         "value": X,
@@ -63,7 +64,7 @@ CASES = [
 ]
 # The error of ours that the first release raised, by argument or by function and argument.
 RELEASED = {
-    TypeError: "from_file.name",
+    TypeError: "from_file.name load.name",
     ek.GraphError: "name value kind",
     ek.InputError: "args kwargs dynamic_shapes backend fails max_calls max_step sizes seed "
     "minify.max_seconds",

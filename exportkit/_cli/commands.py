@@ -54,7 +54,7 @@ def main() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print the contract file.")
 @_NAME
 def inspect(file: Path, as_json: bool, name: str | None) -> None:
-    """Show the inputs, outputs, dims and limits in FILE, a .pt2 or a contract file."""
+    """Show the inputs, outputs, dims and limits in FILE, a .pt2, .onnx or contract file."""
     from exportkit._contract.files import load
     from exportkit._contract.json.write import write_contract
 
@@ -90,7 +90,7 @@ def check(
     ignore: tuple[str, ...],
     name: str | None,
 ) -> None:
-    """Check INPUTS against FILE, a .pt2 or a contract file.
+    """Check INPUTS against FILE, a .pt2, .onnx or contract file.
 
     Each input is PATH=SHAPE, PATH=VALUE, or a .safetensors or .npz file of tensors named by path.
     A dtype or constant that is left out is taken as exported. Devices and layouts are not checked.
@@ -105,12 +105,13 @@ def check(
 
     from exportkit._cli.given import read_inputs
     from exportkit._contract.check.explain import LeafExplanation
+    from exportkit._contract.check.tensors import TENSORS
 
     given = read_inputs(inputs, dict(leaves(spec.arguments)))
     # Tensors that are given by their shapes alone cannot be compared.
     comparable = [alias for alias in spec.aliases if given.shapes_only.isdisjoint(alias.paths)]
     plan = Plan(replace(spec, aliases=tuple(comparable)))
-    explanation = LeafExplanation(plan, given.values)
+    explanation = LeafExplanation(plan, TENSORS, given.values)
     violations = explanation.violations
     if as_json:
         result = {"ok": not violations, "violations": [_as_data(found) for found in violations]}
@@ -134,7 +135,7 @@ def check(
     help="The program to read from each archive. Give it twice if OLD and NEW differ in that.",
 )
 def diff(old: Path, new: Path, as_json: bool, names: tuple[str, ...]) -> None:
-    """Tell whether NEW breaks the callers of OLD. Each is a .pt2 or a contract file.
+    """Tell whether NEW breaks the callers of OLD. Each is a .pt2, .onnx or contract file.
 
     Exits with 1 if a change breaks callers, or if that could not be ruled out.
     """

@@ -137,11 +137,12 @@ class InputContract:
         values: bool = False,
         name: str | None = None,
     ) -> Self:
-        """The contract in a file that holds `to_json()`, or in a `.pt2` from `torch.export.save`.
+        """The contract in a file that holds `to_json()`, or in the file of a model.
 
-        Of an archive, only the program's JSON and the buffers that hold indices are read. Nothing
-        is unpickled or executed, and neither torch nor the model's code is imported. That JSON does
-        not say if two examples were one tensor, so such a contract never reports `aliased`.
+        A contract that `embed` stored is read from a saved program, an AOTInductor package or an
+        `.onnx` file. A saved program needs none: its JSON and the buffers that hold indices are
+        read. That JSON does not say if two examples were one tensor, so such a contract never
+        reports `aliased`. Nothing is unpickled or executed, and torch is not imported.
 
         Examples:
             >>> program = torch.export.export(torch.nn.Linear(8, 2), (torch.randn(4, 8),))
@@ -188,6 +189,37 @@ class InputContract:
         from exportkit._contract.json.write import write_contract
 
         return write_contract(self._plan.spec)
+
+    def embed(self, path: str | os.PathLike[str], *, name: str | None = None) -> None:
+        """Store the contract in a saved program, an AOTInductor package or an `.onnx` file.
+
+        Examples:
+            >>> program = torch.export.export(torch.nn.Linear(8, 2), (torch.randn(4, 8),))
+            >>> torch.export.save(program, "model.pt2")
+            >>> contract = ek.InputContract.from_program(program, ignore=["device"])
+            >>> contract.embed("model.pt2")
+            >>> ek.InputContract.from_file("model.pt2") == contract
+            True
+
+        `load` and `from_file` then use it, and the file still opens in its usual loader. An earlier
+        contract is replaced. The file is copied in pieces beside itself and then renamed, so it is
+        never half written, and its weights are never all in memory.
+
+        Args:
+            path: The file.
+            name: Which model the contract is for, if the file is an archive that holds several.
+
+        Raises:
+            GraphError: The contract does not fit the model. The file is as it was.
+            FormatError: The file is damaged or of another kind, or `name` does not pick a model.
+            UnsupportedError: The runtime cannot do what the model does, such as write to an input.
+            OSError: The file cannot be read or replaced.
+        """
+        from exportkit._contract.deployed.embed import embed
+
+        require_type("path", path, str, os.PathLike)
+        require_type("name", name, str, type(None))
+        embed(self._plan, path, name)
 
     @cached_property
     def inputs(self) -> Mapping[str, InputView]:
@@ -381,8 +413,9 @@ class InputContract:
     @cached_property
     def _checker(self) -> Checker:
         from exportkit._contract.check.checker import Checker
+        from exportkit._contract.check.tensors import TENSORS
 
-        return Checker(self._plan)
+        return Checker(self._plan, TENSORS)
 
     @cached_property
     def _accept(self) -> Accept:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from typing import Any, TypeVar, cast
 
 from exportkit._contract.spec import ElementLimit
+from exportkit._errors import Violation
 from exportkit._symbolic.expressions import UNDEFINED, Expr, evaluate, render, symbols
 from exportkit._symbolic.inequalities import Prover
-from exportkit._symbolic.intervals import Interval
+from exportkit._symbolic.intervals import Interval, describe_range, finite
 from exportkit._text import because, listed
 
 _FAR = 2**62
+_Array = TypeVar("_Array")
 
 
 def range_at(limit: ElementLimit, sizes: Mapping[str, int]) -> Interval:
@@ -66,3 +69,27 @@ def describe_limit(limit: ElementLimit) -> tuple[str, str]:
         where += f"[{':, ' * axis}{span}]"
     reasons = dict.fromkeys(filter(None, (limit.min_reason, limit.max_reason)))
     return where, allowed + because(listed(reasons))
+
+
+def stretch_of(array: _Array, limit: ElementLimit) -> _Array:
+    """A view of the elements that a limit is about."""
+    if limit.stretch is None:
+        return array
+    axis, start, stop = limit.stretch
+    part: _Array = cast(Any, array)[(*[slice(None)] * axis, slice(start, stop))]
+    return part
+
+
+def bad_element(
+    limit: ElementLimit, ends: Interval, position: list[int], value: int, is_outside: bool
+) -> Violation:
+    """The violation for an element that lies outside the ends, or else breaks a rising order."""
+    low, high = ends
+    rule = "offsets must start at 0 and never decrease"
+    if is_outside:
+        rule = f"must be {describe_range((low, high))}"
+        rule += "" if limit.ignore_index is None else f", or {limit.ignore_index}"
+    reason = limit.min_reason if value < low else limit.max_reason
+    subject = f"element {position} " if position else ""
+    message = f"{subject}is {value}, but {rule}{because(reason)}"
+    return Violation("element", limit.path, None, (finite(low), finite(high)), value, message)

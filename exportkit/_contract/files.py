@@ -1,12 +1,15 @@
-"""Opening a contract file or an archive. Its content says which, and its name does not matter."""
+"""Opening a contract file or a model's file. Its content says which, whatever its name."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import IO
 
+from exportkit._contract.deployed.onnx_file import OnnxFile
 from exportkit._contract.json.read import read_contract
 from exportkit._contract.json.write import MAX_BYTES, write_contract
 from exportkit._contract.read.archive import Archive
@@ -14,29 +17,59 @@ from exportkit._contract.read.saved_program import read_saved_program
 from exportkit._contract.spec import Spec
 from exportkit._errors import FormatError, UnsupportedError
 
+# An ONNX model starts with its first field, `ir_version`.
+_STARTS = (b"PK", b"\x08")
+
 
 @dataclass(frozen=True)
 class Loaded:
     spec: Spec
     unread: frozenset[str] = frozenset()
-    """For an archive, the paths of the tensors whose data the graph never reads."""
+    """For a saved program, the paths of the tensors whose data the graph never reads."""
 
 
 def load(path: str | os.PathLike[str], name: str | None = None) -> Loaded:
-    """`name` picks a program of an archive. A contract file holds only one."""
-    with Path(path).open("rb") as file:
-        try:
-            return _load(file, name)
-        except (FormatError, UnsupportedError) as error:
-            raise FormatError(f"cannot read {path}: {error}") from None
+    """`name` picks a model of an archive. Any other file holds only one."""
+    with Path(path).open("rb") as file, reading(path):
+        model = open_model(file, name)
+        return (
+            Loaded(read_contract(file.read(MAX_BYTES + 1))) if model is None else contract_in(model)
+        )
 
 
-def _load(file: IO[bytes], name: str | None) -> Loaded:
-    start = file.read(2)
-    if start != b"PK":
-        return Loaded(read_contract(start + file.read(MAX_BYTES)))
+@contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Name the file in a `FormatError`."""
+    try:
+        yield
+    except FormatError as error:
+        raise FormatError(f"cannot read {path}: {error}") from None
+
+
+def open_model(file: BufferedReader, name: str | None) -> Archive | OnnxFile | None:
+    """None if the file is neither. It has then not been read."""
+    start = file.peek(2)
+    if not start.startswith(_STARTS):
+        return None
     if not file.seekable():
         raise FormatError("an archive cannot be read from a pipe; save it to a file first")
-    spec, unread = read_saved_program(Archive(file, name))
+    return Archive(file, name) if start.startswith(b"PK") else OnnxFile(file)
+
+
+def contract_in(model: Archive | OnnxFile) -> Loaded:
+    """The embedded contract, or else that of the saved program."""
+    if (text := model.contract()) is not None:
+        return Loaded(read_contract(text))
+    if isinstance(model, OnnxFile) or not model.has_program:
+        kind = "an ONNX model" if isinstance(model, OnnxFile) else "an AOTInductor package"
+        raise FormatError(
+            f"it is {kind} without a contract; store one in it with "
+            "InputContract.from_program(program).embed(path)"
+        )
+    spec, unread = read_saved_program(model)
+    try:
+        text = write_contract(spec).encode()
+    except UnsupportedError as error:
+        raise FormatError(str(error)) from None
     # Writing and reading the spec subjects an archive to all the checks that a contract file gets.
-    return Loaded(read_contract(write_contract(spec)), unread)
+    return Loaded(read_contract(text), unread)

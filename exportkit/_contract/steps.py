@@ -96,10 +96,15 @@ class HasSizes:
 
 @dataclass(frozen=True)
 class HasStrides:
-    """The tensor has these strides. None stands for any."""
+    """The tensor has these strides. None stands for any.
+
+    With `alignment`, compiled code can read it as it lies: its address is a multiple of that, the
+    strides of axes of size 1 count too, and it is not lazily negated or conjugated.
+    """
 
     path: str
     strides: tuple[Expr | None, ...]
+    alignment: int | None = None
 
 
 @dataclass(frozen=True)

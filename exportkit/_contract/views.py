@@ -111,7 +111,8 @@ InputView: TypeAlias = TensorSpec | NumberSpec | ConstantSpec | ObjectSpec
 def input_spec(
     leaf: Leaf, ranges: Mapping[str, Interval], elements: Sequence[ElementLimit]
 ) -> InputView:
-    from exportkit._contract.check.matching import NUMBER_TYPES, constant_value, torch_value
+    from exportkit._contract.check.matching import constant_value
+    from exportkit._contract.check.tensors import NUMBER_TYPES, torch_value
 
     match leaf:
         case TensorLeaf():

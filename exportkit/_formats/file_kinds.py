@@ -14,14 +14,13 @@ _STARTS = {
     rb"(?s)....\x00\x00\x00\x00\{": "a safetensors file",
     rb"\x93NUMPY": "a NumPy array",
     rb"\x80[\x02-\x05]": "a pickle",
-    rb"\x08[\x01-\x20][\x12\x3a]": "an ONNX model",
+    rb"\x08[\x01-\x20][\x12\x3a]": "an ONNX model, which from_file can open",
     rb"GGUF": "a GGUF model",
     rb"(?s)....ET\d\d": "an ExecuTorch program",
     rb"\x1f\x8b": "compressed with gzip",
     rb"\s*<": "a web page or XML",
 }
 _MEMBERS = {
-    r"(^|/)data/aotinductor/": "an AOTInductor package",
     r"^serialized_exported_program\.json$": "a program in torch's old format, to be saved again",
     r"/constants\.pkl$": "a TorchScript module",
     r"/data\.pkl$": "a checkpoint from torch.save",
@@ -51,6 +50,4 @@ def guess_json(document: object) -> str:
 
 
 def wrong_kind(kind: str) -> FormatError:
-    return FormatError(
-        f"it seems to be {kind}; expected a contract file or a .pt2 from torch.export.save"
-    )
+    return FormatError(f"it seems to be {kind}; expected a contract file, a .pt2 or an .onnx file")

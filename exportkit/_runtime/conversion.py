@@ -18,7 +18,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from exportkit._contract import spec
-from exportkit._contract.check.matching import torch_value
+from exportkit._contract.check.tensors import torch_value
 from exportkit._graph.direct import direct_module
 from exportkit._graph.walk import graph_modules
 from exportkit._text import torch_name

@@ -20,6 +20,7 @@ from torch.export import ExportedProgram
 from exportkit._contract.check.explain import Explanation
 from exportkit._contract.check.generate import Accept
 from exportkit._contract.check.spelling import Call
+from exportkit._contract.check.tensors import TENSORS
 from exportkit._contract.contract import InputContract, checker_of, plan_of
 from exportkit._contract.limits.analysis import Analysis
 from exportkit._contract.read.program_graph import elements_of
@@ -149,4 +150,4 @@ class LimitCheck:
 
     @staticmethod
     def _explain(contract: InputContract, call: Call) -> Explanation:
-        return Explanation(plan_of(contract), *call, any_spelling=True)
+        return Explanation(plan_of(contract), TENSORS, *call, any_spelling=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
@@ -85,7 +86,8 @@ def checked_module(program: ExportedProgram, contract: InputContract | None = No
 
     Returns:
         A module that takes the model's arguments and returns the model's result. For a call that
-        breaks the contract, it raises `InputError` and changes nothing.
+        breaks the contract, it raises `InputError` and changes nothing. Its `contract` is the one
+        that was given, or else the program's, unless the model uses that name itself.
 
     Raises:
         GraphError: The contract was made for a program with other inputs.
@@ -125,6 +127,10 @@ class _Parts:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
+
+    @cached_property
+    def contract(self) -> InputContract:
+        return InputContract(self.limits.shown) if self.limits else self.check.contract
 
     def run(self, module: Holder, inputs: tuple[Any, ...], call: Call) -> Any:
         """Run a call for which `check` has given the graph's inputs."""
@@ -205,9 +211,17 @@ class CheckedModule(Holder):
             return runner.run([*weights, *inputs], runner.module)
         return limits.run_safe(weights, inputs)
 
+    def __getattr__(self, name: str) -> Any:
+        """`contract` is no property, as a weight or a layer of the model may have that name."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name != "contract":
+                raise
+        return self._exportkit.contract
+
     def extra_repr(self) -> str:
-        parts = self._exportkit
-        return summary(parts.limits.shown if parts.limits else plan_of(parts.check.contract).spec)
+        return summary(plan_of(self._exportkit.contract).spec)
 
     def _exportkit_convert(self, conversion: Conversion, recurse: bool) -> None:
         devices, dtypes = changed_kinds(self._exportkit.kinds, conversion)

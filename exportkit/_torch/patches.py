@@ -63,7 +63,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from exportkit._torch import private_names
-from exportkit._torch.trees.pytree import pytree
 
 _numbers = itertools.count(1)
 
@@ -91,6 +90,8 @@ def mend_guards_for(field_names: Iterable[str]) -> None:
 
 @functools.cache
 def _wrap_guard_builder() -> None:
+    from exportkit._torch.trees.pytree import pytree  # A check of NumPy arrays imports no torch.
+
     with private_names():
         from torch.export import _unlift
 

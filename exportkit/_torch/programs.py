@@ -51,3 +51,12 @@ def release_weights_(program: ExportedProgram) -> None:
     """Drop the program's references to its weights, without emptying the shared dictionaries."""
     program._state_dict = _Released()
     program._constants = _Released()
+
+
+def load_archive(path: str) -> tuple[dict[str, ExportedProgram], dict[str, Any]]:
+    """The programs and the AOTInductor packages in an archive, by name."""
+    with private_names():
+        from torch.export.pt2_archive._package import load_pt2
+
+    contents = load_pt2(path)
+    return contents.exported_programs, contents.aoti_runners

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import cast
+
 from torch import nn
 from torch.export import ExportedProgram
 
@@ -9,20 +12,22 @@ from exportkit._contract.contract import InputContract, plan_of
 from exportkit._contract.spec import TensorLeaf
 from exportkit._errors import UnsupportedError, UnsupportedTypeError, require_type
 from exportkit._progress import progress_bar
+from exportkit._runtime.guards.api import Checked
+from exportkit._runtime.guards.base import GuardedRuntime
 from exportkit._symbolic.expressions import render
 from exportkit._symbolic.search import Sizes
 from exportkit._tensors.compare import Tolerance
 from exportkit._verify.checks import AgreementCheck, RunFailure
 from exportkit._verify.explore import Budget, Exploration, SizeTrial
-from exportkit._verify.footprint import Footprint
+from exportkit._verify.footprint import Footprint, estimated_bytes
 from exportkit._verify.narrow import narrowed_spec, separating_conditions
 from exportkit._verify.result import Mismatch, VerifyResult
-from exportkit._verify.runs import Runs
+from exportkit._verify.runs import Runs, is_checked
 
 
 def verify(
     model: nn.Module,
-    program: ExportedProgram,
+    program: ExportedProgram | Checked,
     *,
     contract: InputContract | None = None,
     rtol: float | None = None,
@@ -52,8 +57,9 @@ def verify(
 
     Args:
         model: The eager model, in the mode in which it was exported.
-        program: The program. Integer inputs and masks repeat the values of its example.
-        contract: The sizes to draw from. By default, `InputContract.from_program(program)`.
+        program: The program, or a result of `guard` or `load`. Integer inputs and masks repeat the
+            values of a program's example.
+        contract: The sizes to draw from. By default, all that the program or the guard accepts.
         rtol: The relative tolerance for floats. By default it follows each output's dtype.
         atol: The absolute tolerance. By default, `rtol` times the typical size of the values.
         max_seconds: No run starts that is expected to end later than this. None is no limit.
@@ -75,7 +81,7 @@ def verify(
         "model", model, nn.Module, advice="call verify(model, program)", error=UnsupportedTypeError
     )
     tolerance, budget = Tolerance(rtol, atol), Budget(max_seconds, max_bytes, max_size)
-    contract = InputContract.from_program(program) if contract is None else contract
+    contract = _contract_of(program) if contract is None else contract
     require_type("contract", contract, InputContract)
     plan = plan_of(contract)
     if any(isinstance(leaf, TensorLeaf) and leaf.device == "meta" for leaf in plan.leaves.values()):
@@ -88,6 +94,10 @@ def verify(
     search = plan.search
     example = search.nearest(runs.calls.example_sizes()) or search.pick({}, lambda: 0, start=1)
 
+    bytes_at = partial(estimated_bytes, plan)
+    if isinstance(program, ExportedProgram):
+        bytes_at = partial(Footprint(program, plan).bytes_at)
+
     with progress_bar("verify", "sizes", progress) as bar:
 
         def failure_at(sizes: Sizes) -> RunFailure | None:
@@ -95,7 +105,7 @@ def verify(
             bar.update()
             return check.failure_at(sizes) or (on_example if sizes == example else None)
 
-        exploration = Exploration(plan, budget, failure_at, Footprint(program, plan).bytes_at)
+        exploration = Exploration(plan, budget, failure_at, bytes_at)
         try:
             on_example = check.failure_on_example(example)
             exploration.run(example)
@@ -115,6 +125,12 @@ def verify(
         tuple(check.random_outputs),
         exploration.at_max_size,
     )
+
+
+def _contract_of(program: ExportedProgram | Checked) -> InputContract:
+    if is_checked(program):
+        return program.enforced if isinstance(program, GuardedRuntime) else program.contract
+    return InputContract.from_program(cast(ExportedProgram, program))
 
 
 def _conclude(

@@ -28,10 +28,10 @@ _MISFIT_CODES = ("type", "rank", "dtype")
 class CallMaker:
     """Makes calls. Without an example, their values are those of `InputContract.sample`."""
 
-    def __init__(self, program: ExportedProgram, contract: InputContract) -> None:
+    def __init__(self, program: ExportedProgram | None, contract: InputContract) -> None:
         self._plan = plan_of(contract)
         self._example: dict[str, Any] = {}
-        if program.example_inputs is not None:
+        if program is not None and program.example_inputs is not None:
             explanation = checker_of(contract).explain(*program.example_inputs)
             self._example = {
                 path: x for path, x in explanation.values.items() if path in self._plan.leaves

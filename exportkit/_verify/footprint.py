@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Graph, Node
 
 from exportkit._contract.plan import Plan
-from exportkit._contract.spec import is_graph_input, sizes_of
+from exportkit._contract.spec import FROM_DATA, TensorLeaf, is_graph_input, output_leaves, sizes_of
 from exportkit._graph.bodies import bodies_of
 from exportkit._graph.run import last_uses
 from exportkit._graph.walk import flatten, placeholders
@@ -26,6 +26,7 @@ from exportkit._torch.shapes.symbols import expression
 
 # The model's results are held while the program runs, and Python keeps locals past their last use.
 _OVERHEAD = 2
+_BYTES_PER_GUESSED_ELEMENT = 64
 
 _Measure = Callable[[Any], int]
 
@@ -65,6 +66,22 @@ class Footprint:
                 return 0
 
         return _OVERHEAD * _peak(self._graph, measure)
+
+
+def estimated_bytes(plan: Plan, sizes: Sizes) -> int:
+    """A guess for a runtime whose graph is not known, from the inputs and the outputs.
+
+    It allows for wide activations, and for attention, which needs the square of the longest dim.
+    """
+    leaves = (*plan.leaves.values(), *output_leaves(plan.spec).values())
+    known = {**sizes, FROM_DATA: 1}
+    shapes = ([size for _, size in sizes_of(x)] for x in leaves if isinstance(x, TensorLeaf))
+    elements = scores = 0
+    for shape in shapes:
+        elements += math.prod(evaluate(size, known) for size in shape)
+        dynamic = [evaluate(size, known) for size in shape if not isinstance(size, int)]
+        scores = max(scores, math.prod(dynamic) * max(dynamic) if len(dynamic) > 1 else 0)
+    return _BYTES_PER_GUESSED_ELEMENT * (elements + scores)
 
 
 def _symbol_values(sizes: list[tuple[Any, int]]) -> dict[str, int]:

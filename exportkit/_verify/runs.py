@@ -10,23 +10,24 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from exportkit._contract.contract import InputContract
-from exportkit._errors import InputError
+from exportkit._contract.contract import InputContract, plan_of
+from exportkit._errors import InputError, UnsupportedError
 from exportkit._graph.walk import find_attribute
 from exportkit._program.state.lookup import named_state
 from exportkit._program.state.writes import Arguments, ArgumentsAfter, ModelState
+from exportkit._runtime.guards.api import Checked
 from exportkit._runtime.module import checked_module
 from exportkit._symbolic.search import Sizes
 from exportkit._tensors.compare import leaves_by_path
 from exportkit._tensors.copy import TensorCopier
 from exportkit._tensors.restore import beside_parameters, reachable, restoring, restoring_data
-from exportkit._text import error_summary
+from exportkit._text import error_summary, listed
 from exportkit._torch.errors import is_out_of_memory
 from exportkit._torch.generators import generator_states, has_drawn_since, seed_generators
 from exportkit._torch.interception import intercepting
@@ -75,19 +76,38 @@ class RunRecord:
     masks: int = 0
 
 
+def is_checked(subject: object) -> TypeGuard[Checked]:
+    """Whether this is a result of `guard`, `load` or `checked_module`."""
+    return isinstance(getattr(subject, "contract", None), InputContract) and callable(subject)
+
+
+class _Served(nn.Module):
+    """A checked callable whose state is out of reach."""
+
+    def __init__(self, checked: Checked) -> None:
+        super().__init__()
+        if written := plan_of(checked.contract).spec.mutated_state:
+            raise UnsupportedError(
+                f"each call changes {listed(written)} inside the runtime, where it cannot be put "
+                "back for the next; verify the program itself"
+            )
+        self.forward = lambda *args, **kwargs: checked(*args, **kwargs)
+
+
 class Runs:
     """Makes the runs of both sides, from the model's present state.
 
     Attributes:
         model: The eager model.
-        program: A checked module of the program.
+        program: A checked module of the program, or a module that calls the guard.
         calls: Makes the inputs.
         state: Finds and compares the writes to the model's tensors.
     """
 
-    def __init__(self, model: nn.Module, program: ExportedProgram, contract: InputContract) -> None:
+    def __init__(self, model: nn.Module, subject: Any, contract: InputContract) -> None:
         self.model = model
-        self.program = checked_module(program, contract)
+        program: ExportedProgram | None = None if is_checked(subject) else subject
+        self.program = _Served(subject) if program is None else checked_module(program, contract)
         self.calls = CallMaker(program, contract)
         self.state = state = ModelState(model, program)
         self._has_scanned = False
@@ -102,7 +122,8 @@ class Runs:
                 *(find_attribute(self.program, name) for name in state.mutated),
             ],
         }
-        mutated = {name: each.value for name, each in named_state(program).items() if each.mutated}
+        named = {} if program is None else named_state(program)
+        mutated = {name: each.value for name, each in named.items() if each.mutated}
         objects = {name: value for name, value in mutated.items() if name not in state.mutated}
         self._objects = {side: _attributes_holding(side, objects) for side in self._restored}
         with torch.no_grad():  # The state that the program writes starts at the model's values.

@@ -14,6 +14,7 @@ import torch
 from torch.fx import Node
 
 from exportkit._contract.check.explain_sizes import explain_sizes
+from exportkit._contract.check.tensors import TENSORS
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import ContainerNode, Dimension, NamedArgument, NumberLeaf, Spec
 from exportkit._symbolic.expressions import Condition, apply, symbols
@@ -55,7 +56,7 @@ def _check_input_constraints_for_graph(
         for _, size in expected
         if not isinstance(size, int) and size in range_constraints
     )
-    if violations := explain_sizes(_plan(tuple(expected), ranges), actual)[0]:
+    if violations := explain_sizes(_plan(tuple(expected), ranges), TENSORS, actual)[0]:
         raise RuntimeError("\n".join(f"{found.path} {found.message}" for found in violations))
 
 

@@ -189,8 +189,8 @@ def test_a_write_through_a_view_is_listed_exactly_if_eager_makes_it(view):
 
 
 @every_finish
-@pytest.mark.parametrize(("part", "test"), [(torch.squeeze, "n >= 2"), (lambda x: x[:2], "n >= 2")])
-def test_shapes_that_torch_assumed_are_marked(part, test, finish):
+@pytest.mark.parametrize("part", [torch.squeeze, lambda x: x[:2], lambda x: x.diagonal(2)])
+def test_shapes_that_torch_assumed_are_marked(part, finish):
     program = finish(
         ek.export(
             module_of(lambda self, x: part(x) * 2),
@@ -200,5 +200,5 @@ def test_shapes_that_torch_assumed_are_marked(part, test, finish):
     )
     for contract in (ek.InputContract.from_program(program), from_archive(program)):
         contract = contract.rename({next(iter(contract.dims)): "n"})
-        assert f"These shapes are only known if {test}." in str(contract)
+        assert "These shapes are only known if n >= 2." in str(contract)
         assert "only known" not in str(contract.restrict(dims={"n": (2, None)}))

@@ -7,6 +7,7 @@ from typing import Any
 from exportkit._contract.check.explain import Explanation
 from exportkit._contract.check.explain_sizes import read_dims
 from exportkit._contract.check.generate import generate_check
+from exportkit._contract.check.library import ArrayLibrary
 from exportkit._contract.check.spelling import Call, bind_arguments, respell
 from exportkit._contract.plan import Plan
 
@@ -19,12 +20,12 @@ class Checker:
             judge the call.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self.accept = generate_check(plan)
+    def __init__(self, plan: Plan, library: ArrayLibrary) -> None:
+        self._plan, self._library = plan, library
+        self.accept = generate_check(plan, library)
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
-        return Explanation(self._plan, args, kwargs, any_spelling=False)
+        return Explanation(self._plan, self._library, args, kwargs, any_spelling=False)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """The call as the program was exported. Raises `InputError`."""
@@ -60,7 +61,7 @@ class Checker:
 
     def _tolerate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
         """Raise, unless the contract ignores all that is wrong."""
-        explanation = Explanation(self._plan, args, kwargs, any_spelling=True)
+        explanation = Explanation(self._plan, self._library, args, kwargs, any_spelling=True)
         if explanation.violations:
             raise explanation.error()
         return explanation

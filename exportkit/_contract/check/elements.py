@@ -9,11 +9,10 @@ from typing import TypeAlias
 
 import torch
 
+from exportkit._contract.elements import bad_element, stretch_of
 from exportkit._contract.limits.ops import INTEGERS
 from exportkit._contract.spec import ElementLimit
 from exportkit._errors import Violation
-from exportkit._symbolic.intervals import describe_range, finite
-from exportkit._text import because
 from exportkit._torch.modes import has_values
 
 ElementTest: TypeAlias = tuple[torch.Tensor, float, float, ElementLimit]
@@ -61,22 +60,7 @@ def violation(
         bad = torch.cat([flat[:1] != 0, flat[1:] < flat[:-1]]).view(values.shape)
     position = bad.nonzero()[0].tolist()
     value = int(tensor[tuple(position)].item())
-    rule = "offsets must start at 0 and never decrease"
-    if is_outside:
-        rule = f"must be {describe_range((low, high))}"
-        rule += "" if limit.ignore_index is None else f", or {limit.ignore_index}"
-    reason = limit.min_reason if value < low else limit.max_reason
-    subject = f"element {position} " if position else ""
-    message = f"{subject}is {value}, but {rule}{because(reason)}"
-    return Violation("element", limit.path, None, (finite(low), finite(high)), value, message)
-
-
-def stretch_of(tensor: torch.Tensor, limit: ElementLimit) -> torch.Tensor:
-    """A view of the elements that a limit is about."""
-    if limit.stretch is None:
-        return tensor
-    axis, start, stop = limit.stretch
-    return tensor[(*[slice(None)] * axis, slice(start, stop))]
+    return bad_element(limit, (low, high), position, value, is_outside)
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from exportkit._contract import steps
-from exportkit._contract.check import matching
+from exportkit._contract.check import classes, matching
 from exportkit._contract.check.explain_sizes import explain_sizes
+from exportkit._contract.check.library import ArrayLibrary
 from exportkit._contract.check.spelling import bind_arguments, can_be_respelled
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import (
@@ -28,8 +27,7 @@ from exportkit._contract.spec import (
 from exportkit._contract.text import describe, report
 from exportkit._errors import InputError, InputIndexError, UnsupportedError, Violation
 from exportkit._pytree.binding import MAX_HINTS, Binding
-from exportkit._text import clipped, counted, did_you_mean, listed, torch_name, type_of
-from exportkit._torch.trees.nodes import has_type, is_node, open_node
+from exportkit._text import clipped, counted, did_you_mean, listed, tensor_type, torch_name
 
 _USE_BIND = "bind() and checked_module accept either"
 
@@ -48,15 +46,21 @@ class Explanation:
     """
 
     def __init__(
-        self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], *, any_spelling: bool
+        self,
+        plan: Plan,
+        library: ArrayLibrary,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        any_spelling: bool,
     ) -> None:
         self.found: list[Violation] = []
         self.values: dict[str, Any] = {}
-        self._plan = plan
+        self._plan, self._library = plan, library
         self._any_spelling = any_spelling
         self._order: dict[str, int] = {"": 0}
         self.headings: dict[str, str] = {}
-        self._tensors: dict[str, torch.Tensor] = {}
+        self._tensors: dict[str, Any] = {}
         self.measurable: dict[str, Any] = {}
         for step in plan.steps:
             if isinstance(step, steps.Bind):
@@ -64,7 +68,7 @@ class Explanation:
             elif isinstance(step, steps.Open | steps.HasKind | steps.HasAttribute | steps.HasRank):
                 self._order.setdefault(step.path, len(self._order))
                 self._follow(step)
-        by_size, self._is_bad_index = explain_sizes(plan, self.measurable)
+        by_size, self._is_bad_index = explain_sizes(plan, library, self.measurable)
         self.found += by_size
         for alias in plan.spec.aliases:
             self._alias(alias)
@@ -106,8 +110,9 @@ class Explanation:
                 self.values.update((node.path_to(path, key), children[key]) for key in reached)
             case steps.HasKind(path, leaf) if path in self.values:
                 self._kind(leaf, self.values[path], path)
-            case steps.HasAttribute(path) if path in self._tensors:
-                self._attribute(step, self._tensors[path])
+            case steps.HasAttribute(path, name) if path in self._tensors:
+                if name in self._library.attributes:
+                    self._attribute(step, self._tensors[path])
             case steps.HasRank(path, rank) if path in self._tensors:
                 self._rank(rank, self._tensors[path], path)
 
@@ -115,24 +120,31 @@ class Explanation:
         match leaf:
             case ConstantLeaf() if not matching.is_constant(value, leaf):
                 self._wrong_constant(leaf, value, path)
-            case TensorLeaf() if isinstance(value, torch.Tensor):
+            case TensorLeaf() if isinstance(value, self._library.array):
                 self._tensors[path] = value
-                self.headings[path] = f"expected {describe(leaf)}, got {_describe_value(value)}"
-            case NumberLeaf() if type(value) in matching.NUMBER_TYPES[leaf.type]:
+                self.headings[path] = f"expected {describe(leaf)}, got {self._described(value)}"
+            case NumberLeaf() if type(value) in self._library.number_types[leaf.type]:
                 self.measurable[path] = value
             case TensorLeaf() | NumberLeaf():
                 self._wrong_type("type", leaf, value, path)
-            case ObjectLeaf() if not has_type(value, leaf.type):
+            case ObjectLeaf() if not classes.has_type(value, leaf.type):
                 self._wrong_type("type", leaf, value, path)
 
+    def _described(self, value: Any) -> str:
+        if not isinstance(value, self._library.array):
+            return _describe_value(value)
+        array: Any = value
+        is_nested = getattr(array, "is_nested", False)
+        return "a nested tensor" if is_nested else tensor_type(array.dtype, array.shape)
+
     def _wrong_type(self, code: str, node: SpecNode, value: Any, path: str, hint: str = "") -> None:
-        expected, actual = describe(node), _describe_value(value)
-        if isinstance(node, TensorLeaf) and type(value).__module__ == "numpy":
-            hint = "; convert it with torch.as_tensor"
+        expected, actual = describe(node), self._described(value)
+        if isinstance(node, TensorLeaf) and type(value).__module__ in ("numpy", "torch"):
+            hint = f"; convert it with {self._library.to_convert}"
         self._add(code, path, expected, actual, f"expected {expected}, got {actual}{hint}")
 
     def _wrong_constant(self, leaf: ConstantLeaf, value: Any, path: str) -> None:
-        actual = _describe_value(value)
+        actual = self._described(value)
         message = (
             f"got {actual}, but the program was exported with {describe(leaf)} and has that "
             "built in; export it again to use another value"
@@ -140,19 +152,19 @@ class Explanation:
         plain = value is None or type(value) in (bool, int, float, str)
         self._add("value", path, matching.constant_value(leaf), value if plain else actual, message)
 
-    def _attribute(self, step: steps.HasAttribute, tensor: torch.Tensor) -> None:
-        expected, actual = matching.torch_value(step.name, step.value), getattr(tensor, step.name)
-        if actual != expected and not (expected == torch.device("cpu") and tensor.is_cpu):
+    def _attribute(self, step: steps.HasAttribute, tensor: Any) -> None:
+        expected, actual = self._library.value_of(step.name, step.value), getattr(tensor, step.name)
+        if actual != expected and not (str(expected) == "cpu" and tensor.is_cpu):
             message = _exported_with(f"{step.name} is {torch_name(actual)}", torch_name(expected))
             self._add(step.name, step.path, expected, actual, message)
 
-    def _rank(self, rank: int, tensor: torch.Tensor, path: str) -> None:
-        if tensor.is_nested:
-            if tensor.layout is torch.strided:
-                self._add("layout", path, torch.strided, "nested", "nested tensors have no shape")
-        elif tensor.dim() != rank:
-            message = _exported_with(f"has {counted(tensor.dim(), 'axis', 'axes')}", rank)
-            self._add("rank", path, rank, tensor.dim(), message)
+    def _rank(self, rank: int, tensor: Any, path: str) -> None:
+        if getattr(tensor, "is_nested", False):
+            if torch_name(tensor.layout) == "strided":
+                self._add("layout", path, tensor.layout, "nested", "nested tensors have no shape")
+        elif tensor.ndim != rank:
+            message = _exported_with(f"has {counted(tensor.ndim, 'axis', 'axes')}", rank)
+            self._add("rank", path, rank, tensor.ndim, message)
         else:
             self.measurable[path] = tensor
 
@@ -181,7 +193,7 @@ class Explanation:
         children = matching.open_custom(value, node)
         if children is not None:
             return dict(zip(node.keys, children, strict=True))
-        count = len(open_node(value)[0])
+        count = len(classes.registry().open_node(value)[0])
         message = (
             _exported_with(f"holds {counted(count, 'value')}", len(node.keys))
             if count != len(node.keys)
@@ -212,7 +224,7 @@ class Explanation:
     def _alias(self, alias: Alias) -> None:
         paths = [path for path in alias.paths if path in self._tensors]
         for path in paths[1:]:
-            if not matching.can_stand_for(self._tensors[paths[0]], self._tensors[path], alias):
+            if not self._library.can_stand_for(self._tensors[paths[0]], self._tensors[path], alias):
                 need = "the same tensor as" if alias.mutated else "equal to"
                 message = (
                     f"must be {need} {paths[0]}: they were one tensor at export, so the program "
@@ -228,8 +240,8 @@ class LeafExplanation(Explanation):
     A constant that is left out is taken to be as it was at export.
     """
 
-    def __init__(self, plan: Plan, given: dict[str, Any]) -> None:
-        super().__init__(plan, (), given, any_spelling=True)
+    def __init__(self, plan: Plan, library: ArrayLibrary, given: dict[str, Any]) -> None:
+        super().__init__(plan, library, (), given, any_spelling=True)
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         leaves = self._plan.leaves
@@ -246,8 +258,6 @@ def _exported_with(fact: str, expected: object) -> str:
 
 
 def _describe_value(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return "a nested tensor" if value.is_nested else type_of(value)
     cls = type(value)
     if cls in (tuple, list, dict):
         return f"{cls.__name__} of {len(value):,}"
@@ -256,5 +266,5 @@ def _describe_value(value: Any) -> str:
     try:
         return clipped(str(ConstantLeaf.of(value)))
     except UnsupportedError:
-        local = cls.__module__ in ("builtins", "__main__") or is_node(value)
+        local = cls.__module__ in ("builtins", "__main__") or classes.is_node(value)
         return cls.__name__ if local else f"{cls.__module__}.{cls.__name__}"

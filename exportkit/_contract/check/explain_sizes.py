@@ -6,10 +6,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-
-from exportkit._contract.check.elements import violation
-from exportkit._contract.check.matching import has_strides
+from exportkit._contract.check.library import ArrayLibrary
 from exportkit._contract.elements import range_at
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import sizes_of
@@ -26,10 +23,12 @@ from exportkit._symbolic.expressions import (
 )
 from exportkit._symbolic.intervals import describe_range, dim_range
 from exportkit._symbolic.solve import candidate, solve
-from exportkit._text import because, listed
+from exportkit._text import because, listed, torch_name
 
 
-def explain_sizes(plan: Plan, inputs: Mapping[str, Any]) -> tuple[list[Violation], bool]:
+def explain_sizes(
+    plan: Plan, library: ArrayLibrary, inputs: Mapping[str, Any]
+) -> tuple[list[Violation], bool]:
     """The violations, and whether one that counts is of a limit that indexing puts on the inputs.
 
     `inputs` has the tensors of the right rank and the dynamic ints, by path.
@@ -45,9 +44,9 @@ def explain_sizes(plan: Plan, inputs: Mapping[str, Any]) -> tuple[list[Violation
             case Condition():
                 found += sizes.condition(step)
             case HasStrides(path) if path in inputs:
-                found += sizes.strides(step)
+                found += sizes.strides(step, library)
             case HasElements():
-                found += sizes.elements(step)
+                found += sizes.elements(step, library)
     return found, not sizes.index_codes <= plan.spec.ignore
 
 
@@ -177,19 +176,23 @@ class _SizeExplainer:
         self.index_codes |= {condition.code} if condition.reason else set()
         yield Violation(condition.code, last.path, last.axis, test, actual, message)
 
-    def strides(self, step: HasStrides) -> Iterator[Violation]:
+    def strides(self, step: HasStrides, library: ArrayLibrary) -> Iterator[Violation]:
         path, tensor = step.path, self._inputs[step.path]
         shape = tuple(self._value(size) for _, size in sizes_of(self._plan.leaves[path]))
         # The strides of a tensor with the wrong sizes follow from that mistake.
-        if tensor.layout is not torch.strided or tensor.shape != shape:
+        if (
+            not library.has_strides
+            or torch_name(tensor.layout) != "strided"
+            or tensor.shape != shape
+        ):
             return
         expected = tuple(map(self._value, step.strides))
-        if not has_strides(tensor, expected):
+        if not library.has_strides(tensor, expected):
             shown = ", ".join("any" if stride is None else str(stride) for stride in expected)
             message = f"strides are {tensor.stride()}, but the program was exported with ({shown})"
             yield Violation("layout", path, None, expected, tensor.stride(), message)
 
-    def elements(self, step: HasElements) -> list[Violation]:
+    def elements(self, step: HasElements, library: ArrayLibrary) -> list[Violation]:
         """The first bad element of each input whose limits the sizes of the call determine."""
         found: dict[str, Violation] = {}
         for limit in step.limits:
@@ -198,7 +201,7 @@ class _SizeExplainer:
                     low, high = range_at(limit, self.dims)
                 except (KeyError, *UNDEFINED):
                     continue
-                if fault := violation(self._inputs[limit.path], low, high, limit):
+                if fault := library.violation(self._inputs[limit.path], low, high, limit):
                     found[limit.path] = fault
                     self.index_codes.add("element")
         return list(found.values())

@@ -12,12 +12,11 @@ from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any, TypeAlias
 
-import torch
 from typing_extensions import assert_never
 
 from exportkit._contract import steps
-from exportkit._contract.check import matching
-from exportkit._contract.check.elements import all_within
+from exportkit._contract.check import classes, matching
+from exportkit._contract.check.library import ArrayLibrary
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import (
     Alias,
@@ -40,7 +39,6 @@ from exportkit._symbolic.expressions import (
 )
 from exportkit._symbolic.solve import SIZE, Polynomial
 from exportkit._torch.patches import compile_functions
-from exportkit._torch.trees.nodes import has_type
 
 Accept: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, ...] | None]
 """From args and kwargs to the graph's flat inputs, or to None if the call is not accepted."""
@@ -48,23 +46,21 @@ Accept: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, ...] 
 _BUILTIN = {TUPLE: "tuple", LIST: "list", DICT: "dict"}
 _HELPERS = {
     **FUNCTIONS,
-    "Tensor": torch.Tensor,
-    "has_type": has_type,
+    "has_type": classes.has_type,
     "has_type_of": matching.has_type_of,
     "open_custom": matching.open_custom,
     "is_constant": matching.is_constant,
-    "has_strides": matching.has_strides,
-    "all_within": all_within,
     "inf": math.inf,
-    "can_stand_for": matching.can_stand_for,
     # A missing key or field, a wrong length or rank, or the shape of a nested tensor.
     "MISMATCH": (LookupError, AttributeError, RuntimeError, *UNDEFINED),
 }
 
 
-def generate_check(plan: Plan) -> Accept:
-    writer = _Writer()
-    for step in plan.enforced_steps():
+def generate_check(
+    plan: Plan, library: ArrayLibrary, more_steps: Iterable[steps.CheckStep] = ()
+) -> Accept:
+    writer = _Writer(library)
+    for step in (*plan.enforced_steps(), *more_steps):
         writer.write(step)
     source = writer.source(plan.inputs)
     accept: Accept = compile_functions("check", source, writer.namespace, "accept")[0]
@@ -74,8 +70,14 @@ def generate_check(plan: Plan) -> Accept:
 class _Writer:
     """Writes the lines of each step. Every value and every dim gets a local variable."""
 
-    def __init__(self) -> None:
-        self.namespace: dict[str, Any] = dict(_HELPERS)
+    def __init__(self, library: ArrayLibrary) -> None:
+        self._library = library
+        self.namespace: dict[str, Any] = _HELPERS | {
+            "Array": library.array,
+            "has_strides": library.has_strides,
+            "all_within": library.all_within,
+            "can_stand_for": library.can_stand_for,
+        }
         self._lines: list[str] = []
         self._variables = (f"v{number}" for number in itertools.count())
         self._at: dict[str, str] = {}
@@ -101,17 +103,16 @@ class _Writer:
                 self._at.update(zip(paths, self._open(step, self._at[path]), strict=True))
             case steps.HasKind(path, leaf):
                 self._refuse_if(self._is_other_kind(self._at[path], leaf))
-            case steps.HasAttribute(path, name, value):
-                self._refuse_if(self._has_other_attribute(self._at[path], name, value))
+            case steps.HasAttribute():
+                self._has_attribute(step)
             case steps.HasRank(path, rank):
                 self._ranks[path] = rank  # Reading the sizes tests this too.
             case steps.ReadDim():
                 self._read_dim(step)
             case steps.HasSizes():
                 self._has_sizes(step)
-            case steps.HasStrides(path, strides):
-                wanted = _tuple("None" if each is None else self._code(each) for each in strides)
-                self._refuse_if(f"not has_strides({self._at[path]}, {wanted})")
+            case steps.HasStrides():
+                self._has_strides(step)
             case steps.HasElements(limits):
                 self._refuse_if(f"not all_within({', '.join(map(self._element_test, limits))})")
             case Condition(expr):
@@ -183,9 +184,10 @@ class _Writer:
     def _is_other_kind(self, variable: str, leaf: Leaf) -> str:
         match leaf:
             case TensorLeaf():
-                return f"not isinstance({variable}, Tensor)"
+                return f"not isinstance({variable}, Array)"
             case NumberLeaf():
-                return f"type({variable}) not in {self._global(matching.NUMBER_TYPES[leaf.type])}"
+                allowed = self._global(self._library.number_types[leaf.type])
+                return f"type({variable}) not in {allowed}"
             case ObjectLeaf():
                 return f"not has_type({variable}, {self._global(leaf.type)})"
             case ConstantLeaf():
@@ -202,13 +204,30 @@ class _Writer:
             return f"type({variable}) is not {type(value).__name__} or {variable} != {bound}"
         return f"{variable} is not {bound} and {thorough}"
 
+    def _has_attribute(self, step: steps.HasAttribute) -> None:
+        if step.name in self._library.attributes:
+            self._refuse_if(self._has_other_attribute(self._at[step.path], step.name, step.value))
+
+    def _has_strides(self, step: steps.HasStrides) -> None:
+        tensor = self._at[step.path]
+        wanted = _tuple("None" if each is None else self._code(each) for each in step.strides)
+        if step.alignment is not None:
+            is_misplaced = (
+                f"{tensor}.stride() != {wanted} or {tensor}.data_ptr() % {step.alignment}"
+            )
+            self._refuse_if(f"{is_misplaced} or {tensor}.is_neg() or {tensor}.is_conj()")
+        elif self._library.has_strides is not None:
+            self._refuse_if(f"not has_strides({tensor}, {wanted})")
+
     def _has_other_attribute(self, variable: str, name: str, value: str) -> str:
         if (name, value) == ("device", "cpu"):
             return f"not {variable}.is_cpu"  # It takes half as long as `device`, which is built.
         if (name, value) not in self._attributes:
-            self._attributes[name, value] = self._global(matching.torch_value(name, value))
-        differs = "!=" if name == "device" else "is not"
-        return f"{variable}.{name} {differs} {self._attributes[name, value]}"
+            self._attributes[name, value] = self._global(self._library.value_of(name, value))
+        actual, wanted = f"{variable}.{name}", self._attributes[name, value]
+        differs = f"{actual} != {wanted}"
+        # `is` is quicker, but NumPy has equal dtypes that are not the same object.
+        return differs if name == "device" else f"{actual} is not {wanted} and {differs}"
 
     def _axes_of(self, path: str) -> list[str]:
         if path not in self._axes:

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from exportkit._contract.check import matching
+from exportkit._contract.check import classes, matching
 from exportkit._contract.spec import (
     MAX_VALUES,
     ContainerNode,
@@ -21,7 +21,6 @@ from exportkit._contract.text import describe
 from exportkit._formats.type_names import DICT, LIST, TUPLE
 from exportkit._pytree.binding import Binding
 from exportkit._text import counted, listed
-from exportkit._torch.trees import nodes
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -92,6 +91,7 @@ def _respell(node: SpecNode, value: Any, strict: bool) -> Any:
     if node.kind == "sequence":
         return BUILDERS[node.type](new)
     if node.kind == "custom":
+        nodes = classes.registry()
         return nodes.close_node(type(value), new, nodes.open_node(value)[1])
     return _replace_fields(value, by_key)
 

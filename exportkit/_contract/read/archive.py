@@ -1,10 +1,12 @@
-"""Reading the members of a `.pt2` archive: the model's JSON, and buffers that hold indices."""
+"""The members of a `.pt2` archive: a program's JSON, buffers that hold indices, and a contract."""
 
 from __future__ import annotations
 
 import itertools
 import json
 import math
+import shutil
+import struct
 import sys
 import zipfile
 import zlib
@@ -20,6 +22,7 @@ from exportkit._formats.file_kinds import guess_zip, wrong_kind
 from exportkit._text import listed
 
 MAX_UNPACKED_BYTES = 256 * 2**20
+_ALIGNMENT = 64
 
 DTYPES = {
     1: "uint8",
@@ -62,18 +65,54 @@ class Archive:
     """An open archive.
 
     Args:
-        name: Which of its programs to read. It is not needed if there is only one.
+        name: Which of its models to read. It is not needed if there is only one.
 
     Attributes:
-        model: The JSON of that program.
+        name: The name of that model.
+        has_program: Whether the archive holds it as a saved program.
+        has_package: Whether it holds it as an AOTInductor package. It may hold both.
     """
 
     def __init__(self, file: IO[bytes], name: str | None = None) -> None:
         with _reporting_damage():
             self._zip = zipfile.ZipFile(file)
-            member = _find_model(self._zip, name)
-            self._path = PurePosixPath(member.filename)
-            self.model = json.loads(self._read(member, "the program's JSON"))
+        self._root, programs, packages = _find_models(self._zip)
+        self.name = _chosen(programs if name is None and programs else programs | packages, name)
+        self.has_program, self.has_package = self.name in programs, self.name in packages
+        self._contract = str(self._root / "extra" / f"exportkit.{self.name}.contract.json")
+
+    @cached_property
+    def model(self) -> Any:
+        """The JSON of the saved program."""
+        with _reporting_damage():
+            member = self._members[self._root / "models" / f"{self.name}.json"]
+            return json.loads(self._read(member, "the program's JSON"))
+
+    def contract(self) -> bytes | None:
+        """The contract that was embedded for the model."""
+        member = self._member(self._contract)
+        return None if member is None else self._read(member, "the contract")
+
+    def wrapper_source(self) -> str:
+        """The C++ source of the package's wrapper, or "" if it is not there."""
+        folder = self._root / "data" / "aotinductor" / self.name
+        found = (x for x in self._members if x.parent == folder and x.name.endswith("wrapper.cpp"))
+        sources = (self._read(self._members[path], "the package's source") for path in found)
+        return next(sources, b"").decode(errors="replace")
+
+    def copy_with(self, contract: bytes, out: IO[bytes]) -> None:
+        """Write the archive with this contract for the model, in place of any other."""
+        with zipfile.ZipFile(out, "w") as copy:
+            for member in self._zip.infolist():
+                if member.filename != self._contract:
+                    new = _aligned(member.filename, member.file_size, out.tell())
+                    with (
+                        _reporting_damage(zipfile.BadZipFile, zlib.error, EOFError),
+                        self._zip.open(member) as source,
+                        copy.open(new, "w", force_zip64=True) as target,
+                    ):
+                        shutil.copyfileobj(source, target, 2**20)
+            copy.writestr(zipfile.ZipInfo(self._contract), contract)
 
     def member_of(self, name: str) -> str | None:
         """The member that holds the storage of a stored tensor, if it is known."""
@@ -101,9 +140,9 @@ class Archive:
         start = meta["storage_offset"]["as_int"]
         return [storage[start + sum(steps)] for steps in itertools.product(*axes)]
 
-    @property
-    def _root(self) -> PurePosixPath:
-        return self._path.parent.parent
+    @cached_property
+    def _members(self) -> dict[PurePosixPath, zipfile.ZipInfo]:
+        return {PurePosixPath(member.filename): member for member in self._zip.infolist()}
 
     @cached_property
     def _tensors(self) -> dict[str, tuple[str, Any]]:
@@ -111,13 +150,13 @@ class Archive:
         found: dict[str, tuple[str, Any]] = {}
         for kind in ("constants", "weights"):
             folder = self._root / "data" / kind
-            if member := self._member(str(folder / f"{self._path.stem}_{kind}_config.json")):
+            if member := self._member(str(folder / f"{self.name}_{kind}_config.json")):
                 entries = json.loads(self._read(member, f"the list of {kind}"))["config"]
                 found |= {key: (str(folder / x["path_name"]), x) for key, x in entries.items()}
         return found
 
     def _member(self, path: str) -> zipfile.ZipInfo | None:
-        return self._zip.NameToInfo.get(path)
+        return self._members.get(PurePosixPath(path))
 
     def _read(self, member: zipfile.ZipInfo, title: str) -> bytes:
         if member.file_size > MAX_UNPACKED_BYTES:
@@ -132,38 +171,49 @@ class Archive:
 
 
 @contextmanager
-def _reporting_damage() -> Iterator[None]:
+def _reporting_damage(*errors: type[Exception]) -> Iterator[None]:
+    caught = errors or _ZIP_ERRORS
     try:
         yield
-    except _ZIP_ERRORS as error:
+    except caught as error:
         raise FormatError(f"the archive is damaged or cut short: {error!s:.200}") from None
 
 
-def _find_model(archive: zipfile.ZipFile, name: str | None) -> zipfile.ZipInfo:
-    paths = {PurePosixPath(member.filename): member for member in archive.infolist()}
+def _find_models(archive: zipfile.ZipFile) -> tuple[PurePosixPath, set[str], set[str]]:
+    """The folder that holds the archive's members, and the names of its programs and packages."""
+    paths = [PurePosixPath(name) for name in archive.namelist()]
     # The user's extra files may have any names, those of an archive's own members included.
     extras = {path.with_name("extra") for path in paths if path.name == "archive_format"}
-    found = [
-        path
-        for path in paths
-        if path.match("models/*.json")
-        and not path.name.startswith(".")
-        and extras.isdisjoint(path.parents)
-    ]
-    if not found:
+    paths = [x for x in paths if not x.name.startswith(".") and extras.isdisjoint(x.parents)]
+    programs = {(x.parents[1], x.stem) for x in paths if x.match("models/*.json")}
+    packages = {(x.parents[3], x.parent.name) for x in paths if x.match("data/aotinductor/*/*")}
+    if not (roots := {root for root, _ in programs | packages}):
         raise wrong_kind(guess_zip(archive.namelist()))
-    if len(roots := {str(path.parent.parent) for path in found}) > 1:
+    if len(roots) > 1:
         raise FormatError(
-            f"the archive holds several saved programs, in {listed(sorted(roots))}; "
+            f"the archive holds several saved programs, in {listed(sorted(map(str, roots)))}; "
             "zip one of them alone"
         )
-    models = {path.stem: paths[path] for path in found}
-    if name is not None and name not in models:
-        raise FormatError(f"the archive has no program {name!r}; it holds {listed(sorted(models))}")
-    if name is None and len(models) > 1 and "model" not in models:
+    return roots.pop(), {name for _, name in programs}, {name for _, name in packages}
+
+
+def _chosen(names: set[str], name: str | None) -> str:
+    if name is not None and name not in names:
+        raise FormatError(f"the archive has no program {name!r}; it holds {listed(sorted(names))}")
+    if name is None and len(names) > 1 and "model" not in names:
         raise FormatError(
-            f"the archive holds several programs, {listed(sorted(models))}; "
+            f"the archive holds several programs, {listed(sorted(names))}; "
             "pick one with name= or --name"
         )
     # `torch.export.load` too takes the one called "model".
-    return models.get("model" if name is None else name) or models.popitem()[1]
+    return name or ("model" if "model" in names else min(names))
+
+
+def _aligned(name: str, size: int, position: int) -> zipfile.ZipInfo:
+    """A member to write at this position, padded as torch does so that its data can be mapped."""
+    member = zipfile.ZipInfo(name)
+    member.file_size = size
+    # The header has 30 bytes, the name, 4 bytes to announce the padding, and 20 for 64-bit sizes.
+    padding = -(position + 30 + len(name.encode()) + 4 + 20) % _ALIGNMENT
+    member.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
+    return member

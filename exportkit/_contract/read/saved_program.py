@@ -131,8 +131,7 @@ class _ArchiveReader:
         if name in SEQUENCES:
             return containers.sequence(name, children)
         if name in MAPPINGS:
-            keys = json.loads(context) if isinstance(context, str) else context["dict_context"]
-            return containers.mapping(name, map(_key, keys), children)
+            return containers.mapping(name, saved_keys(context), children)
         return containers.registered(name, context, children)
 
     def _leaf(self, argument: Any) -> Leaf:
@@ -179,6 +178,12 @@ class _ArchiveReader:
         if hint := data["as_expr"].get("hint"):
             self._examples.setdefault(expr, hint["as_int"])
         return expr
+
+
+def saved_keys(context: Any) -> list[Hashable]:
+    """The keys of a mapping, from the context that torch saves for it."""
+    keys = json.loads(context) if isinstance(context, str) else context["dict_context"]
+    return list(map(_key, keys))
 
 
 def _key(data: Any) -> Hashable:

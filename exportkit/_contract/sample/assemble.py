@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
+from exportkit._contract.check import classes
 from exportkit._contract.check.spelling import BUILDERS, Call
 from exportkit._contract.spec import ContainerNode, Spec, SpecNode, Unsaved, argument_path
 from exportkit._errors import UnsupportedError
 from exportkit._formats import constants
-from exportkit._torch.trees.nodes import close_node, loaded_context, node_class, type_name
 
 
 def assemble(spec: Spec, values: Mapping[str, Any]) -> Call:
@@ -32,21 +33,29 @@ def assemble(spec: Spec, values: Mapping[str, Any]) -> Call:
 
 
 def _close(node: ContainerNode, children: list[Any], path: str) -> Any:
-    if node.kind == "sequence":
-        return BUILDERS[node.type](children)
-    if node.kind == "mapping":
-        return BUILDERS[node.type](zip(node.keys, children, strict=True))
-    cls = node_class(node.type) or _named_tuple(node)
-    if cls is None:
+    if (close := closer(node)) is None:
         raise UnsupportedError(
             f"cannot make {path}, as no class is registered as {node.type}; import the module "
             "that defines it"
         )
+    return close(children)
+
+
+def closer(node: ContainerNode) -> Callable[[list[Any]], Any] | None:
+    """Makes the container from its children. None if its class is not defined in this process."""
+    if node.kind in ("sequence", "mapping"):
+        build: Callable[[Any], Any] = BUILDERS[node.type]
+        return build if node.kind == "sequence" else lambda x: build(zip(node.keys, x, strict=True))
+    cls = classes.node_class(node.type) or _named_tuple(node)
+    if cls is None:
+        return None
     if node.kind == "custom":
-        return close_node(cls, children, _context(cls, node))
-    if issubclass(cls, tuple):
-        return tuple.__new__(cls, children)
-    # `__init__` could change the values, or refuse random ones.
+        return partial(classes.registry().close_node, cls, context=_context(cls, node))
+    return partial(tuple.__new__, cls) if issubclass(cls, tuple) else partial(_record, cls, node)
+
+
+def _record(cls: type, node: ContainerNode, children: list[Any]) -> object:
+    """`__init__` could change the values, or refuse random ones."""
     record: object = object.__new__(cls)
     for name, child in zip(node.keys, children, strict=True):
         object.__setattr__(record, str(name), child)
@@ -55,8 +64,8 @@ def _close(node: ContainerNode, children: list[Any], path: str) -> Any:
 
 def _named_tuple(node: ContainerNode) -> type | None:
     """Named tuples are pytree nodes without being registered."""
-    classes = (cls for cls in _subclasses(tuple) if type_name(cls) == node.type)
-    return next((cls for cls in classes if getattr(cls, "_fields", None) == node.keys), None)
+    named = (cls for cls in _subclasses(tuple) if classes.type_name(cls) == node.type)
+    return next((cls for cls in named if getattr(cls, "_fields", None) == node.keys), None)
 
 
 def _subclasses(cls: type) -> Iterator[type]:
@@ -69,7 +78,7 @@ def _subclasses(cls: type) -> Iterator[type]:
 def _context(cls: type, node: ContainerNode) -> Any:
     if isinstance(node.context, Unsaved):
         return node.context.value
-    return loaded_context(
+    return classes.registry().loaded_context(
         cls,
         json.loads(node.context or "null"),
         lambda enum, member: constants.decode({"enum": enum, "member": member}),

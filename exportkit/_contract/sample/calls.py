@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from exportkit._contract.check.matching import torch_value
 from exportkit._contract.check.spelling import Call
+from exportkit._contract.check.tensors import torch_value
 from exportkit._contract.plan import Plan
 from exportkit._contract.sample.assemble import assemble
 from exportkit._contract.sample.indices import within_limits

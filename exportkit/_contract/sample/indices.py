@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from exportkit._contract.check.elements import stretch_of
-from exportkit._contract.elements import is_overflow_bound, range_at
+from exportkit._contract.elements import is_overflow_bound, range_at, stretch_of
 from exportkit._contract.spec import ElementLimit
 from exportkit._symbolic.search import Sizes
 

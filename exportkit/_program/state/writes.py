@@ -94,10 +94,11 @@ class ModelState:
         shared: The names in `mutated` under which the model has a tensor of that shape and dtype.
     """
 
-    def __init__(self, model: nn.Module, program: ExportedProgram) -> None:
+    def __init__(self, model: nn.Module, program: ExportedProgram | None) -> None:
+        state = {} if program is None else named_state(program)
         self.mutated = {
             name: each.value
-            for name, each in named_state(program).items()
+            for name, each in state.items()
             if each.mutated and isinstance(each.value, torch.Tensor)
         }
         self.shared = [

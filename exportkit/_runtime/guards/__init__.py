@@ -1,0 +1,1 @@
+"""Guards for the runtimes that we cannot look into, with a file for each. `api` picks one."""

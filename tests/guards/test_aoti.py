@@ -1,0 +1,97 @@
+import shutil
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given
+from torch.export import Dim
+
+import exportkit as ek
+from tests.contract.support import contract_of
+from tests.guards.support import Served, assert_eager_or_refused, call, exported, requests
+from tests.support.programs import assert_same
+from tests.support.properties import examples
+
+
+def package_of(writes, folder):
+    model, program, contract = exported(writes)
+    path = folder / "model.pt2"
+    torch._inductor.aoti_compile_and_package(program, package_path=str(path))
+    return model, path, contract
+
+
+@pytest.fixture(scope="module")
+def package(tmp_path_factory):
+    return package_of(True, tmp_path_factory.mktemp("package"))
+
+
+def hold_to_eager(model, path, contract):
+    guarded = ek.guard(torch._inductor.aoti_load_package(path), contract)
+    assert guarded.contract is contract
+
+    @examples(200)
+    @given(requests)
+    def holds(request):
+        assert_eager_or_refused(guarded, model, request)
+
+    holds()
+    calls = [call(1 + index % 4) for index in range(32)]
+    expected = [model(*args, cache=kwargs["cache"].clone()) for args, kwargs in calls]
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(
+            list(pool.map(lambda x: guarded(*x[0], **x[1]), calls)), expected, atol=1e-5, rtol=1e-4
+        )
+    return guarded
+
+
+def other_contract(change=lambda args: args, most=4):
+    args, kwargs = call()
+    args = change(list(args))
+    axes = {0: Dim("batch", min=1, max=most), 1: Dim("seq", min=1, max=8)}
+    shapes = [axes, {"weights": [axes, None], "scale": None}, None, {0: axes[0]}, None]
+    program = torch.export.export(Served(True), tuple(args), kwargs, dynamic_shapes=shapes)
+    return ek.InputContract.from_program(program)
+
+
+@pytest.mark.hypothesis
+def test_a_package(package, tmp_path):
+    """It is one test, so that parallel workers do not each compile the package."""
+    model, original, contract = package
+    guarded = hold_to_eager(model, original, contract)
+    assert ek.verify(model, guarded).ok
+    assert not ek.verify(Served(True), guarded, max_seconds=1).ok
+
+    args, _ = call()
+    with pytest.raises(ek.InputError, match="shares memory with cache"):
+        guarded(*args, cache=args[1]["weights"][0])
+    with pytest.raises(
+        ek.GraphError, match=r"positional arguments \(_\), but the package has \(_, "
+    ):
+        ek.guard(torch._inductor.aoti_load_package(original), contract_of(lambda s, x: x, args[0]))
+
+    path = shutil.copy(original, tmp_path / "shipped.pt2")
+    with pytest.raises(ek.FormatError, match=r"without a contract.*embed\(path\)"):
+        ek.load(path)
+    for other, difference in [
+        (other_contract(most=9), r"batch between 1 and 9.*is i64\[between 0 and 4, "),
+        (
+            other_contract(lambda x: [*x[:2], x[2].half(), x[3]]),
+            r"f16\[5\], but its input 2 is f32",
+        ),
+        (other_contract(lambda x: [*x[:3], x[3].contiguous()]), "image has the stride 4 on axis 1"),
+    ]:
+        with pytest.raises(ek.GraphError, match=difference):
+            other.embed(path)
+    assert path.read_bytes() == original.read_bytes()
+
+    contract.embed(path)
+    narrow = contract.restrict(dims={"batch": (1, 2)})
+    narrow.embed(path)
+    assert sum("contract" in name for name in zipfile.ZipFile(path).namelist()) == 1
+    loaded, (args, kwargs) = ek.load(path), call()
+    assert loaded.contract == ek.InputContract.from_file(path) == narrow
+    stock = torch._inductor.aoti_load_package(path)(*args, cache=kwargs["cache"].clone())
+    assert_same(loaded(*args, **kwargs)["hidden"], stock["hidden"])
+    with pytest.raises(ek.InputError, match="batch must be between 1 and 2"):
+        loaded(*call(3)[0], **kwargs)
