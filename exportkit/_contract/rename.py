@@ -62,6 +62,7 @@ def renamed(spec: Spec, names: Mapping[str, str]) -> Spec:
         conditions=conditions(spec.conditions),
         safe_conditions=conditions(spec.safe_conditions),
         assumptions=conditions(spec.assumptions),
+        compiler_assumptions=conditions(spec.compiler_assumptions),
         elements=tuple(
             replace(limit, min=limit.min and size(limit.min), max=limit.max and size(limit.max))
             for limit in spec.elements

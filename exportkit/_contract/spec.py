@@ -219,6 +219,8 @@ class Spec:
     """What a call returns, or None if that is not known. Its tensors have no strides."""
     assumptions: tuple[Condition, ...] = ()
     """The recorded shapes, of the outputs too, hold only if these do. See `limits/doubts.py`."""
+    compiler_assumptions: tuple[Condition, ...] = ()
+    """Compiled code is only known to be right if these hold too. See `limits/size_one.py`."""
     mutated_inputs: tuple[str, ...] | None = None
     """The paths of the inputs that a call may write. None if the graph was never analysed."""
     mutated_state: tuple[str, ...] = ()
@@ -237,6 +239,7 @@ def essence(spec: Spec) -> Spec:
         conditions=conditions(spec.conditions),
         safe_conditions=conditions(spec.safe_conditions),
         assumptions=conditions(spec.assumptions),
+        compiler_assumptions=conditions(spec.compiler_assumptions),
         elements=tuple(replace(limit, min_reason="", max_reason="") for limit in spec.elements),
         unproven=spec.unproven and ("some",),
     )

@@ -41,10 +41,10 @@ def join(name: str, tests: Iterable[Expr]) -> Expr:
     return Op(name, kept) if len(kept) > 1 else kept[0] if kept else not deciding
 
 
-def within(size: Expr, limits: Interval) -> Expr:
-    """The test of whether a size lies in a range."""
+def within(name: str, limits: Interval) -> Expr:
+    """The test of whether a symbol lies in a range."""
     ends = zip((">=", "<="), limits, strict=True)
-    return join("and", (apply(sign, size, int(end)) for sign, end in ends if abs(end) < math.inf))
+    return join("and", (apply(sign, name, int(end)) for sign, end in ends if abs(end) < math.inf))
 
 
 class Prover:

@@ -130,6 +130,8 @@ def verify(
 def _contract_of(program: ExportedProgram | Checked) -> InputContract:
     if is_checked(program):
         return program.enforced if isinstance(program, GuardedRuntime) else program.contract
+    advice = "export the model first, or put a runtime behind guard(runtime, contract)"
+    require_type("program", program, ExportedProgram, advice=advice, error=UnsupportedTypeError)
     return InputContract.from_program(cast(ExportedProgram, program))
 
 

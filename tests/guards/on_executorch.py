@@ -48,7 +48,7 @@ def test_a_dim_without_a_bound_is_held_to_the_memory_plan():
     loaded = lowered(program)  # A method does not keep its program alive.
     method = loaded.load_method("forward")
     guarded = ek.guard(method, ek.InputContract.from_program(program))
-    assert guarded(torch.ones(2)).tolist() == [2, 2]
+    assert guarded(torch.nn.Parameter(torch.ones(2))).tolist() == [2, 2]
     with pytest.raises(ek.InputError, match=r"between 1 and 3 \(the memory plan of ExecuTorch\)"):
         guarded(torch.ones(4))
     with pytest.raises(ek.GraphError, match=r"x is f64\[3\], but its input 0 is at most f32\[3\]"):

@@ -1,3 +1,4 @@
+import json
 import shutil
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -45,10 +46,17 @@ def hold_to_eager(model, path, contract):
     return guarded
 
 
-def other_contract(change=lambda args: args, most=4):
+def loose(contract):
+    document = json.loads(contract.to_json())
+    document["dims"].append(document["dims"][0] | {"name": "images"})
+    document["arguments"][3]["value"]["shape"][0] = "images"
+    return ek.InputContract.from_json(json.dumps(document))
+
+
+def other_contract(change):
     args, kwargs = call()
     args = change(list(args))
-    axes = {0: Dim("batch", min=1, max=most), 1: Dim("seq", min=1, max=8)}
+    axes = {0: Dim("batch", min=1, max=4), 1: Dim("seq", min=1, max=8)}
     shapes = [axes, {"weights": [axes, None], "scale": None}, None, {0: axes[0]}, None]
     program = torch.export.export(Served(True), tuple(args), kwargs, dynamic_shapes=shapes)
     return ek.InputContract.from_program(program)
@@ -74,7 +82,7 @@ def test_a_package(package, tmp_path):
     with pytest.raises(ek.FormatError, match=r"without a contract.*embed\(path\)"):
         ek.load(path)
     for other, difference in [
-        (other_contract(most=9), r"batch between 1 and 9.*is i64\[between 0 and 4, "),
+        (loose(contract), "axis 0 of image has a size of its own"),
         (
             other_contract(lambda x: [*x[:2], x[2].half(), x[3]]),
             r"f16\[5\], but its input 2 is f32",

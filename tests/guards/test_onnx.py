@@ -19,7 +19,7 @@ from tests.cli.test_commands import run
 from tests.contract.support import contract_of
 from tests.contract.written import tensor, written
 from tests.guards.support import assert_eager_or_refused, call, exported, requests
-from tests.support.programs import assert_same
+from tests.support.programs import assert_same, module_of
 from tests.support.properties import examples
 
 
@@ -117,8 +117,8 @@ def identity(path, weights=0, **inputs):
 
 @pytest.mark.parametrize(
     "inputs",
-    [{"b": [3]}, {"b": [3], "a": [2]}, {"renamed": [3]}, {"B_orig": ["n"]}],
-    ids=["unused", "reordered", "renamed", "returned"],
+    [{"b": [3]}, {"renamed": [3]}, {"B_orig": ["n"]}],
+    ids=["unused", "renamed", "returned"],
 )
 def test_the_inputs_of_a_session_are_found(inputs, tmp_path):
     contract = written({"a": tensor(2), "b": tensor(3)}, {}, output=tensor(3))
@@ -133,6 +133,8 @@ def test_the_inputs_of_a_session_are_found(inputs, tmp_path):
         ({"a": ["k"], "b": ["k"]}, "axis 0 of b may differ from axis 0 of a"),
         ({"a": ["k", 2]}, r"output is f32\[n\], but its output result is f32\[k, 2\]"),
         ({"x": ["k"]}, r"neither name nor type tells which of x \(f32\[k\]\) is one of a and b"),
+        ({"b": ["k"], "a": ["j"]}, "b and a are in another order"),
+        ({"a": []}, r"its input a is f32\[\]"),
         ({"a": ["k"], "b": ["j"], "c": [1]}, "any input of the contract"),
     ],
 )
@@ -145,6 +147,37 @@ def test_a_contract_for_another_model(inputs, difference, tmp_path):
         with pytest.raises(ek.GraphError, match=difference):
             attempt()
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
+
+
+def test_a_given_name_that_looks_like_a_path_does_not_swap_inputs(tmp_path):
+    contract = written({"x": tensor(2), "input": tensor(2)}, {}, output=tensor(2))
+    guarded = ek.guard(identity(tmp_path / "m.onnx", input=[2], other=[2]), contract)
+    assert guarded(torch.ones(2), torch.zeros(2)).tolist() == [1, 1]
+
+
+def test_renamed_keywords_in_another_order_than_declared_are_refused(tmp_path):
+    example = {"b": torch.ones(2), "a": torch.ones(2)}
+    contract = ek.InputContract.from_program(
+        ek.export(module_of(lambda s, a, b: a - b), (), example)
+    )
+    with pytest.raises(ek.GraphError, match="another order than the model declares"):
+        ek.guard(identity(tmp_path / "m.onnx", p=[2], q=[2]), contract)
+    ek.guard(identity(tmp_path / "m.onnx", a=[2], b=[2]), contract)
+
+
+def test_a_masked_array_hides_no_element(served):
+    (ids, *rest), kwargs = as_arrays(call())
+    with pytest.raises(ek.InputError, match="must be between 0 and 9"):
+        served[3](np.ma.masked_greater(ids + 10, 9), *rest, **kwargs)
+
+
+def test_weights_that_were_not_shipped(served, tmp_path):
+    path, options = tmp_path / "m.onnx", {"location": "weights", "size_threshold": 0}
+    onnx.save(onnx.load(served[1]), path, save_as_external_data=True, **options)
+    served[2].embed(path)
+    (tmp_path / "weights").unlink()
+    with pytest.raises(ek.FormatError, match=r"ONNX Runtime cannot load .*weights"):
+        ek.load(path)
 
 
 def test_a_model_that_writes_is_refused(tmp_path):

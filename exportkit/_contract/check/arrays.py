@@ -21,7 +21,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def _all_within(*tests: tuple[NDArray[Any], float, float, ElementLimit]) -> bool:
-    for array, low, high, limit in tests:
+    for given, low, high, limit in tests:
+        array = np.asarray(given)  # A masked array would hide elements that a runtime reads.
         if not limit.is_plain:
             if _violation(array, low, high, limit):
                 return False
@@ -35,6 +36,7 @@ def _violation(
 ) -> Violation | None:
     if not _is_readable(array):
         return None
+    array = np.asarray(array)
     part, ends = stretch_of(array, limit), np.iinfo(array.dtype)
     bad = np.zeros(array.shape, dtype=bool)
     outside = (part < max(low, ends.min)) | (part > min(high, ends.max))

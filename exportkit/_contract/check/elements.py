@@ -28,13 +28,12 @@ def all_within(*tests: ElementTest) -> bool:
     """Whether every test passes. All the tensors on one accelerator cost one synchronization."""
     waiting: list[_Piece] = []
     for tensor, low, high, limit in tests:
-        if not _is_readable(tensor):
-            continue
-        if tensor.is_cpu and limit.is_plain and tensor.dtype in _INDEX_DTYPES:
-            least, most = torch.aminmax(tensor)
-            if least.item() < low or most.item() > high:
-                return False
-        else:
+        if limit.is_plain and tensor.is_cpu and tensor.dtype in _INDEX_DTYPES:
+            if tensor.layout is torch.strided and has_values(tensor) and tensor.numel():
+                least, most = torch.aminmax(tensor)
+                if least.item() < low or most.item() > high:
+                    return False
+        elif _is_readable(tensor):
             waiting += _pieces(tensor, low, high, limit)
     return not waiting or _are_within(waiting)
 

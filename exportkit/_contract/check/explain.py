@@ -27,7 +27,15 @@ from exportkit._contract.spec import (
 from exportkit._contract.text import describe, report
 from exportkit._errors import InputError, InputIndexError, UnsupportedError, Violation
 from exportkit._pytree.binding import MAX_HINTS, Binding
-from exportkit._text import clipped, counted, did_you_mean, listed, tensor_type, torch_name
+from exportkit._text import (
+    clipped,
+    counted,
+    did_you_mean,
+    full_name,
+    listed,
+    tensor_type,
+    torch_name,
+)
 
 _USE_BIND = "bind() and checked_module accept either"
 
@@ -141,6 +149,11 @@ class Explanation:
         expected, actual = describe(node), self._described(value)
         if isinstance(node, TensorLeaf) and type(value).__module__ in ("numpy", "torch"):
             hint = f"; convert it with {self._library.to_convert}"
+        if isinstance(node, ContainerNode) and expected == actual:
+            expected, actual = (
+                f"the class that is registered as {node.type}",
+                full_name(type(value)),
+            )
         self._add(code, path, expected, actual, f"expected {expected}, got {actual}{hint}")
 
     def _wrong_constant(self, leaf: ConstantLeaf, value: Any, path: str) -> None:

@@ -13,8 +13,9 @@ from typing import IO
 
 from exportkit._contract.contract import InputContract
 from exportkit._contract.deployed.onnx_file import OnnxFile
+from exportkit._contract.deployed.onnx_ports import match_onnx
 from exportkit._contract.deployed.package import require_same_source
-from exportkit._contract.deployed.ports import match_onnx, misfit
+from exportkit._contract.deployed.ports import misfit
 from exportkit._contract.diff.api import diff
 from exportkit._contract.diff.result import UNDECIDED
 from exportkit._contract.files import open_model, reading
@@ -28,6 +29,7 @@ from exportkit._errors import FormatError
 def embed(plan: Plan, path: str | os.PathLike[str], name: str | None) -> None:
     text = write_contract(plan.spec).encode()
     target = Path(path).resolve()  # Replacing a link would leave its file without the contract.
+    target.stat()  # For a file that is missing, this raises the error that names it.
     with tempfile.TemporaryDirectory(prefix=".exportkit-", dir=target.parent) as folder:
         copy = Path(folder, target.name)
         with target.open("rb") as file, reading(path):
@@ -60,6 +62,6 @@ def _require_as_narrow(plan: Plan, archive: Archive) -> None:
     """A saved program has a contract of its own, which must accept all that this one does."""
     own, _ = read_saved_program(archive)
     given = InputContract(replace(plan.spec, ignore=frozenset()))
-    changes = diff(given, InputContract(own)).changes
-    if breaks := [str(each) for each in changes if each.breaking and each.kind != UNDECIDED]:
+    changes = (x for x in diff(given, InputContract(own)).changes if x.kind != UNDECIDED)
+    if breaks := [str(each) for each in changes if each.breaking or each.kind == "output"]:
         raise misfit("saved program", ["compared with the contract, the program differs:", *breaks])

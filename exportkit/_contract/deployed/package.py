@@ -7,7 +7,6 @@ function `check_input_N` for each tensor, which runs only if an environment vari
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -26,7 +25,7 @@ from exportkit._contract.spec import (
 from exportkit._contract.text import describe
 from exportkit._errors import UnsupportedError
 from exportkit._formats.type_names import DICT, LIST, MAPPINGS, TUPLE, plain_name
-from exportkit._symbolic.intervals import ASSUMED_MIN, Interval
+from exportkit._symbolic.expressions import symbols
 from exportkit._text import clipped, counted
 
 PACKAGE = "AOTInductor package"
@@ -73,8 +72,22 @@ def require_same_source(plan: Plan, source: str) -> None:
     if len(paths) != len(ports):
         raise misfit(PACKAGE, [f"it has {counted(len(paths), 'tensor')}, the package {len(ports)}"])
     lines = [x for pair in zip(paths, ports, strict=True) for x in comparison.of_input(*pair)]
+    lines = lines or list(_unread_dims(plan, paths, source))
     if lines:
         raise misfit(PACKAGE, lines)
+
+
+def _unread_dims(plan: Plan, paths: list[str], source: str) -> Iterator[str]:
+    """The wrapper reads each of its dims from one axis, and takes all other sizes to follow."""
+    inputs = re.findall(r"auto (\w+) = std::move\(inputs\[(\d+)\]\);", source)
+    path_of = {name: paths[int(index)] for name, index in inputs if int(index) < len(paths)}
+    axes = re.findall(r"int64_t \w+ = (\w+)_size\[(\d+)\];", source)
+    read = {(path_of.get(name), int(axis)) for name, axis in axes}
+    for dim, sites in plan.sites_of.items():
+        low, high = plan.ranges[dim]
+        is_tied = any(dim in symbols(each.expr) for each in plan.spec.conditions)
+        if low < high and not is_tied and all((x.path, x.axis) not in read for x in sites):
+            yield f"{sites[0]} has a size of its own, but the package takes it from another axis"
 
 
 def _port(index: int, check: str) -> Port:
@@ -83,12 +96,9 @@ def _port(index: int, check: str) -> Port:
 
     size, number = r"\w+_size\[(?P<axis>\d+)\]", r"(?P<number>\d+)"
     fixed = dict(found(rf"if \({number} != {size}\)"))
-    least, most = (dict(found(rf"if \({size} {sign} {number}\)")) for sign in "<>")
-    shape: list[int | Interval] = []
-    for axis in range(max([*fixed, *least, *most], default=-1) + 1):
-        # torch's assumed 2 is in these bounds, also as 4 for `2*n`. See `Spec.assumptions`.
-        low = least.get(axis, 0) if least.get(axis, 0) > 2 * ASSUMED_MIN else 0
-        shape.append(fixed.get(axis, (low, most.get(axis, math.inf))))
+    # Its bounds are not compared, as Inductor narrows them whenever it picks a kernel by a size.
+    dynamic = dict(found(rf"if \({size} [<>] {number}\)"))
+    shape = map(fixed.get, range(max([*fixed, *dynamic], default=-1) + 1))
     dtype = re.search(r"_expected_dtype = aoti_torch_dtype_(\w+)\(", check)
     strides = tuple(found(rf"if \({number} != \w+_stride\[(?P<axis>\d+)\]\)"))
     return Port(str(index), dtype[1] if dtype else "other", tuple(shape), strides)

@@ -109,6 +109,9 @@ class _ContractReader:
             safe_conditions=tuple(map(self._condition, document.get("safe_conditions", ()))),
             unproven=None if unproven is None else tuple(unproven),
             assumptions=tuple(map(self._condition, document.get("assumptions", ()))),
+            compiler_assumptions=tuple(
+                map(self._condition, document.get("compiler_assumptions", ()))
+            ),
             outputs=self._outputs(document.get("outputs")),
             mutated_inputs=None if mutated is None else tuple(mutated),
             mutated_state=tuple(document.get("mutated_state", ())),

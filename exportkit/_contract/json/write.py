@@ -45,6 +45,7 @@ def write_contract(spec: Spec) -> str:
         "unproven": spec.unproven,
         "outputs": None if spec.outputs is None else _node(spec.outputs),
         "assumptions": list(map(_condition, spec.assumptions)),
+        "compiler_assumptions": list(map(_condition, spec.compiler_assumptions)),
         "mutated_inputs": spec.mutated_inputs,
         "mutated_state": spec.mutated_state,
     }

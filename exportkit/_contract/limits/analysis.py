@@ -16,6 +16,7 @@ from exportkit._contract.limits.graph import ProgramGraph
 from exportkit._contract.limits.lookups import Lookup, lacks_rule, lookups
 from exportkit._contract.limits.merge import ElementLimits, without_implied
 from exportkit._contract.limits.reasons import place_of, reason_for
+from exportkit._contract.limits.size_one import needs_of_compilers
 from exportkit._contract.narrow import narrowed, ranges_of
 from exportkit._contract.spec import ElementLimit, Spec, TensorLeaf, leaves
 from exportkit._symbolic.expressions import (
@@ -100,7 +101,8 @@ class Analysis:
         example = {dim.name: dim.example or max(dim.min or 0, ASSUMED_MIN) for dim in recorded.dims}
         self._doubts = Doubts(self._prover, example)
         assumptions = tuple(map(Condition, self._doubts.of_all(self._flow.terms)))
-        self.recorded = replace(self.recorded, assumptions=assumptions)
+        needs = needs_of_compilers(self._flow.terms, self._doubts.small)
+        self.recorded = replace(self.recorded, assumptions=assumptions, compiler_assumptions=needs)
         self._certain: list[Condition] = []
         self._safe: list[Condition] = []
         self._certain_elements = ElementLimits(self._prover)

@@ -26,22 +26,25 @@ class Doubts:
 
     Args:
         example: A size for each dim at which all shapes are as recorded.
+
+    Attributes:
+        small: The dims that may be less than 2.
     """
 
     def __init__(self, prover: Prover, example: Mapping[str, int]) -> None:
         self._prover, self._example = prover, example
-        self._small = {dim for dim, (low, _) in prover.ranges.items() if low < ASSUMED_MIN}
+        self.small = {dim for dim, (low, _) in prover.ranges.items() if low < ASSUMED_MIN}
         self._known: dict[Term, frozenset[Expr]] = {}
 
     def __call__(self, start: object) -> frozenset[Expr]:
-        if not isinstance(start, Term) or not self._small:
+        if not isinstance(start, Term) or not self.small:
             return frozenset()
         found: frozenset[Expr] = sweep(start, self._known, _operands, self._compute)
         return found
 
     def of_all(self, terms: Iterable[Term]) -> list[Expr]:
         """The conditions under which all these terms have the recorded shapes."""
-        doubted = (term for term in terms if term.op in (*_CLAMPS, "squeeze") and self._small)
+        doubted = (term for term in terms if term.op in (*_CLAMPS, "squeeze") and self.small)
         return sorted({test for term in doubted for test in self._own(term)}, key=str)
 
     def _compute(self, term: Term) -> frozenset[Expr]:
@@ -55,7 +58,7 @@ class Doubts:
         if term.op == "squeeze" and (shape := term.arguments["self"].shape):
             axes = term.arguments.get("dim", range(len(shape)))
             sizes = (shape[axis] for axis in ([axes] if isinstance(axes, int) else axes))
-            dynamic = (size for size in sizes if not self._small.isdisjoint(symbols(size)))
+            dynamic = (size for size in sizes if not self.small.isdisjoint(symbols(size)))
             yield from (apply("!=", size, 1) for size in dynamic if not is_from_data(size))
 
     def _clamped(self, term: Term) -> Iterator[Expr]:
@@ -80,7 +83,7 @@ class Doubts:
             sizes, is_right = list(term.shape), _are_sizes
         sizes[:1] = [size and self._as_compiled(size) for size in sizes[:1]]
         dims = {name for size in sizes for name in symbols(size)}
-        for dim in dims & self._small if dims <= self._example.keys() else ():
+        for dim in dims & self.small if dims <= self._example.keys() else ():
             for value in reversed(range(ASSUMED_MIN)):
                 if not _holds(is_right, sizes, {**self._example, dim: value}):
                     yield apply(">=", dim, value + 1)
@@ -93,7 +96,7 @@ class Doubts:
         operands = map(self._as_compiled, size.args)
         if size.name not in ("min", "max"):
             return apply(size.name, *operands)
-        large = self._prover.given(apply(">=", dim, ASSUMED_MIN) for dim in self._small)
+        large = self._prover.given(apply(">=", dim, ASSUMED_MIN) for dim in self.small)
         return reduce(large.least if size.name == "min" else large.greatest, operands)
 
 

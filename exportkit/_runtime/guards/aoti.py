@@ -7,7 +7,7 @@ from typing import Any
 from exportkit._contract.contract import InputContract, plan_of
 from exportkit._contract.deployed.package import PACKAGE, require_same_structure
 from exportkit._contract.deployed.ports import graph_outputs
-from exportkit._runtime.guards.base import GuardedRuntime, no_empty_inputs, result_builder
+from exportkit._runtime.guards.base import GuardedRuntime, needs_of_compiled_code, result_builder
 from exportkit._runtime.guards.layouts import InputLayouts, write_back_
 
 
@@ -16,7 +16,7 @@ class PackageGuard(GuardedRuntime):
         plan, loader = plan_of(contract), runtime.loader
         inputs, outputs = loader.get_call_spec()
         require_same_structure(plan, inputs, outputs, loader.get_metadata()["AOTI_DEVICE_KEY"])
-        super().__init__(runtime, contract, no_empty_inputs(contract, "AOTInductor"))
+        super().__init__(runtime, contract, needs_of_compiled_code(contract, "AOTInductor"))
         self._layouts = layouts = InputLayouts(self.enforced, PACKAGE)
         places = {path: place for place, path in enumerate(graph_outputs(plan.spec))}
         self._build, self._run = result_builder(plan.spec.outputs, places), loader.boxed_run

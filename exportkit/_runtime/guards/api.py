@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ from exportkit._contract.deployed.onnx_file import OnnxFile
 from exportkit._contract.files import contract_in, open_model, reading
 from exportkit._errors import FormatError, UnsupportedError, require_type
 from exportkit._runtime.guards.base import GuardedRuntime
+from exportkit._text import error_summary
 
 
 class Checked(Protocol):
@@ -103,7 +105,8 @@ def load(path: str | os.PathLike[str], *, name: str | None = None) -> Checked:
         A `checked_module` for a saved program, and otherwise a `guard`. Both have `.contract`.
 
     Raises:
-        FormatError: The file is damaged or of another kind, or it lacks a contract.
+        FormatError: The file is damaged or of another kind, it lacks a contract, or its runtime
+            cannot load it.
         UnsupportedError: ONNX Runtime is needed, and is not installed.
         OSError: The file cannot be opened.
     """
@@ -122,7 +125,8 @@ def load(path: str | os.PathLike[str], *, name: str | None = None) -> Checked:
     from exportkit._runtime.module import checked_module
     from exportkit._torch.programs import load_archive
 
-    programs, packages = load_archive(os.fspath(path))
+    with _loading(path, "torch"):
+        programs, packages = load_archive(os.fspath(path))
     if given is not None and model.has_package:
         return guard(packages[model.name], given)
     checked: Any = checked_module(programs[model.name], given)
@@ -137,7 +141,19 @@ def _session(path: str | os.PathLike[str]) -> Any:
             "running an ONNX model needs ONNX Runtime; install exportkit with its extra, as in "
             "pip install '.[onnx]', or pip install onnxruntime"
         ) from None
-    return onnxruntime.InferenceSession(os.fspath(path))
+    with _loading(path, "ONNX Runtime"):
+        return onnxruntime.InferenceSession(os.fspath(path))
+
+
+@contextmanager
+def _loading(path: str | os.PathLike[str], loader: str) -> Iterator[None]:
+    """A loader has errors of many classes, as for weights that were not shipped with the file."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise FormatError(f"{loader} cannot load {path}: {error_summary(error, 500)}") from error
 
 
 def _executorch_method(runtime: Any) -> tuple[Callable[[Any], Any], Any] | None:

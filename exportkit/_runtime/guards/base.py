@@ -44,14 +44,16 @@ class GuardedRuntime:
         return f"<guarded {type(self._runtime).__name__}: {repr(self.contract).strip('<>')}>"
 
 
-def no_empty_inputs(contract: InputContract, runtime: str) -> list[Condition]:
-    """Compiled kernels may divide by a size, or treat an empty tensor unlike torch does."""
+def needs_of_compiled_code(contract: InputContract, runtime: str) -> list[Condition]:
+    """No size may be 0, since kernels divide by sizes, and some may not be 1."""
     sizes: dict[Expr, None] = dict.fromkeys(
         site.size
         for site in plan_of(contract).sites
         if site.axis is not None and not isinstance(site.size, int)
     )
-    return [Condition(apply(">=", x, 1), reason=f"{runtime} takes no empty tensor") for x in sizes]
+    reason = f"{runtime} takes no empty tensor"
+    not_empty = (Condition(apply(">=", size, 1), reason=reason) for size in sizes)
+    return [*not_empty, *plan_of(contract).spec.compiler_assumptions]
 
 
 def result_builder(

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from exportkit._contract.check.matching import constant_value
 from exportkit._contract.contract import InputContract, plan_of
 from exportkit._contract.deployed.ports import (
     Port,
@@ -21,10 +22,10 @@ from exportkit._contract.deployed.ports import (
     require_interface,
 )
 from exportkit._contract.plan import Plan
-from exportkit._contract.spec import TensorLeaf
+from exportkit._contract.spec import ConstantLeaf, TensorLeaf
 from exportkit._contract.text import describe
 from exportkit._errors import UnsupportedError
-from exportkit._runtime.guards.base import GuardedRuntime, no_empty_inputs, result_builder
+from exportkit._runtime.guards.base import GuardedRuntime, needs_of_compiled_code, result_builder
 from exportkit._runtime.guards.layouts import InputLayouts, write_back_
 from exportkit._symbolic.expressions import Condition, apply, evaluate
 from exportkit._symbolic.intervals import bounds
@@ -45,10 +46,10 @@ class MethodGuard(GuardedRuntime):
         require_interface(plan.spec, _METHOD)
         if differences := list(_differences(plan, metadata)):
             raise misfit(_METHOD, differences)
-        needs = [*no_empty_inputs(contract, "ExecuTorch"), *_planned_sizes(plan, metadata)]
-        super().__init__(runtime, contract, needs)
+        _require_plain_leaves(plan)
+        needs = [*needs_of_compiled_code(contract, "ExecuTorch"), *_planned_sizes(plan, metadata)]
+        super().__init__(runtime, contract, [*needs, *_distinct_layouts(plan)])
         self._layouts = InputLayouts(self.enforced, _METHOD)
-        _require_known_layouts(plan)
         paths = graph_outputs(plan.spec)
         places = {path: place for place, path in enumerate(paths, len(self._layouts.written))}
         self._build, self._execute = result_builder(plan.spec.outputs, places), execute
@@ -57,27 +58,43 @@ class MethodGuard(GuardedRuntime):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given, operands = self._layouts.arranged(args, kwargs)
         with self._lock:
-            results = self._execute(list(operands))
+            results = self._execute([x.detach() if torch.is_tensor(x) else x for x in operands])
         for slot, value in zip(self._layouts.written, results, strict=False):
             write_back_(given[slot], value)
         return self._build(results)
 
 
-def _require_known_layouts(plan: Plan) -> None:
-    """The Python runtime refuses other layouts, though a method can be made for one."""
+def _require_plain_leaves(plan: Plan) -> None:
+    for path in plan.inputs:
+        leaf = plan.leaves[path]
+        is_number = isinstance(leaf, ConstantLeaf) and isinstance(
+            constant_value(leaf), int | float | None
+        )
+        if not is_number and not isinstance(leaf, TensorLeaf):
+            raise UnsupportedError(
+                f"{path} is {describe(leaf)}, but ExecuTorch's Python runtime takes only tensors, "
+                "fixed numbers and None; export a model that has it built in, or takes a tensor"
+            )
+
+
+def _distinct_layouts(plan: Plan) -> Iterator[Condition]:
+    """The Python runtime calls a channels-last tensor contiguous if it is that too."""
     sizes = {dim.name: max(dim.example or 0, dim.min or 0, 2) for dim in plan.spec.dims}
     for _, (path, leaf) in _tensors(list(plan.leaves.items())):
         shape, strides = (
             [evaluate(x or 0, sizes) for x in xs] for xs in (leaf.shape, leaf.strides)
         )
         example = torch.empty_strided(shape, strides, device="meta")
-        if not example.is_contiguous() and not example.is_contiguous(
-            memory_format=torch.channels_last
-        ):
+        if example.is_contiguous():
+            continue
+        if not example.is_contiguous(memory_format=torch.channels_last):
             raise UnsupportedError(
                 f"the example of {path} was neither contiguous nor channels-last, and ExecuTorch "
                 "takes no other tensor; export with a contiguous example"
             )
+        for size in (leaf.shape[1], apply("*", *leaf.shape[2:])):
+            if not isinstance(size, int):
+                yield Condition(apply(">=", size, 2), reason=f"{path} is channels-last")
 
 
 def _differences(plan: Plan, metadata: Any) -> Iterator[str]:

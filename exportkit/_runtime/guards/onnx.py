@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,10 +14,16 @@ from exportkit._contract.check.arrays import ARRAYS, numpy_dtype
 from exportkit._contract.check.checker import Checker
 from exportkit._contract.contract import InputContract, checker_of, plan_of
 from exportkit._contract.deployed.onnx_file import ONNX_DTYPES
-from exportkit._contract.deployed.ports import Port, match_onnx
+from exportkit._contract.deployed.onnx_ports import match_onnx
+from exportkit._contract.deployed.ports import Port
 from exportkit._contract.spec import TensorLeaf, output_leaves
 from exportkit._errors import InputError
-from exportkit._runtime.guards.base import Builder, GuardedRuntime, no_empty_inputs, result_builder
+from exportkit._runtime.guards.base import (
+    Builder,
+    GuardedRuntime,
+    needs_of_compiled_code,
+    result_builder,
+)
 
 _DTYPES = {f"tensor({theirs})": ours for theirs, ours in ONNX_DTYPES.values()}
 
@@ -24,9 +31,13 @@ _DTYPES = {f"tensor({theirs})": ours for theirs, ours in ONNX_DTYPES.values()}
 class SessionGuard(GuardedRuntime):
     def __init__(self, session: Any, contract: InputContract) -> None:
         plan = plan_of(contract)
-        inputs, outputs = ([*map(_port, x)] for x in (session.get_inputs(), session.get_outputs()))
+        inputs = list(map(_port, session.get_inputs()))
+        # An output has the shape `[]` if it is a scalar, and also if its rank is not known.
+        outputs = [replace(x, shape=x.shape or None) for x in map(_port, session.get_outputs())]
         paths, results = match_onnx(plan, inputs, outputs)
-        super().__init__(session, contract, no_empty_inputs(contract, "a guarded ONNX model"))
+        super().__init__(
+            session, contract, needs_of_compiled_code(contract, "a guarded ONNX model")
+        )
         for port in (*inputs, *outputs):
             numpy_dtype(port.dtype)  # The session's Python API passes everything through NumPy.
         slots = {path: slot for slot, path in enumerate(plan.inputs)}
@@ -105,5 +116,4 @@ class SessionGuard(GuardedRuntime):
 
 
 def _port(info: Any) -> Port:
-    # A session gives the shape `[]` for a scalar, and also if it does not know the rank.
-    return Port(info.name, _DTYPES.get(info.type, info.type), tuple(info.shape) or None)
+    return Port(info.name, _DTYPES.get(info.type, info.type), tuple(info.shape))
