@@ -7,6 +7,7 @@ nav:
       - validation.md
       - indices.md
       - deploying.md
+      - requests.md
       - verify.md
       - contract-files.md
       - rollout.md

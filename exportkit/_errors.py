@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from exportkit._stored import stored
+from exportkit._text import json_safe
 
 
 class ExportKitError(Exception):
@@ -63,6 +64,10 @@ class Violation:
     def __str__(self) -> str:
         return f"{self.path}: {self.message}" if self.path else self.message
 
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as strict JSON. A long value is cut short, and any other object is text."""
+        return {name: json_safe(value, 1) for name, value in vars(self).items()}
+
 
 class InputError(ExportKitError, ValueError):
     """A call was refused before anything ran.
@@ -76,6 +81,18 @@ class InputError(ExportKitError, ValueError):
     def __init__(self, message: str, violations: Iterable[Violation] = ()) -> None:
         super().__init__(message)
         self.violations = tuple(violations)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The error as strict JSON of bounded size, such as for the body of a 422 answer.
+
+        It has a `message` of one line, the `count` of the violations, and the first 50 of those as
+        `violations`.
+        """
+        return {
+            "message": json_safe(str(self).partition("\n")[0]),
+            "count": len(self.violations),
+            "violations": [violation.to_dict() for violation in self.violations[:50]],
+        }
 
 
 @stored
@@ -133,6 +150,12 @@ def require_type(
         message = f"{name} must be {wanted}, but got {_described(type(value).__name__)}"
         advice = advice or _ADVICE.get(wanted, "")
         raise error(f"{message}; {advice}" if advice else message)
+
+
+def require_choice(name: str, value: object, *choices: str) -> None:
+    if not isinstance(value, str) or value not in choices:
+        wanted = " or ".join(map(repr, choices))
+        raise UnsupportedValueError(f"{name} must be {wanted}, but got {value!r:.80}")
 
 
 def _described(type_name: str) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
+import math
 import re
 import sys
 from collections.abc import Iterable
@@ -77,3 +79,28 @@ def error_summary(error: BaseException, length: int = 200) -> str:
 def because(reason: str) -> str:
     """A reason in parentheses, to follow a statement, or nothing if there is none."""
     return f" ({reason})" if reason else ""
+
+
+def octal_escaped(text: str, also: str = "") -> str:
+    """The text for a string literal of C or of protobuf. `?` could start a trigraph in C."""
+    special = f'"\\?{also}'.encode()
+    encoded = text.encode(errors="backslashreplace")
+    return "".join(chr(x) if 32 <= x < 127 and x not in special else f"\\{x:03o}" for x in encoded)
+
+
+def json_safe(value: object, depth: int = 2) -> Any:
+    """The value as strict JSON of bounded size. What JSON cannot hold becomes text."""
+    if isinstance(value, bool | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, int):
+        return value if value.bit_length() <= 64 else "a huge number"
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict | list | tuple):
+        if not depth or len(value) > MAX_SHOWN:
+            return f"a {type(value).__name__} of {len(value):,}"
+        if isinstance(value, dict):
+            return {str(json_safe(key, 0)): json_safe(x, depth - 1) for key, x in value.items()}
+        return [json_safe(item, depth - 1) for item in value]
+    text = value if isinstance(value, str) else torch_name(value)
+    return clipped(text, 300).encode(errors="backslashreplace").decode()

@@ -24,7 +24,8 @@ PAGES = [
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     if BLOCK.search(page.read_text(encoding="utf-8"))
 ]
-EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+# The service downloads a model, so `make models` runs it.
+EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.name != "serve.py")
 MODULES = [
     module.name
     for module in pkgutil.walk_packages(exportkit.__path__, "exportkit.")

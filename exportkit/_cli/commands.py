@@ -10,7 +10,11 @@ from typing import Any
 import click
 
 import exportkit
-from exportkit._contract.contract import InputContract, with_options
+from exportkit._contract.contract import InputContract, plan_of, with_options
+from exportkit._contract.emit.c_header import emit_c
+from exportkit._contract.emit.json_schema import emit_json_schema
+from exportkit._contract.emit.triton import emit_triton
+from exportkit._contract.emit.trtexec import emit_trtexec
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import CODES, leaves
 from exportkit._contract.summary import summary
@@ -19,6 +23,12 @@ from exportkit._text import listed
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _NAME = click.option("--name", help="The program to read, where an archive holds several.")
+_EMITTERS = {
+    "json-schema": emit_json_schema,
+    "triton": emit_triton,
+    "trtexec": emit_trtexec,
+    "c": emit_c,
+}
 _UNREAD = (
     "The graph never reads a marked input. If its example was the same tensor as another's, the\n"
     "program ignores it and gives wrong results; export again with a clone for each."
@@ -149,6 +159,23 @@ def diff(old: Path, new: Path, as_json: bool, names: tuple[str, ...]) -> None:
     result = exportkit.diff(before, after)
     click.echo(json.dumps(asdict(result), indent=2) if as_json else result)
     click.get_current_context().exit(0 if result.ok else 1)
+
+
+@main.command()
+@click.argument("kind", type=click.Choice(_EMITTERS, case_sensitive=False))
+@click.argument("file", type=_FILE)
+@click.option("--values", is_flag=True, help="Have the C header check elements too.")
+@_NAME
+def config(kind: str, file: Path, values: bool, name: str | None) -> None:
+    """Print the contract in FILE as a file for another host.
+
+    What the format cannot express is listed on standard error.
+    """
+    contract = InputContract.from_file(file, name=name, values=values)
+    text, omitted = _EMITTERS[kind](plan_of(contract))
+    click.echo(text, nl=False)
+    if omitted:
+        click.echo("\n  ".join(["This does not express:", *omitted]), err=True)
 
 
 def _as_data(violation: Violation) -> dict[str, object]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from typing_extensions import Self
 
@@ -20,7 +20,7 @@ from exportkit._contract.restrict import Ends, restricted
 from exportkit._contract.spec import CODES, Spec, essence, output_leaves
 from exportkit._contract.summary import summary, unproven_of
 from exportkit._contract.views import InputView, input_spec
-from exportkit._errors import UnsupportedError, Violation, require_type
+from exportkit._errors import UnsupportedError, Violation, require_choice, require_type
 from exportkit._stored import stored
 from exportkit._symbolic.expressions import render
 from exportkit._symbolic.intervals import DimRange, dim_range
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
     from exportkit._contract.check.checker import Checker
     from exportkit._contract.check.generate import Accept
+    from exportkit._contract.convert.converter import Converter
 
 
 @stored
@@ -328,6 +329,66 @@ class InputContract:
         """
         return self._checker.sizes(args, kwargs)
 
+    def convert(
+        self,
+        request: Mapping[str, Any],
+        *,
+        extra: Literal["refuse", "drop"] = "refuse",
+        to: Literal["torch", "numpy"] = "torch",
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Make a checked call from a request, such as parsed JSON or a tokenizer's output.
+
+        Examples:
+            >>> program = ek.export(torch.nn.Embedding(1000, 8), (torch.tensor([1, 2]),))
+            >>> contract = ek.InputContract.from_program(program)
+            >>> contract.convert({"input": [101, 7.0]})
+            ((tensor([101,   7]),), {})
+            >>> contract.convert({"input": [101.7, 7]})
+            Traceback (most recent call last):
+            exportkit.InputError: 1 problem with the inputs
+            <BLANKLINE>
+              input: element [0] is 101.7, but must be a whole number that int64 can hold
+
+        No value is lost, except that floats are rounded to the program's precision. Elements are
+        checked as with `values=True`. Constants may be left out.
+
+        Args:
+            request: The value of each argument by its name. A tensor may be nested lists, a NumPy
+                array or a tensor, and a container may be a mapping or a list.
+            extra: Whether a key that the program does not take is refused or dropped.
+            to: Whether to make tensors on the contract's device, or NumPy arrays. The latter
+                imports no torch.
+
+        Returns:
+            `(args, kwargs)`, spelled as the program was exported. An array or a tensor that needed
+            no conversion shares its memory with the request's.
+
+        Raises:
+            InputError: It lists every problem of the request, even one that is no mapping.
+            ValueError: `extra` or `to` is none of its choices.
+        """
+        require_choice("extra", extra, "refuse", "drop")
+        require_choice("to", to, "torch", "numpy")
+        return self._converter.convert(request, extra == "drop", to == "torch")
+
+    def json_schema(self) -> dict[str, Any]:
+        """The requests that `convert` takes, as JSON Schema 2020-12.
+
+        Examples:
+            >>> program = ek.export(torch.nn.Embedding(1000, 8), (torch.tensor([1, 2]),))
+            >>> ek.InputContract.from_program(program).json_schema()["properties"]["input"]["items"]
+            {'type': 'integer', 'minimum': 0, 'maximum': 999}
+
+        It accepts every good request that uses each dtype's own JSON type, and some bad ones, since
+        a schema cannot say that sizes must agree.
+
+        Raises:
+            UnsupportedError: An input is a custom object, which JSON cannot hold.
+        """
+        from exportkit._contract.emit.json_schema import json_schema
+
+        return json_schema(self._plan)
+
     def restrict(
         self,
         *,
@@ -416,6 +477,12 @@ class InputContract:
         from exportkit._contract.check.tensors import TENSORS
 
         return Checker(self._plan, TENSORS)
+
+    @cached_property
+    def _converter(self) -> Converter:
+        from exportkit._contract.convert.converter import Converter
+
+        return Converter(self._plan)
 
     @cached_property
     def _accept(self) -> Accept:

@@ -9,15 +9,18 @@ from numpy.typing import NDArray
 
 from exportkit._contract.check.library import ArrayLibrary
 from exportkit._contract.elements import bad_element, stretch_of
+from exportkit._contract.limits.ops import INTEGERS
 from exportkit._contract.spec import Alias, ElementLimit
 from exportkit._errors import UnsupportedError, Violation
 
+IN_NUMPY = {*INTEGERS, "bool", "float16", "float32", "float64", "complex64", "complex128"}
+"""The dtypes that both libraries have. Others, such as ml_dtypes, add more names to NumPy."""
+
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    try:
-        return np.dtype(name)
-    except TypeError:
-        raise UnsupportedError(f"NumPy has no {name}; export with another dtype") from None
+    if name not in IN_NUMPY:
+        raise UnsupportedError(f"NumPy has no {name}; export with another dtype")
+    return np.dtype(name)
 
 
 def _all_within(*tests: tuple[NDArray[Any], float, float, ElementLimit]) -> bool:
