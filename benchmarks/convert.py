@@ -24,6 +24,8 @@ def main():
         "torch": torch,
         "request": {"ids": ids.tolist(), "mask": mask.tolist()},
     }
+    # The first call imports and generates code, and would be taken for the time of every call.
+    contract.convert(names["request"])
     statements = ("contract.convert(request)", "[torch.tensor(x) for x in request.values()]")
     ours, theirs = interleaved({x: timeit.Timer(x, globals=names) for x in statements}).values()
     row = duration(ours), duration(theirs), f"{ours / theirs:.2f}x, {verdict(ours <= theirs)}"
