@@ -27,6 +27,8 @@ from ._minify.api import minify as minify
 from ._minify.predicates.api import differs_from_eager as differs_from_eager
 from ._minify.predicates.api import raises_same_error as raises_same_error
 from ._minify.result import MinifyResult as MinifyResult
+from ._observe.api import Observed as Observed
+from ._observe.api import observe as observe
 from ._partition.api import split_program as split_program
 from ._passes.batch_norm import fold_batch_norm as fold_batch_norm
 from ._passes.constants import fold_constants as fold_constants
@@ -48,7 +50,8 @@ from ._program.state.edits import set_state_ as set_state_
 from ._program.state.lookup import State as State
 from ._program.state.lookup import find_state as find_state
 from ._program.state.lookup import named_state as named_state
-from ._pytree.register import register_dataclass as register_dataclass
+from ._pytree.api import register_class as register_class
+from ._pytree.api import register_dataclass as register_dataclass
 from ._pytree.signatures import bind_inputs as bind_inputs
 from ._pytree.signatures import forward_signature as forward_signature
 from ._runtime.guards.api import guard as guard

@@ -123,8 +123,14 @@ class UnsupportedValueError(UnsupportedError, ValueError):
     """An argument has the right type, but a value that cannot be used."""
 
 
+@stored
+class UnknownResultError(UnsupportedError, RuntimeError):
+    """A model returns an object that no program can. torch's own error is a `RuntimeError`."""
+
+
 # A traceback names the class that users can import.
-for _class, _name in ((InputIndexError, "InputError"), (UnsupportedValueError, "UnsupportedError")):
+for _class in (InputIndexError, UnsupportedValueError, UnknownResultError):
+    _name = _class.__bases__[0].__name__
     _class.__module__, _class.__name__, _class.__qualname__ = "exportkit", _name, _name
 
 

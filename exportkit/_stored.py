@@ -1,4 +1,4 @@
-"""The names that pickles use. This module's path, `new` and `call` must never change.
+"""The names that pickles use. This module's path and its functions' names must never change.
 
 A pickle names each class by its module, which would fix our layout for good. So a class that may
 be pickled is marked `@stored`, and a pickle of it holds only its key in `_HOMES`. To move or rename
@@ -25,8 +25,10 @@ _HOMES = {
     "RegistrationTypeError": "_errors.RegistrationTypeError",
     "UnsupportedTypeError": "_errors.UnsupportedTypeError",
     "UnsupportedValueError": "_errors.UnsupportedValueError",
+    "UnknownResultError": "_errors.UnknownResultError",
     "Layout": "_formats.layout.Layout",
     "decode": "_formats.constants.decode",
+    "example": "_pytree.unpickling.rebuild_example",
     "Op": "_symbolic.expressions.Op",
     "Condition": "_symbolic.expressions.Condition",
     "DimRange": "_symbolic.intervals.DimRange",
@@ -41,6 +43,7 @@ _HOMES = {
     "Object": "_contract.spec.ObjectLeaf",
     "Unsaved": "_contract.spec.Unsaved",
     "Dim": "_contract.spec.Dimension",
+    "Shorthand": "_contract.spec.Shorthand",
     "Alias": "_contract.spec.Alias",
     "ElementLimit": "_contract.spec.ElementLimit",
     "Stretch": "_contract.spec.Stretch",
@@ -105,6 +108,11 @@ def new(key: str, *args: Any) -> Any:
 def call(key: str, *args: Any) -> Any:
     """The result of calling the class or function with this key."""
     return _find(key)(*args)
+
+
+def example(*args: Any) -> Any:
+    """An instance of a registered class, from the example inputs of a saved program."""
+    return _find("example")(*args)
 
 
 def add_former_modules_() -> None:

@@ -9,7 +9,9 @@ from typing import Any
 
 from exportkit._contract.spec import ConstantLeaf, ContainerNode, NamedArgument, SpecNode
 from exportkit._errors import UnsupportedError
+from exportkit._formats.constants import describe
 from exportkit._formats.layout import read_saved
+from exportkit._formats.type_names import CONSTANT
 
 
 def sequence(type_name: str, children: tuple[SpecNode, ...]) -> ContainerNode:
@@ -28,17 +30,24 @@ def saved_key(key: Any) -> Hashable:
     return restored
 
 
-def record(type_name: str, fields: Iterable[str], children: tuple[SpecNode, ...]) -> ContainerNode:
+def record(
+    type_name: str, fields: Iterable[Hashable], children: tuple[SpecNode, ...]
+) -> ContainerNode:
     return ContainerNode("record", type_name, tuple(fields), children, attributes=True)
 
 
-def registered(type_name: str, context: Any, children: tuple[SpecNode, ...]) -> ContainerNode:
+def registered(type_name: str, context: Any, children: tuple[SpecNode, ...]) -> SpecNode:
     """A dataclass or another registered class, given the context that torch saves for it."""
-    fields = read_saved(context)
-    if fields is not None and len(fields[0]) == len(children):
-        names, static = fields
-        constants = (ConstantLeaf(json.dumps(data), static=True) for data in static.values())
-        return record(type_name, (*names, *static), (*children, *constants))
+    if type_name == CONSTANT:
+        describe(context)  # Raises if the value is malformed.
+        return ConstantLeaf(json.dumps(context), static=True)
+    layout = read_saved(context)
+    if layout is not None and len(layout.children) == len(children):
+        nodes = dict(zip(layout.children, children, strict=True))
+        nodes |= {
+            name: ConstantLeaf(json.dumps(x), static=True) for name, x in layout.values.items()
+        }
+        return record(type_name, layout.fields, tuple(nodes[name] for name in layout.fields))
     node = replace(sequence(type_name, children), kind="custom", context=json.dumps(context))
     return replace(node, keys=_listed_keys(context, len(children)) or node.keys)
 

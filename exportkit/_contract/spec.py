@@ -20,6 +20,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from exportkit._errors import UnsupportedError
 from exportkit._formats import constants
+from exportkit._formats.layout import label
 from exportkit._stored import stored
 from exportkit._symbolic.expressions import Condition, Expr
 
@@ -71,7 +72,7 @@ class ConstantLeaf:
     text: str
     """The JSON text of the encoded value."""
     static: bool = False
-    """Whether it is a static field of a dataclass, which the graph does not take as an input."""
+    """Whether it is a static field of a class, which the graph does not take as an input."""
 
     @classmethod
     def of(cls, value: object) -> ConstantLeaf:
@@ -101,11 +102,12 @@ class Unsaved:
 @dataclass(frozen=True)
 class ContainerNode:
     kind: Literal["sequence", "mapping", "record", "custom"]
-    """A record is a named tuple or a dataclass. A custom node is opened by its flatten function."""
+    """A record is a named tuple, a dataclass or a class that we registered. A custom node is opened
+    by its flatten function."""
     type: str
     """The name under which torch saves the class, or else its `module.qualname`."""
     keys: tuple[Hashable, ...]
-    """The index, key or field name of each child."""
+    """The index, key or `FieldName` of each child."""
     children: tuple[SpecNode, ...]
     context: str | Unsaved | None = None
     """For a custom node, the JSON text of the context that torch saves."""
@@ -113,7 +115,13 @@ class ContainerNode:
     """Whether a path to a child is written `parent.key` rather than `parent[key]`."""
 
     def path_to(self, path: str, key: Hashable) -> str:
+        if self.kind == "record" and isinstance(key, tuple):
+            return f"{path}[{key_text(label(key))}]"
         return f"{path}.{key}" if self.attributes else f"{path}[{key_text(key)}]"
+
+    def label(self, key: Hashable) -> Hashable:
+        """What a user calls the child with this key."""
+        return label(key) if self.kind == "record" else key
 
 
 Leaf: TypeAlias = TensorLeaf | NumberLeaf | ConstantLeaf | ObjectLeaf
@@ -134,10 +142,22 @@ SIZE_FIELDS = ("shape", "strides", "size")
 
 @stored
 @dataclass(frozen=True)
+class Shorthand:
+    """Something that a call may give in place of an argument, and that `bind` writes out."""
+
+    given: SpecNode | None
+    """What the call gives, or None if it leaves the argument out. Its tensors are passed on."""
+    fill: int | None = None
+    """The value of each element of the tensors that are added, or None if they must be empty."""
+
+
+@stored
+@dataclass(frozen=True)
 class NamedArgument:
     name: str
     keyword: bool
     value: SpecNode
+    shorthands: tuple[Shorthand, ...] = ()
 
 
 @stored

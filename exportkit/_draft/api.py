@@ -18,10 +18,11 @@ from exportkit._draft.replay import disagreement
 from exportkit._draft.result import DraftResult, Finding
 from exportkit._draft.trace import Trace
 from exportkit._errors import UnsupportedError
-from exportkit._export.api import PreparedCall, finish_export_, prepare_call
+from exportkit._export.api import Range, finish_export_, other_approaches
+from exportkit._export.prepare import Approach, ExportRequest
+from exportkit._export.small_sizes import SmallSizes
 from exportkit._pytree.signatures import as_call
-from exportkit._tensors.restore import restoring
-from exportkit._torch.shapes.declared_dims import declared_axes
+from exportkit._torch.shapes.declared_dims import DeclaredAxis, declared_axes
 
 
 def draft_export(
@@ -30,6 +31,7 @@ def draft_export(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
+    dims: Mapping[str, Range] | None = None,
     **torch_options: Any,
 ) -> DraftResult:
     """Export a model without stopping at its first problem, and report each one with a fix.
@@ -53,6 +55,7 @@ def draft_export(
         args: Example positional arguments.
         kwargs: Example keyword arguments.
         dynamic_shapes: Any form that `export` takes.
+        dims: The ranges of the names in its strings, as for `export`.
         **torch_options: Passed on to `torch.export.export`. `strict` must stay false.
 
     Returns:
@@ -65,11 +68,12 @@ def draft_export(
     """
     if torch_options.get("strict"):
         raise UnsupportedError("a draft runs the model's Python with real values; drop strict=True")
-    with prepare_call(model, args, kwargs, dynamic_shapes) as call:
-        result = _draft(model, call, torch_options)
+    request = ExportRequest(model, args, kwargs, dynamic_shapes, dims)
+    result = _draft(request, torch_options)
     if result.program is None:
         return result
-    finish_export_(result.program, call)
+    SmallSizes(result.program, request).widen_ranges_()
+    finish_export_(result.program, request)
     if found := disagreement(model, result.program, *as_call(args, kwargs)):
         wrong = untraceable.of_wrong_result(str(found.difference), forward_definition(model))
         program = None if found.in_result else result.program
@@ -79,18 +83,30 @@ def draft_export(
     return result
 
 
-def _draft(model: torch.nn.Module, call: PreparedCall, options: Mapping[str, Any]) -> DraftResult:
-    def trace(shapes: Any) -> Trace:
-        export = partial(torch.export.export, model, call.args, call.kwargs, **options)
-        result = Trace(model)
-        with restoring(model):
-            result.run(partial(export, dynamic_shapes=shapes))
-        return result
+def _draft(request: ExportRequest, options: Mapping[str, Any]) -> DraftResult:
+    model = request.model
 
-    first = trace(call.dynamic_shapes)
-    last, shapes, narrowed = first, call.dynamic_shapes, list[Finding]()
+    def trace(approach: Approach, shapes: Any = None) -> tuple[Trace, Any]:
+        result = Trace(model)
+        with request.prepared(approach) as call, request.tracing(call, approach, strict=False):
+            shapes = call.dynamic_shapes if shapes is None else shapes
+            export = partial(torch.export.export, model, call.args, call.kwargs, **options)
+            result.run(partial(export, dynamic_shapes=shapes))
+        return result, shapes
+
+    first, shapes = trace(Approach())
+    # What `export` would put right by itself is no finding.
+    for approach in other_approaches(request, Approach(), True) if first.violation else ():
+        if (other := trace(approach))[0].program is not None:
+            first, shapes = other
+            break
+    last, narrowed = first, list[Finding]()
     if first.program is None:
-        last, shapes, narrowed = _with_corrected_shapes(model, call, first, trace)
+        with request.prepared(Approach()) as call:
+            axes = declared_axes(model, call.args, call.kwargs, shapes, first.env)
+        last, shapes, narrowed = _with_corrected_shapes(
+            model, axes, shapes, first, lambda shapes: trace(Approach(), shapes)[0]
+        )
     findings = sorted(first.findings() + narrowed, key=first.locator.order)
     if last.stop:
         findings.append(last.stop)
@@ -100,7 +116,11 @@ def _draft(model: torch.nn.Module, call: PreparedCall, options: Mapping[str, Any
 
 
 def _with_corrected_shapes(
-    model: torch.nn.Module, call: PreparedCall, first: Trace, trace: Callable[[Any], Trace]
+    model: torch.nn.Module,
+    axes: list[DeclaredAxis],
+    shapes: Any,
+    first: Trace,
+    trace: Callable[[Any], Trace],
 ) -> tuple[Trace, Any, list[Finding]]:
     """Trace again with dims that the code accepts, which proves that the fix works.
 
@@ -108,11 +128,10 @@ def _with_corrected_shapes(
         The last trace, the dynamic shapes that it had, and the findings that explain them.
     """
     definition = forward_definition(model)
-    axes = declared_axes(model, call.args, call.kwargs, call.dynamic_shapes, first.env)
     narrowings, forms = narrow(axes, first.guards, definition)
     if not axes or not (narrowings or first.violation):
-        return first, call.dynamic_shapes, []
-    for correction in corrections(call.dynamic_shapes, forms):
+        return first, shapes, []
+    for correction in corrections(shapes, forms):
         last = first if first.stop else trace(correction.dynamic_shapes)
         if last.stop or last.program:
             break

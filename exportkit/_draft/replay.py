@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 
 from exportkit._draft.untraceable import SUMMARY_LENGTH
 from exportkit._export.examples import independent_copy
+from exportkit._export.trial import cannot_run
 from exportkit._program.state.writes import Arguments, ArgumentsAfter, ModelState
 from exportkit._pytree.signatures import bind_inputs
 from exportkit._tensors.compare import DEFAULT_TOLERANCE, Difference, compare
@@ -48,7 +49,7 @@ def disagreement(
 ) -> Disagreement | None:
     """The first way in which the program differs from the model, or None if none can be shown."""
     roots = (model, program.state_dict, program.constants, program.graph_module)
-    if any(map(_cannot_run, pytree.tree_leaves((args, kwargs, roots)))):
+    if any(map(cannot_run, pytree.tree_leaves((args, kwargs, roots)))):
         return None
     state = ModelState(model, program)
     volatile = [*beside_parameters(*roots), *state.mutated.values()]
@@ -96,12 +97,6 @@ def disagreement(
     if _WHOLE in unsteady:
         found = [each for each in found if not each.in_result]
     return next((each for each in found if each.difference.path not in unsteady), None)
-
-
-def _cannot_run(value: object) -> bool:
-    """Whether the value has no data, or has state that cannot be restored after a run."""
-    is_meta = isinstance(value, torch.Tensor) and value.is_meta
-    return is_meta or isinstance(value, torch.ScriptObject)
 
 
 def _output_differences(

@@ -1,27 +1,34 @@
-"""`export`, and its steps before and after torch's trace, which `draft_export` shares."""
+"""`export`, and its steps after torch's trace, which `draft_export` shares."""
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
+from torch.export import AdditionalInputs, ExportedProgram
 
-from exportkit._errors import InputTypeError, UnsupportedTypeError, require_type
-from exportkit._export.dynamic_shapes import shapes_by_parameter
-from exportkit._export.examples import independent_copy, refuse_unregistered
-from exportkit._export.flat_call import FlatCall
+from exportkit._errors import ExportKitError, UnsupportedError
+from exportkit._export.constants import (
+    note_defaults_,
+    store_enums_in_note_,
+    store_strings_in_structure_,
+)
+from exportkit._export.examples import is_transposed
+from exportkit._export.prepare import Approach, ExportRequest
 from exportkit._export.repairs import repair_nodes_
+from exportkit._export.small_sizes import SmallSizes
+from exportkit._formats.notes import DIM_NAMES
 from exportkit._program.arguments import repair_arguments_
-from exportkit._program.dims import record_dim_names_
 from exportkit._program.naming import name_placeholders_
+from exportkit._program.notes import add_note_
 from exportkit._program.parameters import record_positional_names_
-from exportkit._pytree.signatures import as_call, bind
-from exportkit._torch.shapes.symbols import is_shapes_spec
+from exportkit._torch.shapes.declared_dims import is_dim_violation
+from exportkit._torch.tracing.options import SizeTest, noting_size_tests
+from exportkit._torch.trees.pytree import pytree
+
+Range = int | tuple[int | None, int | None]
 
 
 def export(
@@ -30,6 +37,7 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
+    dims: Mapping[str, Range] | None = None,
     **torch_options: Any,
 ) -> ExportedProgram:
     """Call `torch.export.export`, and get a program that is right for ordinary inputs.
@@ -38,22 +46,28 @@ def export(
         >>> class Net(torch.nn.Module):
         ...     def forward(self, gain, loss):
         ...         return gain - loss
-        >>> x, n = torch.ones(3), torch.export.Dim("n")
-        >>> program = ek.export(Net(), (x, x), dynamic_shapes={"gain": {0: n}, "loss": {0: n}})
+        >>> x, shapes = torch.ones(3), {"gain": "n", "loss": "n"}
+        >>> program = ek.export(Net(), (x, x), dynamic_shapes=shapes, dims={"n": (1, 64)})
         >>> program.module()(torch.tensor([9.0, 5.0]), torch.tensor([2.0, 1.0]))
         tensor([7., 4.])
 
     The model is traced on copies of the examples, so it does not matter if they are views or
-    share memory. The names of `Dim`s and the order of the parameters are stored in the program,
-    and its placeholders are named by `name_placeholders_`.
+    share memory, and it is left as it was. The names of dims and the order of the parameters are
+    stored in the program, and its placeholders are named by `name_placeholders_`.
+
+    If the trace may be wrong where a dim is 0 or 1, the model is also run at that size. The program
+    refuses a size at which the two differ.
 
     Args:
         model: The module to export.
         args: Example positional arguments.
         kwargs: Example keyword arguments.
-        dynamic_shapes: Any form that torch takes. Besides, a dataclass may be addressed by a dict
-            of field names or by an instance, and `**kwargs` flat or nested. Whatever is left
-            out is static.
+        dynamic_shapes: Any form that torch takes. Besides, a string such as `"batch _ past+seq"`
+            gives the shape of every tensor under its argument, a registered class may be addressed
+            by a dict of field names or by an instance, and `**kwargs` flat or nested. Whatever is
+            left out is static.
+        dims: The range of some of the names in those strings: `(min, max)` with both ends included
+            and None for an open end, or one int.
         **torch_options: Passed on to `torch.export.export`, such as `strict`.
 
     Returns:
@@ -61,77 +75,95 @@ def export(
 
     Raises:
         InputError: The examples do not fit `forward`, or `dynamic_shapes` does not fit them.
-        UnsupportedError: `model` is no `nn.Module`.
+        UnsupportedError: `model` is no `nn.Module`, returns an object that no program can, uses an
+            ignored field, or takes a special path at a size of 0 or 1 that the example has.
     """
-    with prepare_call(model, args, kwargs, dynamic_shapes) as call:
-        program = torch.export.export(
-            model, call.args, call.kwargs, dynamic_shapes=call.dynamic_shapes, **torch_options
+    request = ExportRequest(model, args, kwargs, dynamic_shapes, dims)
+    traced = _best_trace(request, torch_options)
+    if traced.small.refuse_example():
+        raise UnsupportedError(
+            "the model takes another path where a dynamic size is 0 or 1, as it is in the example; "
+            "make that size static, or give a larger example"
         )
-    finish_export_(program, call)
+    traced.small.widen_ranges_()
+    traced.small.try_out_(traced.tests)
+    finish_export_(traced.program, request)
     if isinstance(dynamic_shapes, AdditionalInputs):
-        dynamic_shapes.verify(program)
-    return program
+        dynamic_shapes.verify(traced.program)
+    return traced.program
 
 
 @dataclass(frozen=True)
-class PreparedCall:
-    """The arguments for `torch.export.export`, and what `finish_export_` must know of the model.
+class _Traced:
+    """A program as torch gave it. `tests` is None under Dynamo, which only reads the code."""
 
-    Attributes:
-        dynamic_shapes: None, a dict with an entry for every parameter, or the user's `ShapesSpec`.
-        signature: The signature of the model's own `forward`.
-        names: The model's name for each argument, if they are traced under other names.
-    """
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    dynamic_shapes: Any
-    signature: inspect.Signature
-    names: Sequence[str] = ()
+    program: ExportedProgram
+    small: SmallSizes
+    tests: set[SizeTest] | None
 
 
-@contextlib.contextmanager
-def prepare_call(
-    model: torch.nn.Module,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None,
-    dynamic_shapes: Any,
-) -> Iterator[PreparedCall]:
-    """Check the arguments of `export`, and convert them to what torch takes.
-
-    Trace inside the block, because the model may have another `forward` until the block ends.
-    """
-    require_type(
-        "model", model, torch.nn.Module, advice="call it from a forward", error=UnsupportedTypeError
-    )
-    args, kwargs = as_call(args, kwargs)
-    signature = inspect.signature(model.forward)
-    arguments = bind(signature, args, kwargs)
-    refuse_unregistered(arguments)
-    if isinstance(dynamic_shapes, AdditionalInputs | ShapesCollection):
-        # These look tensors up by identity, so they must see the examples before those are copied.
-        builder: Any = dynamic_shapes
-        dynamic_shapes = builder.dynamic_shapes(model, args, kwargs)
-    elif dynamic_shapes and not is_shapes_spec(dynamic_shapes):
-        require_type("dynamic_shapes", dynamic_shapes, Mapping, Sequence, error=InputTypeError)
-    args, kwargs = independent_copy((args, kwargs))
-    if is_shapes_spec(dynamic_shapes):
-        yield PreparedCall(args, kwargs, dynamic_shapes, signature)
-        return
-    shapes = shapes_by_parameter(dynamic_shapes, signature, arguments) if dynamic_shapes else None
-    flat = FlatCall.of(signature, args, kwargs)
-    if not flat.is_needed:
-        yield PreparedCall(args, kwargs, shapes, signature)
-        return
-    shapes = shapes and flat.flatten(signature, shapes)
-    with flat.presented_by(model):
-        yield PreparedCall(args, flat.rename(kwargs), shapes, signature, flat.model_names)
+def _best_trace(request: ExportRequest, options: Mapping[str, Any]) -> _Traced:
+    """Trace in the usual way, and in other ways for as long as one of them may help."""
+    approach: Approach | None = Approach()
+    errors: list[Exception] = []
+    traced, tried = None, set()
+    while approach is not None:
+        tried.add(approach)
+        error = None
+        try:
+            result = _trace(request, approach, options)
+        except ExportKitError:
+            raise
+        except Exception as raised:
+            errors.append(error := raised)
+        else:
+            if not result.small.are_refused():
+                return result
+            traced = result if traced is None or traced.small.refuse_example() else traced
+        others = other_approaches(request, approach, error is None or is_dim_violation(error))
+        # Loose dims would refuse the same small sizes.
+        others = others if error else [each for each in others if each.oblivious]
+        approach = next((each for each in others if each not in tried), None)
+    if traced is None:
+        raise errors[0]
+    return traced
 
 
-def finish_export_(program: ExportedProgram, call: PreparedCall) -> None:
+def other_approaches(request: ExportRequest, last: Approach, is_about_dims: bool) -> list[Approach]:
+    """What may help after a trace that failed, or that did not hold for all declared sizes."""
+    declared, found = request.declared, []
+    if declared.asks_for_one and (is_about_dims or declared.enlarged()):
+        found.append(replace(last, oblivious=True))
+    if declared.open_names and is_about_dims:
+        found.insert(0, replace(last, loose=True, oblivious=False))
+    if not is_about_dims and any(map(is_transposed, pytree.tree_leaves(request.arguments))):
+        found.append(replace(last, as_they_lie=False, oblivious=False))
+    return found
+
+
+def _trace(request: ExportRequest, approach: Approach, options: Mapping[str, Any]) -> _Traced:
+    strict = bool(options.get("strict"))
+    with (
+        request.prepared(approach) as call,
+        request.tracing(call, approach, strict),
+        noting_size_tests(bool(request.declared.sizes) and not strict) as tests,
+    ):
+        program = torch.export.export(
+            request.model, call.args, call.kwargs, dynamic_shapes=call.dynamic_shapes, **options
+        )
+    return _Traced(program, SmallSizes(program, request), None if strict else tests)
+
+
+def finish_export_(program: ExportedProgram, request: ExportRequest) -> None:
     """Add our notes to a program that torch has just traced, and repair its names and nodes."""
-    record_dim_names_(program)
-    record_positional_names_(program, call.signature)
-    repair_arguments_(program, call.names)
+    if names := SmallSizes(program, request).names():
+        add_note_(program, DIM_NAMES, names)
+    record_positional_names_(program, request.signature)
+    store_enums_in_note_(program)
+    store_strings_in_structure_(program)
+    repair_arguments_(program, request.flat.model_names if request.is_renamed else ())
     name_placeholders_(program)
     repair_nodes_(program)
+    values = (*request.args, *request.kwargs.values())
+    given = list(zip(request.flat.model_names, values, strict=True))
+    note_defaults_(program, request.signature, given)

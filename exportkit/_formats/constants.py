@@ -1,8 +1,8 @@
-"""Constant values as strict JSON, for the static fields of dataclasses and for contract files.
+"""Constant values as strict JSON, for the static fields of classes and for contract files.
 
 Two values are the same constant when `json.dumps` of their encodings is equal: `1`, `1.0` and
 `True` all differ, as do `0.0` and `-0.0`, and NaN is the same as NaN. The forms are listed in
-docs/dataclasses.md. Only decoding one of torch's own values imports torch.
+docs/classes.md. Only decoding one of torch's own values imports torch.
 """
 
 from __future__ import annotations
@@ -10,13 +10,15 @@ from __future__ import annotations
 import enum
 import reprlib
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from exportkit._errors import FormatError, UnsupportedError
-from exportkit._text import torch_name
+from exportkit._text import full_name, short_type, torch_name
 
 _TORCH_SINGLETONS = ("dtype", "layout", "memory_format")
 _KNOWN_ENUMS: dict[str, type[enum.Enum]] = {}
+_KNOWN_CLASSES: dict[str, type] = {}
 
 
 def encode(value: object) -> Any:
@@ -31,13 +33,16 @@ def encode(value: object) -> Any:
         return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
     if isinstance(value, enum.Enum):
         return _encode_member(value)
+    if isinstance(value, type) and is_known_class(value):
+        return {"class": full_name(value)}
     return _encode_torch_value(value)
 
 
 def decode(data: Any) -> Any:
     """The constant that `data` stands for. Raises `FormatError` if there is none.
 
-    An enum must already be imported: a file never makes this import a module.
+    An enum must already be imported, and a class registered, since a file never makes this import
+    a module.
     """
     match data:
         case None | bool() | int() | str():
@@ -52,6 +57,10 @@ def decode(data: Any) -> Any:
             return _decode_dict(pairs)
         case {"enum": str(name)}:
             return _decode_member(_find_enum(name), data)
+        case {"class": str(name)}:
+            if name not in _KNOWN_CLASSES:
+                raise FormatError(f"the class {name} is not registered; register it first")
+            return _KNOWN_CLASSES[name]
     return _decode_torch_value(data)
 
 
@@ -77,6 +86,8 @@ def describe(data: Any) -> str:
             return f"{_short_name(name)}.{member}"
         case {"enum": str(name), "bits": int(bits)}:
             return f"{_short_name(name)}({bits})"
+        case {"class": str(name)}:
+            return short_type(name)
     return _describe_torch_value(data)
 
 
@@ -85,6 +96,15 @@ def remember_enum(cls: type[enum.Enum], module: str, qualname: str) -> str:
     name = f"{module}:{qualname}"
     _KNOWN_ENUMS[name] = cls
     return name
+
+
+def remember_class(cls: type, former_names: Iterable[str]) -> None:
+    """Let a class be a constant. A file can name no other classes than these."""
+    _KNOWN_CLASSES.update(dict.fromkeys([*former_names, full_name(cls)], cls))
+
+
+def is_known_class(cls: type) -> bool:
+    return full_name(cls) in _KNOWN_CLASSES
 
 
 def _encode_member(member: enum.Enum) -> Any:
@@ -137,8 +157,8 @@ def _encode_torch_value(value: Any) -> Any:
                 return {kind: torch_name(value)}
     raise UnsupportedError(
         f"a value of type {type(value).__qualname__} cannot be stored as a constant; use None, a "
-        "bool, int, float or str, an enum member, a torch dtype, device, layout, memory_format or "
-        "Size, or a tuple, list or dict of these"
+        "bool, int, float or str, an enum member, a registered class, a torch dtype, device, "
+        "layout, memory_format or Size, or a tuple, list or dict of these"
     )
 
 

@@ -9,3 +9,12 @@ DIM_NAMES = "exportkit.dim_names"
 
 POSITIONAL_NAMES = "exportkit.positional_names"
 """The parameters of the model's `forward` that take a positional argument, in order."""
+
+ENUM_INPUTS = "exportkit.enum_inputs"
+"""The index of a user input, as text -> the encoded enum member for which its constant stands."""
+
+SHORTHANDS = "exportkit.shorthands"
+"""The name of an argument -> its `shorthands`, as a contract file holds them."""
+
+ABOUT_ARGUMENTS = (ENUM_INPUTS, SHORTHANDS)
+"""The notes that do not hold for a program that takes other arguments."""

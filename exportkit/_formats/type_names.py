@@ -1,8 +1,10 @@
-"""The names under which torch saves the builtin containers."""
+"""The names under which torch saves the builtin containers, and one of ours."""
 
 TUPLE, LIST, DICT = "builtins.tuple", "builtins.list", "builtins.dict"
 SEQUENCES = (TUPLE, LIST, "collections.deque")
 MAPPINGS = (DICT, "collections.OrderedDict", "collections.defaultdict")
+CONSTANT = "exportkit.constant"
+"""Our node for a constant in a result. Its context is the encoded value."""
 _PLAIN = {
     "torch.Size": TUPLE,
     "torch.fx.immutable_collections.immutable_list": LIST,

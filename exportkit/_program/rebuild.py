@@ -25,10 +25,12 @@ from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from exportkit._errors import require_type
+from exportkit._formats.notes import ABOUT_ARGUMENTS
 from exportkit._graph.copy import copy_graph_module, module_around
 from exportkit._graph.types.recorded import forget_inputs_, symbolic_values
 from exportkit._graph.walk import all_nodes, outputs, placeholders
 from exportkit._program.dims import record_dim_names_
+from exportkit._program.notes import drop_notes_
 from exportkit._program.signature import finish_edit_, renamed_call, root_call
 from exportkit._torch.programs import guards_of, set_guards_, with_parts
 from exportkit._torch.shapes.environments import mend_loaded_
@@ -164,6 +166,8 @@ def build_program(
     )
     set_guards_(program, interface.guards)
     record_dim_names_(program)
+    if call.in_spec != root_call(source).in_spec or interface.in_spec is None:
+        drop_notes_(program, ABOUT_ARGUMENTS)
     if _calling_convention(program) != _calling_convention(source):
         forget_inputs_(module)
     finish_edit_(program)

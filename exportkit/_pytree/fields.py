@@ -1,8 +1,8 @@
-"""Taking the instances of one dataclass apart, and putting them together without `__init__`.
+"""Taking the instances of one class apart, and putting them together without `__init__`.
 
-A field is either a *child*, which torch flattens further, or *static*: its value is then part of
-the structure, and a program accepts no other. A `Layout` lists the fields of one instance and holds
-its static values. It is the context of the pytree node.
+A field is a *child*, which torch flattens further, or *static*, or *ignored*. The value of a static
+field is part of the structure, and a program accepts no other. A `Layout` lists the fields of one
+instance and holds its static values. It is the context of the pytree node.
 """
 
 from __future__ import annotations
@@ -16,22 +16,42 @@ from typing import Any
 import torch
 
 from exportkit._errors import FormatError, UnsupportedError
-from exportkit._formats.constants import decode, encode
-from exportkit._formats.layout import Layout, read_saved
+from exportkit._formats.constants import decode, encode, is_known_class
+from exportkit._formats.layout import (
+    FieldName,
+    Layout,
+    is_field_name,
+    label,
+    read_saved,
+    step_to,
+)
+from exportkit._pytree.ignored import Ignored
+from exportkit._pytree.storage import Storage, Values
 
 STRUCTURAL = (type(None), enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format)
-"""A field that holds a value of one of these types is static without being declared so."""
+"""A field that holds one of these, or a registered class, is static without being declared so."""
+
+COMMON = frozenset({torch.Tensor, bool, int, float, str, tuple, list, dict})
+"""Types that are not structural. A test for these first saves time."""
 
 _SCALARS = (bool, int, float, str)
-_UNSET = object()
+_MAX_CHECKED = 256
+
+REGISTERED: dict[type, Fields] = {}
+"""The fields of each class that `register_class` or `register_dataclass` has registered."""
+
+
+def is_structural(value: object) -> bool:
+    return isinstance(value, STRUCTURAL) or (isinstance(value, type) and is_known_class(value))
 
 
 class Fields:
-    """The fields of a dataclass. These methods handle every case; `unrolled` speeds them up.
+    """The fields of a class. These methods handle every case; `unrolled` speeds them up.
 
     Attributes:
-        names: Every field, in order.
-        static: The fields that were declared static.
+        names: The declared fields that are not ignored, or None if each instance has its own.
+        static: The fields that were declared static. A name stands for the item of that key too.
+        ignored: What each ignored field holds during a trace, by name.
         class_values: The class attributes that are neither fields nor methods.
         traced: The instances that `__init__` rebuilt during an export, with their layouts, by id.
             That happens only for a program that torch's own registration saved. `__init__` sets
@@ -39,50 +59,78 @@ class Fields:
             they came from, or the program would gain outputs.
     """
 
-    def __init__(self, cls: type[Any], static: frozenset[str]) -> None:
-        self.cls = cls
-        self.static = static
-        self.names = tuple(field.name for field in dataclasses.fields(cls))
+    def __init__(self, storage: Storage, static: frozenset[str], ignore: frozenset[str]) -> None:
+        cls = self.cls = storage.cls
+        self.storage = storage
+        self.static = frozenset({*static, *((name,) for name in static), "__dict__"})
+        self.ignored = {name: Ignored(f"{cls.__name__}.{name}") for name in sorted(ignore)}
+        declared = storage.declared
+        self.names = declared and tuple(name for name in declared if name not in ignore)
         self.traced: dict[int, tuple[object, Layout]] = {}
+        self._checked: set[tuple[FieldName, ...]] = set()
+        kept = storage.listed
         self.class_values = tuple(
             name
-            for name in dir(cls)
-            if name not in self.names
+            for name in (() if kept is None else dir(cls))
+            if name not in (*(kept or ()), *ignore)
             and not name.startswith(("__", "_abc_"))
             and not hasattr(inspect.getattr_static(cls, name, None), "__get__")
         )
+
+    def read(self, instance: object) -> Values:
+        """The value of each field that is set and is not ignored."""
+        values = self.storage.read(instance)
+        return self._without_ignored(values) if self.ignored else values
+
+    def _without_ignored(self, values: Values) -> Values:
+        return {name: value for name, value in values.items() if label(name) not in self.ignored}
+
+    def build(self, values: Values, ignored_items: tuple[FieldName, ...] = ()) -> Any:
+        """An instance with these values, and with nothing of use in its ignored fields."""
+        if self.ignored:
+            names = [*ignored_items, *(x for x in self.ignored if (x,) not in ignored_items)]
+            values = values | {name: self.filler(label(name)) for name in names}
+        return self.storage.build(values)
+
+    def filler(self, name: Any) -> Ignored | None:
+        return self.ignored.get(name) if torch.compiler.is_exporting() else None
 
     def flatten(self, instance: object) -> tuple[list[Any], Layout]:
         if self.traced and not torch.compiler.is_exporting():
             self.traced.clear()
         if self.traced and id(instance) in self.traced:
             _, layout = self.traced[id(instance)]
-            return [getattr(instance, name) for name in layout.children], layout
-        self.refuse_overrides(instance)
-        present, children, values = [], [], {}
-        for name in self.names:
-            value = getattr(instance, name, _UNSET)
-            if value is _UNSET:
-                continue
-            present.append(name)
-            if name in self.static or isinstance(value, STRUCTURAL):
+            return [getattr(instance, str(name)) for name in layout.children], layout
+        if self.class_values:
+            self.refuse_overrides(instance)
+        found = self.storage.read(instance)
+        ignored_items: tuple[FieldName, ...] = ()
+        if self.ignored:
+            ignored_items = tuple([(name,) for name in self.ignored if (name,) in found])
+            found = self._without_ignored(found)
+        children, values, static = [], {}, self.static
+        for name, value in found.items():
+            if name in static or (type(value) not in COMMON and is_structural(value)):
                 values[name] = self.constant(name, value)
             else:
                 children.append(value)
-        return children, Layout(tuple(present), values)
+        names, is_own = tuple(found), self.names is None
+        if is_own and not torch.compiler.is_dynamo_compiling() and names not in self._checked:
+            self._check_names(names)
+        return children, Layout(names, values, False, is_own, ignored_items)
 
     def unflatten(self, children: Iterable[Any], layout: Layout) -> Any:
-        values = dict(zip(layout.children, children, strict=True))
-        for name, value in layout.values.items():
-            values[name] = self.constant(name, value)
-        if layout.needs_init:
-            instance = self.cls(**values)
-            if torch.compiler.is_exporting():
-                self.traced[id(instance)] = instance, layout
-            return instance
-        instance = object.__new__(self.cls)
-        for name in layout.fields:
-            object.__setattr__(instance, name, values[name])
+        if layout.values:
+            given = dict(zip(layout.children, children, strict=True))
+            given |= {name: self.constant(name, value) for name, value in layout.values.items()}
+            values = {name: given[name] for name in layout.fields}
+        else:
+            values = dict(zip(layout.fields, children, strict=True))
+        if not layout.needs_init:
+            return self.build(values, layout.ignored_items)
+        instance = self.cls(**{str(name): value for name, value in values.items()})
+        if torch.compiler.is_exporting():
+            self.traced[id(instance)] = instance, layout
         return instance
 
     def load(self, context: object) -> Layout:
@@ -90,20 +138,22 @@ class Fields:
         saved = read_saved(context)
         if saved is None:
             raise FormatError(f"{self.cls.__name__} was saved with a custom flatten function")
-        children, static = saved
-        if gone := [name for name in (*children, *static) if name not in self.names]:
+        values = {name: decode(data) for name, data in saved.values.items()}
+        if self.names is None:
+            return saved._replace(values=values, is_own=True)
+        if gone := [name for name in saved.fields if name not in self.names]:
             raise FormatError(
-                f"{self.cls.__name__} was saved with the field {gone[0]!r}, but its fields are "
-                f"now {', '.join(self.names)}; restore the field, or export the model again"
+                f"{self.cls.__name__} was saved with the field {label(gone[0])!r}, but its fields "
+                f"are now {', '.join(self.names)}; restore the field, or export the model again"
             )
-        values = {name: decode(data) for name, data in static.items()}
-        absent = [f for f in dataclasses.fields(self.cls) if f.name not in (*children, *static)]
+        declared = dataclasses.fields(self.cls) if dataclasses.is_dataclass(self.cls) else ()
+        absent = [f for f in declared if f.name in self.names and f.name not in saved.fields]
         values |= {field.name: None for field in absent if field.init and field.default is None}
         # A string context comes from torch's registration, which saves no `init=False` field.
         needs_init = isinstance(context, str) and not all(field.init for field in absent)
-        return Layout((*children, *values), values, needs_init)
+        return Layout((*saved.children, *values), values, needs_init)
 
-    def constant(self, name: str, value: Any) -> Any:
+    def constant(self, name: FieldName, value: Any) -> Any:
         """The value of a static field, with its containers copied so that no later edit reaches it.
 
         Raises `UnsupportedError` if the value could not be saved with a program.
@@ -118,7 +168,8 @@ class Fields:
         try:
             encode(value)
         except UnsupportedError as error:
-            raise UnsupportedError(f"{self.cls.__name__}.{name} is static, but {error}") from None
+            path = self.cls.__name__ + step_to(name)
+            raise UnsupportedError(f"{path} is static, but {error}") from None
         return value
 
     def refuse_overrides(self, instance: object) -> None:
@@ -128,5 +179,22 @@ class Fields:
                 raise UnsupportedError(
                     f"{self.cls.__name__}.{name} is set on this instance but is not a field, so "
                     "a traced model would see the class's value instead; make it a field, with "
-                    "dataclasses.field(init=False) if __post_init__ sets it"
+                    "dataclasses.field(init=False) or with fields=, or name it in ignore="
                 )
+
+    def _check_names(self, names: tuple[FieldName, ...]) -> None:
+        """Refuse a field that torch could not write in a guard, or that we could not save."""
+        for name in names:
+            if not is_field_name(name):
+                raise UnsupportedError(
+                    f"{self.cls.__name__} has the attribute {name!r}, which is no Python name; "
+                    "rename it, or name it in ignore="
+                )
+            try:
+                encode(name)
+            except UnsupportedError as error:
+                raise UnsupportedError(
+                    f"{self.cls.__name__} has the key {label(name)!r}, but {error}"
+                ) from None
+        if len(self._checked) < _MAX_CHECKED:
+            self._checked.add(names)

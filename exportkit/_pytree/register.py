@@ -1,26 +1,22 @@
-"""`register_dataclass`, and the checks that keep a failed registration from changing anything."""
+"""Putting a class in the registries, after the checks that keep a failure from changing any."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
 import operator
-from collections.abc import Callable, Iterable
-from types import NoneType
-from typing import Any, TypeVar, overload
 
-import torch
-
-from exportkit._errors import RegistrationError, RegistrationTypeError, require_type
-from exportkit._pytree.fields import Fields
+from exportkit._errors import RegistrationError
+from exportkit._formats.constants import remember_class
+from exportkit._formats.layout import is_field_name
+from exportkit._pytree.fields import REGISTERED, Fields
+from exportkit._pytree.storage import Storage, has_dict, is_named_tuple, slots_of
 from exportkit._pytree.unpickling import allow_unpickling
 from exportkit._pytree.unrolled import unroll
 from exportkit._text import full_name
-from exportkit._torch.patches import mend_guards_for
+from exportkit._torch.patches import honour_registration_of, mend_guards_for
 from exportkit._torch.trees import registry
 from exportkit._torch.trees.unpickler import allowed_global
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,161 +24,96 @@ class Options:
     """What a class was registered with. Registering it again is harmless if these are equal."""
 
     name: str
+    fields: tuple[str, ...] | None = None
     static: frozenset[str] = frozenset()
+    ignore: frozenset[str] = frozenset()
     aliases: frozenset[str] = frozenset()
 
     def __str__(self) -> str:
-        return f"name={self.name!r}, static={sorted(self.static)}, aliases={sorted(self.aliases)}"
+        given = {key: value for key, value in vars(self).items() if value and key != "name"}
+        others = (
+            f", {key}={list(x) if key == 'fields' else sorted(x)}" for key, x in given.items()
+        )
+        return f"name={self.name!r}{''.join(others)}"
 
 
-_REGISTERED: dict[type, Options] = {}
+_OPTIONS: dict[type, Options] = {}
 
 
-@overload
-def register_dataclass(
-    cls: type[T],
-    *,
-    name: str | None = None,
-    static: Iterable[str] = (),
-    aliases: Iterable[str] = (),
-) -> type[T]: ...
-
-
-@overload
-def register_dataclass(
-    cls: None = None,
-    *,
-    name: str | None = None,
-    static: Iterable[str] = (),
-    aliases: Iterable[str] = (),
-) -> Callable[[type[T]], type[T]]: ...
-
-
-def register_dataclass(
-    cls: type[T] | None = None,
-    *,
-    name: str | None = None,
-    static: Iterable[str] = (),
-    aliases: Iterable[str] = (),
-) -> type[T] | Callable[[type[T]], type[T]]:
-    """Let a dataclass be an input or output of an exported program, and be saved with it.
-
-    Examples:
-        >>> from dataclasses import dataclass
-        >>> @ek.register_dataclass(static=["scale"])
-        ... @dataclass
-        ... class Scaled:
-        ...     values: torch.Tensor
-        ...     scale: float
-        >>> class Model(torch.nn.Module):
-        ...     def forward(self, x):
-        ...         return x.values * x.scale
-        >>> program = ek.export(Model(), (Scaled(torch.ones(2), 3.0),))
-        >>> program.module()(Scaled(torch.arange(2.0), 3.0))
-        tensor([0., 3.])
-
-    Instances are rebuilt field by field, without `__init__` or `__post_init__`. A field that
-    holds None, an enum member, or a torch dtype, device, layout or memory format is part of the
-    structure, so a program accepts only the value that it was exported with.
-
-    Args:
-        cls: The dataclass. Leave it out to get a decorator with these options.
-        name: What saved programs call the class. The default is `module.qualname`.
-        static: Further fields that are part of the structure.
-        aliases: Former values of `name` and of `module.qualname`, for loading old programs.
-
-    Returns:
-        `cls` itself, or a decorator if `cls` was left out.
-
-    Raises:
-        RegistrationError: `cls` is not a dataclass, a name in `static` is not one of its fields,
-            another class has one of its names, or it is already registered with other options.
-    """
-    require_type("name", name, str, NoneType, error=RegistrationTypeError)
-    static_names, former_names = _names("static", static), _names("aliases", aliases)
-
-    def register(cls: type[T]) -> type[T]:
-        _check_class(cls)
-        (saved_name,) = _names("name", [full_name(cls) if name is None else name])
-        options = Options(saved_name, static_names, former_names)
-        register_node(cls, _node_functions(cls, static_names), options)
-        return cls
-
-    return register if cls is None else register(cls)
-
-
-def register_node(
-    cls: type, functions: registry.NodeFunctions, options: Options, *, replace: bool = False
-) -> None:
-    """Put a dataclass in every registry, or raise `RegistrationError` and put it in none.
-
-    `replace` gives the behaviour of torch's own function, for `exportkit.compat`. The call then
-    overwrites any earlier registration, and `register_dataclass` refuses the class afterwards.
-    """
+def register_fields(storage: Storage, options: Options) -> None:
+    """Put a class in every registry, or raise `RegistrationError` and put it in none."""
+    cls = storage.cls
+    _check_fields(storage, options)
+    fields = Fields(storage, options.static, options.ignore)
+    flatten, unflatten = unroll(fields)
+    children, save = operator.attrgetter("children"), operator.methodcaller("saved")
     with registry.LOCK:
-        if not replace:
-            if _REGISTERED.get(cls) == options:
-                return
-            _check_unregistered(cls, options)
-        for name in (options.name, full_name(cls), *options.aliases):
-            _check_name_is_free(name, cls)
-        if not replace:  # This can fail on a later torch, so it comes before any other change.
-            mend_guards_for([field.name for field in dataclasses.fields(cls)])
+        if _OPTIONS.get(cls) == options:
+            return
+        _check_unregistered(cls, options)
+        _check_names_are_free(cls, options)
+        # These can fail on a later torch, so they come before any other change.
+        mend_guards_for(fields.names)
+        if is_named_tuple(cls):
+            honour_registration_of(cls)
+        register_node(
+            cls, registry.NodeFunctions(flatten, unflatten, children, save, fields.load), options
+        )
+        remember_class(cls, options.aliases)
+        _OPTIONS[cls], REGISTERED[cls] = options, fields
+
+
+def register_node(cls: type, functions: registry.NodeFunctions, options: Options) -> None:
+    """Register a class with these functions, in place of any earlier registration of it."""
+    with registry.LOCK:
+        _check_names_are_free(cls, options)
         registry.add_node(cls, functions, options.name, options.aliases)
         allow_unpickling(cls, options.aliases)
-        if replace:
-            _REGISTERED.pop(cls, None)
-        else:
-            _REGISTERED[cls] = options
+        _OPTIONS.pop(cls, None)
+        REGISTERED.pop(cls, None)
 
 
-def _node_functions(cls: type, static: frozenset[str]) -> registry.NodeFunctions:
-    fields = Fields(cls, static)
-    if unknown := sorted(static.difference(fields.names)):
+def _check_fields(storage: Storage, options: Options) -> None:
+    cls, declared = storage.cls, storage.declared
+    if both := sorted(options.static & options.ignore):
+        raise RegistrationError(f"{both[0]!r} is in both static and ignore; keep it in one")
+    for name in options.fields or ():
+        _check_is_stored(cls, name)
+    if declared is None:
+        return
+    if options.fields is not None and (lost := {*declared} - {*options.fields, *options.ignore}):
         raise RegistrationError(
-            f"static names {', '.join(map(repr, unknown))}, but the fields of {cls.__name__} are "
-            f"{', '.join(fields.names)}"
+            f"fields leaves out {min(lost)!r}, but a tuple needs all its items; name it in ignore="
         )
-    flatten, unflatten = unroll(fields)
-    return registry.NodeFunctions(
-        flatten,
-        unflatten,
-        child_names=operator.attrgetter("children"),
-        save=operator.methodcaller("saved"),
-        load=fields.load,
-    )
-
-
-def _names(option: str, given: Iterable[str]) -> frozenset[str]:
-    names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
-    for name in names:
-        if not isinstance(name, str) or not name:
-            error = RegistrationError if isinstance(name, str) else RegistrationTypeError
-            raise error(f"{option} takes non-empty strings, but got {name!r}")
-    return frozenset(names)
-
-
-def _check_class(cls: type[Any]) -> None:
-    advice = "pass the class itself, and options by keyword"
-    require_type("cls", cls, type, advice=advice, error=RegistrationTypeError)
-    # A subclass that lacks `@dataclass` passes `is_dataclass`, but its new fields would be lost.
-    undeclared = "__dataclass_fields__" not in vars(cls) and inspect.get_annotations(cls)
-    if undeclared or not dataclasses.is_dataclass(cls):
-        raise RegistrationError(
-            f"{cls.__name__} is not a dataclass; put @dataclass below @register_dataclass"
-        )
-    for base in (torch.nn.Module, torch.Tensor, dict, list, tuple, set, BaseException):
-        if issubclass(cls, base):
+    # An attribute that is no field may be ignored too, where it is clearly no misspelt field.
+    others = {x for x in options.ignore.difference(declared) if options.fields or hasattr(cls, x)}
+    for name in sorted(others):
+        _check_is_stored(cls, name)
+    for option, names in (("static", options.static), ("ignore", options.ignore - others)):
+        if unknown := sorted(names.difference(declared)):
             raise RegistrationError(
-                f"{cls.__name__} is also a {base.__name__}, so its fields alone cannot rebuild "
-                "it; use a dataclass without that base"
+                f"{option} names {', '.join(map(repr, unknown))}, but the fields of "
+                f"{cls.__name__} are {', '.join(declared)}"
             )
 
 
-def _check_unregistered(cls: type, options: Options) -> None:
-    if cls in _REGISTERED:
+def _check_is_stored(cls: type, name: str) -> None:
+    """Refuse a name under which an instance cannot hold a value."""
+    if name in slots_of(cls) or name in getattr(cls, "_fields", ()):
+        return
+    if hasattr(inspect.getattr_static(cls, name, None), "__set__"):
         raise RegistrationError(
-            f"{cls.__name__} is registered with {_REGISTERED[cls]}, so it cannot also be "
+            f"{cls.__name__}.{name} is a property, which could change a value that is put back; "
+            "name the attribute in which it keeps the value"
+        )
+    if not is_field_name(name) or not has_dict(cls):
+        raise RegistrationError(f"{cls.__name__} can have no attribute {name!r}; leave it out")
+
+
+def _check_unregistered(cls: type, options: Options) -> None:
+    if cls in _OPTIONS:
+        raise RegistrationError(
+            f"{cls.__name__} is registered with {_OPTIONS[cls]}, so it cannot also be "
             f"registered with {options}; keep one registration"
         )
     if registry.is_registered(cls):
@@ -191,9 +122,11 @@ def _check_unregistered(cls: type, options: Options) -> None:
         )
 
 
-def _check_name_is_free(name: str, cls: type) -> None:
+def _check_names_are_free(cls: type, options: Options) -> None:
     """A class may take a name only from an earlier definition of itself."""
-    for holder in (registry.class_saved_as(name), allowed_global(name)):
+    names = (options.name, full_name(cls), *options.aliases)
+    finders = (registry.class_saved_as, allowed_global)
+    for name, holder in ((name, find(name)) for name in names for find in finders):
         if isinstance(holder, type) and full_name(holder) != full_name(cls):
             raise RegistrationError(
                 f"{name!r} already stands for {full_name(holder)}, so {full_name(cls)} cannot "

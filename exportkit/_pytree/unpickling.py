@@ -1,16 +1,19 @@
-"""Letting torch save and load example inputs that hold a registered dataclass.
+"""Letting torch save and load example inputs that hold a registered class.
 
 `torch.export.load` reads the examples with the restricted unpickler of `weights_only=True`, before
 it reads anything else. So every class and function that they may name has to be allowed when the
 class is registered.
+
+A dataclass is pickled as usual. The usual pickle of another class may call its `__setitem__` or
+`__new__`, or hold an ignored field. So in a saved program, and only there, it is its fields alone.
 """
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import enum
 import functools
+import inspect
 import operator
 import pickle
 import re
@@ -18,14 +21,17 @@ import sys
 import typing
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from exportkit import _stored
 from exportkit._formats.constants import decode, encode, remember_enum
 from exportkit._formats.layout import Layout
+from exportkit._pytree.fields import REGISTERED
 from exportkit._text import full_name
-from exportkit._torch.trees.unpickler import allow_global, allowed_global
+from exportkit._torch.trees.unpickler import allow_global, allowed_global, is_saving_examples
 
 _DOTTED_NAME = re.compile(r"[\w.]+")
 _WRAPPED_CLASSES: weakref.WeakSet[type] = weakref.WeakSet()
@@ -48,16 +54,26 @@ def allow_unpickling(cls: type, former_names: Iterable[str]) -> None:
     for kind in enums:
         _allow_enum(kind, kind.__module__, kind.__qualname__)
     for holder in (cls, Layout):
-        _pickle_memory_formats_(holder)
+        _wrap_reduce_(holder)
     # Saved files name `decode` by this path, which `_stored` keeps importable.
     allow_global("exportkit._pytree.constants.decode", decode)
+    allow_global("exportkit._stored.example", _stored.example)
     # Pickle reaches a nested class, and in some Pythons an enum member, through getattr.
     if enums or "." in cls.__qualname__:
         allow_global("builtins.getattr", _restricted_getattr)
 
 
-def _pickle_memory_formats_(cls: Any) -> None:
-    """Let instances be pickled with a memory format in them, by `torch.save` too.
+def allow_enum(kind: type[enum.Enum], former_names: Iterable[str] = ()) -> None:
+    """Allow an enum whose members are arguments themselves."""
+    for name in former_names:
+        module, _, qualname = name.rpartition(".")
+        _allow_enum(kind, module, qualname)
+    _allow_enum(kind, kind.__module__, kind.__qualname__)
+    allow_global("builtins.getattr", _restricted_getattr)
+
+
+def _wrap_reduce_(cls: Any) -> None:
+    """Let instances be saved as examples, and be pickled with a memory format in them.
 
     In torch 2.13 a memory format can only be pickled from protocol 4 on, and `torch.save` uses 2.
     Only memory formats are replaced, so a pickle that worked without this stays the same.
@@ -68,19 +84,34 @@ def _pickle_memory_formats_(cls: Any) -> None:
 
 
 def _reduce(instance: object, own: Callable[[object, int], Any], protocol: int) -> Any:
+    cls = type(instance)
+    fields = REGISTERED.get(cls)
+    is_usual = fields is None or (dataclasses.is_dataclass(cls) and fields.names is not None)
+    if fields is not None and (fields.ignored or not is_usual) and is_saving_examples():
+        parts = (cls, fields.read(instance), fields.flatten(instance)[1].ignored_items)
+        return _stored.example, _with_stand_ins(
+            parts, (torch.memory_format, enum.Enum, type), set()
+        )
     recipe = own(instance, protocol)
-    return recipe if protocol >= 4 else _with_stand_ins(recipe, set())
+    return recipe if protocol >= 4 else _with_stand_ins(recipe, (torch.memory_format,), set())
 
 
-def _with_stand_ins(value: Any, seen: set[int]) -> Any:
-    """The value with a stand-in for each memory format, or the value itself if it has none."""
-    if isinstance(value, torch.memory_format):
+def rebuild_example(cls: type, values: dict[Any, Any], ignored_items: tuple[Any, ...]) -> Any:
+    """The instance that `_reduce` took apart. It builds no class but a registered one."""
+    fields = REGISTERED[cls]
+    known = values if fields.names is None else [name for name in fields.names if name in values]
+    return fields.build({name: values[name] for name in known}, ignored_items)
+
+
+def _with_stand_ins(value: Any, kinds: tuple[type, ...], seen: set[int]) -> Any:
+    """The value with a stand-in for each constant of these kinds, or itself if it has none."""
+    if isinstance(value, kinds):
         return _StandIn(value)
     if type(value) not in (tuple, list, dict) or id(value) in seen:
         return value
     old = [*value, *value.values()] if type(value) is dict else value
     seen.add(id(value))
-    new = [_with_stand_ins(item, seen) for item in old]
+    new = [_with_stand_ins(item, kinds, seen) for item in old]
     seen.remove(id(value))
     if all(map(operator.is_, old, new)):
         return value
@@ -91,9 +122,9 @@ def _with_stand_ins(value: Any, seen: set[int]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _StandIn:
-    """Is pickled in place of a memory format, and is loaded as that memory format."""
+    """Is pickled in place of a constant, and is loaded as that constant."""
 
-    value: torch.memory_format
+    value: object
 
     def __reduce__(self) -> tuple[Any, ...]:
         return decode, (encode(self.value),)
@@ -116,14 +147,19 @@ def _restricted_getattr(owner: Any, name: str) -> Any:
 
 
 def _enums_of(cls: type[Any]) -> Iterator[type[enum.Enum]]:
-    """The enums that the defaults and annotations of a dataclass's fields name."""
-    for field in dataclasses.fields(cls):
-        yield from _enums_in(type(field.default), {})
+    """The enums that a class's annotations and defaults name, and those of its `__init__`."""
     for base in cls.__mro__:
         module = sys.modules.get(base.__module__)
         scope = {**getattr(module, "__dict__", {}), **vars(base)}
+        hints: list[Any] = [value for value in vars(base).values() if isinstance(value, enum.Enum)]
         for field in vars(base).get("__dataclass_fields__", {}).values():
-            yield from _enums_in(field.type, scope)
+            hints += [field.type, type(field.default)]
+        for holder in (base, vars(base).get("__init__")):
+            # Since Python 3.14 this evaluates the annotations, and a class may have no `__init__`.
+            with suppress(NameError, TypeError):
+                hints += inspect.get_annotations(holder).values()  # type: ignore[arg-type]
+        for hint in hints:
+            yield from _enums_in(hint, scope)
 
 
 def _enums_in(annotation: Any, scope: dict[str, Any]) -> Iterator[type[enum.Enum]]:
@@ -133,7 +169,7 @@ def _enums_in(annotation: Any, scope: dict[str, Any]) -> Iterator[type[enum.Enum
         # Evaluating the annotation would fail on a name that is imported under TYPE_CHECKING.
         for dotted in _DOTTED_NAME.findall(annotation):
             first, *rest = dotted.split(".")
-            with contextlib.suppress(KeyError, AttributeError):
+            with suppress(KeyError, AttributeError):
                 yield from _enums_in(functools.reduce(getattr, rest, scope[first]), {})
     elif isinstance(annotation, enum.Enum):
         yield type(annotation)

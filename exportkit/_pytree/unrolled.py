@@ -1,8 +1,8 @@
 """`Fields.flatten` and `Fields.unflatten` as straight-line code, generated once for each class.
 
 torch flattens and unflattens on every call of a program, and a loop over the fields is slow. The
-generated functions handle an instance that has all of its fields set, and call `Fields` for any
-other. They also call `Fields` under Dynamo, which cannot trace every shortcut that they take.
+generated functions handle an instance that has all of its declared fields set, and call `Fields`
+for any other. They also call `Fields` under Dynamo, which cannot trace every shortcut of theirs.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from exportkit._formats.layout import Layout
-from exportkit._pytree.fields import STRUCTURAL, Fields
+from exportkit._pytree.fields import COMMON, Fields, is_structural
+from exportkit._pytree.storage import Storage
 from exportkit._torch.patches import compile_functions
 
 _SOURCE = """\
@@ -30,7 +31,9 @@ def flatten(instance):
         return [{variables}], all_children
     children, values = [], {{}}
     {sort}
-    return children, new_tuple(Layout, (names, values, False)) if values else all_children
+    if not values:
+        return children, all_children
+    return children, new_tuple(Layout, (names, values, False, False, ()))
 
 def unflatten(children, layout):
     if is_dynamo_compiling():
@@ -48,7 +51,7 @@ def unflatten(children, layout):
 """
 # `flatten` sorts each field into the children or the static values. `unflatten` merges the two.
 _SORT = """\
-if {variable} is None or (type({variable}) not in common and isinstance({variable}, STRUCTURAL)):
+if {variable} is None or (type({variable}) not in common and is_structural({variable})):
         values[{name!r}] = {variable}
     else:
         children.append({variable})"""
@@ -62,17 +65,19 @@ Unflatten = Callable[[Iterable[Any], Layout], Any]
 
 def unroll(fields: Fields) -> tuple[Flatten, Unflatten]:
     """Faster functions that give the same results as `fields.flatten` and `fields.unflatten`."""
+    if fields.names is None or type(fields.storage) is not Storage:
+        return fields.flatten, fields.unflatten
     namespace: dict[str, Any] = {
         "all_children": Layout(fields.names, {}),
         "cls": fields.cls,
-        "common": frozenset({torch.Tensor, bool, int, float, str, tuple, list, dict}),
+        "common": COMMON,
         "fields": fields,
         "is_dynamo_compiling": torch.compiler.is_dynamo_compiling,
         "Layout": Layout,
         "names": fields.names,
         "new": object.__new__,
         "new_tuple": tuple.__new__,
-        "STRUCTURAL": STRUCTURAL,
+        "is_structural": is_structural,
         "Tensor": torch.Tensor,
         "traced": fields.traced,
     }
@@ -83,7 +88,8 @@ def unroll(fields: Fields) -> tuple[Flatten, Unflatten]:
 
 
 def _source(fields: Fields, namespace: dict[str, Any]) -> str:
-    variables = {name: f"value_{index}" for index, name in enumerate(fields.names)}
+    variables = {name: f"value_{index}" for index, name in enumerate(fields.names or ())}
+    stored = variables | {name: f"fields.filler({name!r})" for name in fields.ignored}
 
     def for_each_field(usual: str, static: str) -> list[str]:
         return [
@@ -99,7 +105,7 @@ def _source(fields: Fields, namespace: dict[str, Any]) -> str:
         all_tensors=" and ".join(is_tensor) or "True",
         sort="\n    ".join(for_each_field(_SORT, _SORT_STATIC)),
         merge="\n        ".join(for_each_field(_MERGE, _MERGE_STATIC)),
-        store="\n    ".join(_stores(fields.cls, variables, namespace)),
+        store="\n    ".join(_stores(fields.cls, stored, namespace)),
     )
 
 
@@ -108,11 +114,11 @@ def _stores(cls: type, variables: dict[str, str], namespace: dict[str, Any]) -> 
     if inspect.getattr_static(cls, "__setattr__") is object.__setattr__:
         return [f"instance.{name} = {variable}" for name, variable in variables.items()]
     direct, stored = [], []
-    for name, variable in variables.items():
+    for index, (name, variable) in enumerate(variables.items()):
         descriptor: Any = inspect.getattr_static(cls, name, None)
         if hasattr(descriptor, "__set__"):
-            namespace[f"set_{variable}"] = descriptor.__set__
-            direct.append(f"set_{variable}(instance, {variable})")
+            namespace[f"set_{index}"] = descriptor.__set__
+            direct.append(f"set_{index}(instance, {variable})")
         else:
             stored.append(f"state[{name!r}] = {variable}")
     return ["state = instance.__dict__", *stored, *direct] if stored else direct

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from exportkit._errors import UnsupportedError, UnsupportedTypeError
+from exportkit._formats.layout import step_to
 from exportkit._formats.type_names import plain_name
 from exportkit._stored import stored
 from exportkit._text import listed, short_type, torch_name, type_of
@@ -82,7 +83,7 @@ def compare(
 
 def leaves_by_path(value: object, path: str) -> dict[str, Any]:
     """Each leaf of a nested value, under the path that `compare` would give it."""
-    children = None if isinstance(value, torch.Tensor) else _children(value)
+    children = None if isinstance(value, torch.Tensor) else children_by_step(value)
     if children is None:
         return {path: value}
     trees = (leaves_by_path(child, path + step) for step, child in children.items())
@@ -95,7 +96,7 @@ def _differences(
     if _kind(actual) != _kind(expected):
         yield Difference(path, None, f"is {_kind(actual)}, not {_kind(expected)}")
         return
-    got, wanted = _children(actual), _children(expected)
+    got, wanted = children_by_step(actual), children_by_step(expected)
     if got is None or wanted is None:
         if found := _compare_leaves(actual, expected, tolerance):
             yield Difference(path, *found)
@@ -116,10 +117,12 @@ def _kind(value: object) -> str:
     return kind if value.device.type == "cpu" else f"{kind} on {value.device}"
 
 
-def _children(value: Any) -> dict[str, Any] | None:
+def children_by_step(value: Any) -> dict[str, Any] | None:
     """The children of a container by their path suffix, such as `[0]`, or None for a leaf."""
     if isinstance(value, torch.Tensor) and value.is_nested:
         value = value.unbind()
+    if (fields := nodes.layout_fields(value)) is not None:
+        return {step_to(name): child for name, child in fields.items()}
     if isinstance(value, Mapping):
         return {f"[{key!r}]": child for key, child in value.items()}
     if isinstance(value, tuple) and hasattr(value, "_fields"):

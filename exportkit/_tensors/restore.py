@@ -6,16 +6,21 @@ import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+from logging import Logger
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
 from exportkit._torch.generators import restoring_generators
+from exportkit._torch.shapes.fake import fake_mode_of
+from exportkit._torch.shapes.symbols import SYMBOLIC
 from exportkit._torch.storage import storages_of
 
 _Container = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
 _CONTAINERS = (list, dict, set, deque)
+_NO_HELPERS = (torch.nn.Module, torch.Tensor, type, ModuleType, Logger)
+_HELPER_DEPTH = 3
 
 
 @contextmanager
@@ -39,6 +44,60 @@ def restoring(*roots: Any) -> Iterator[Callable[[], bool]]:
         # An unchanged container is left alone, because its class may forbid writing.
         for container in changed():
             _refill(container, contents.get(id(container), []))
+
+
+@contextmanager
+def unharmed_by_tracing(model: torch.nn.Module, inputs: list[Any]) -> Iterator[None]:
+    """Undo what a trace does to a model, and to the modules among its inputs.
+
+    The model's Python runs, and may store fake tensors anywhere. torch fakes only parameters and
+    buffers, so a write to any other tensor of the model is real.
+    """
+    roots = [model, *(each for each in inputs if isinstance(each, torch.nn.Module))]
+    faked = {id(x) for root in roots for x in (*root.parameters(), *root.buffers())}
+    seen: set[int] = set()
+    owned = list(reachable(roots, seen))
+    with ExitStack() as stack:
+        stack.enter_context(restoring(roots))
+        tensors = [x for x in owned if isinstance(x, torch.Tensor) and id(x) not in faked]
+        stack.enter_context(restoring_data([x for x in tensors if storages_of(x)]))
+        for holders in _helpers(owned, seen):
+            stack.enter_context(_restoring_if_traced(holders))
+        yield
+
+
+def _helpers(owned: list[Any], seen: set[int]) -> Iterator[list[_Container]]:
+    """The containers of each other object that a model holds, and those of its classes."""
+    classes = {cls for x in owned if isinstance(x, torch.nn.Module) for cls in type(x).__mro__}
+    holders: list[Any] = [[*vars(cls).values()] for cls in classes]
+    pending = owned
+    for _ in range(_HELPER_DEPTH):
+        objects = (x for x in pending if not isinstance(x, _NO_HELPERS) and not _is_plain_object(x))
+        holders += [vars(x) for x in objects if type(x).__dictoffset__]
+        pending = []
+        for holder in holders:
+            found = list(reachable(holder, seen))
+            pending += found
+            yield [each for each in found if isinstance(each, _CONTAINERS)]
+        holders = []
+
+
+@contextmanager
+def _restoring_if_traced(containers: list[_Container]) -> Iterator[None]:
+    """Other code may share these containers, so they are restored only if a trace got into one."""
+    contents = [_contents(each) for each in containers]
+    try:
+        yield
+    finally:
+        pairs = zip(containers, contents, strict=True)
+        changed = [(each, old) for each, old in pairs if not _holds(each, old)]
+        if any(map(_is_traced, reachable([each for each, _ in changed]))):
+            for container, old in changed:
+                _refill(container, old)
+
+
+def _is_traced(value: object) -> bool:
+    return isinstance(value, SYMBOLIC) or fake_mode_of(value) is not None
 
 
 @contextmanager

@@ -14,9 +14,19 @@ Never undone:
   With an enum or a nested class, it also accepts a `getattr` that reaches only those.
   (`_pytree.unpickling.allow_unpickling`)
 - Registering wraps `__reduce_ex__` of the class and of our `Layout`, because torch cannot save a
-  memory format. (`_pytree.unpickling.allow_unpickling`)
+  memory format, nor load most classes with that unpickler.
+  (`_pytree.unpickling.allow_unpickling`)
 - Registering a class wraps the function with which torch builds guards, if the name of one field is
-  a prefix of a later field's name. (`_torch.patches.mend_guards_for`)
+  a prefix of a later field's name, or if the class declares no fields.
+  (`_torch.patches.mend_guards_for`)
+- Registering a named tuple wraps torch's test for named tuples, so that it says no for that class.
+  (`_torch.patches.honour_registration_of`)
+- `export` lets that unpickler accept each enum that it is given as an argument.
+  (`_export.constants.store_enums_in_note_`)
+- The first use of torch registers the pytree node for a string in a result.
+  (`_torch.trees.constant_node`)
+- Exporting a model with a recurrent layer wraps torch's Python kernels for such layers. They differ
+  only where a trace has a dynamic length. (`_torch.tracing.recurrent.keep_lengths_dynamic`)
 - Copying or editing a loaded program, as every pass does, deletes the ranges of derived sizes such
   as `2*n` from its shape environment, which the original program shares. `torch.export.load` stores
   them among the ranges of symbols, where nothing looks them up and `run_decompositions` fails on
@@ -35,10 +45,15 @@ Undone before the call returns. Another thread that uses the same thing meanwhil
 
 - `export` and `draft_export` give the model another `forward` if torch would mishandle the names of
   its arguments. (`_export.flat_call.FlatCall.presented_by`)
+- `export` and `draft_export` add hooks to the model, and wrap torch's hook for buffers.
+  (`_export.prepare.ExportRequest.tracing`)
+- `export` wraps the comparisons of `torch.SymInt`, to see which the model makes, and may set
+  `backed_size_oblivious`. (`_torch.tracing.options`)
+- `observe` adds a hook to the model until its block ends. (`_observe.api.observe`)
 - `draft_export` replaces the class from which torch makes its fake mode, and the classes of that
   one mode and its shape environment, to carry real values through the trace.
   (`_torch.tracing.real_tracing.tracing_with_real_values`)
-- `draft_export` sets torch's flags for "is exporting" while it runs the model for comparison.
+- `export` and `draft_export` set torch's "is exporting" flags while they try the model out.
   (`_torch.tracing.real_tracing.as_if_exporting`)
 - Working out the type of a node overrides two methods of the program's shape environment and
   turns off its mode's cache, so that no guard is recorded. It also sets torch's option
@@ -77,14 +92,18 @@ def compile_functions(title: str, source: str, namespace: dict[str, Any], *names
     return functions
 
 
-def mend_guards_for(field_names: Iterable[str]) -> None:
+def mend_guards_for(field_names: Iterable[str] | None) -> None:
     """Let `ExportedProgram.module()` take a class with fields like `image` and `image_mask`.
 
     torch (2.13 to 2.16) builds the module's guards by replacing the path of each input in source
     text. With fields `image` and `image_mask`, it also replaces the front of the second path, and
     the result is a SyntaxError. Nothing in a registration or a program can prevent that.
+
+    Args:
+        field_names: The fields of the class, or None if an instance may have any.
     """
-    if any(later.startswith(name) for name, later in itertools.combinations(field_names, 2)):
+    pairs = itertools.combinations(field_names or (), 2)
+    if field_names is None or any(later.startswith(name) for name, later in pairs):
         _wrap_guard_builder()
 
 
@@ -110,3 +129,28 @@ def _wrap_guard_builder() -> None:
         return build(guards_code, paths)
 
     _unlift._convert_guards_code_to_fn = build_from_whole_paths
+
+
+def honour_registration_of(named_tuple: type) -> None:
+    """Let torch flatten a named tuple as it was registered.
+
+    torch (2.13 to 2.16) passes over the registration of a named tuple. It then knows no static or
+    ignored fields, and rebuilds an instance by calling its class.
+    """
+    _registered_tuples().add(named_tuple)
+
+
+@functools.cache
+def _registered_tuples() -> set[type]:
+    from exportkit._torch.trees.pytree import pytree
+
+    registered: set[type] = set()
+    with private_names():
+        test = pytree.is_namedtuple_class
+
+    def is_namedtuple_class(cls: type) -> bool:
+        is_tuple = isinstance(cls, type) and issubclass(cls, tuple)
+        return is_tuple and cls not in registered and test(cls)
+
+    pytree.is_namedtuple_class = is_namedtuple_class
+    return registered

@@ -55,7 +55,7 @@ def register_dataclass_as_pytree_node(
         key=pytree.MappingKey,
     )
     with raising(ValueError):
-        register_node(cls, functions, Options(serialized_type_name or full_name(cls)), replace=True)
+        register_node(cls, functions, Options(serialized_type_name or full_name(cls)))
 
 
 def _flatten(names: list[str], keep_none: bool, instance: object) -> tuple[list[Any], Any]:

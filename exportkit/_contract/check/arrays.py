@@ -75,5 +75,6 @@ ARRAYS = ArrayLibrary(
     all_within=_all_within,
     violation=_violation,
     can_stand_for=_can_stand_for,
+    filled=lambda leaf, shape, value: np.full(shape, value, leaf.dtype),
     to_convert="numpy.asarray",
 )

@@ -8,6 +8,7 @@ from exportkit._contract.check.explain import Explanation
 from exportkit._contract.check.explain_sizes import read_dims
 from exportkit._contract.check.generate import generate_check
 from exportkit._contract.check.library import ArrayLibrary
+from exportkit._contract.check.shorthands import optional_names, written_out
 from exportkit._contract.check.spelling import Call, bind_arguments, respell
 from exportkit._contract.plan import Plan
 
@@ -22,6 +23,7 @@ class Checker:
 
     def __init__(self, plan: Plan, library: ArrayLibrary) -> None:
         self._plan, self._library = plan, library
+        self._optional = optional_names(plan)
         self.accept = generate_check(plan, library)
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
@@ -56,8 +58,11 @@ class Checker:
         return read_dims(self._plan, dict(zip(self._plan.inputs, inputs, strict=True)))
 
     def _respelled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        binding = bind_arguments(self._plan.spec, args, kwargs)
-        return (args, kwargs) if binding.problems else respell(self._plan.spec, binding.values)
+        spec = self._plan.spec
+        binding = bind_arguments(spec, args, kwargs, self._optional)
+        values = written_out(self._plan, self._library, binding.values)
+        is_whole = not binding.problems and len(values) == len(spec.arguments)
+        return respell(spec, values) if is_whole else (args, kwargs)
 
     def _tolerate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
         """Raise, unless the contract ignores all that is wrong."""

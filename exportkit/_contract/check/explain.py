@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from exportkit._contract import steps
 from exportkit._contract.check import classes, matching
 from exportkit._contract.check.explain_sizes import explain_sizes
 from exportkit._contract.check.library import ArrayLibrary
+from exportkit._contract.check.shorthands import optional_names, written_out
 from exportkit._contract.check.spelling import bind_arguments, can_be_respelled
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import (
@@ -97,7 +99,15 @@ class Explanation:
         self.found.append(Violation(code, path, None, expected, actual, message))
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        binding = bind_arguments(self._plan.spec, args, kwargs)
+        optional = optional_names(self._plan)
+        binding = bind_arguments(self._plan.spec, args, kwargs, optional)
+        if self._any_spelling:
+            binding.values = written_out(self._plan, self._library, binding.values)
+        for argument in self._plan.spec.arguments:
+            if argument.name in optional and argument.name not in binding.values:
+                way = "" if self._any_spelling else "; bind() and checked_module fill it in"
+                message = f"missing argument; expected {describe(argument.value)}{way}"
+                binding.add_problem(argument.name, argument.name, None, message)
         self.values = {argument_path(name): value for name, value in binding.values.items()}
         by_position = list(binding.values)[: len(args)]
         for argument in () if self._any_spelling else self._plan.spec.arguments:
@@ -193,8 +203,12 @@ class Explanation:
         if node.kind == "custom":
             return self._open_custom(node, value, path)
         if node.kind == "record":
-            present = (key for key in node.keys if hasattr(value, str(key)))
-            return self._match_keys(step, {key: getattr(value, str(key)) for key in present})
+            fields = matching.fields_of(value, node)
+            is_reordered = fields.keys() == set(node.keys) and tuple(fields) != node.keys
+            if is_reordered and matching.has_own_order(value) and not self._any_spelling:
+                message = f"its fields were set in another order than at export; {_USE_BIND}"
+                self._add("structure", path, node.keys, tuple(fields), message)
+            return self._match_keys(replace(step, keys_in_order=False), fields)
         if node.kind == "mapping" and len(value) <= MAX_VALUES:
             return self._match_keys(step, dict(value))
         if len(value) != len(node.keys):
@@ -221,14 +235,19 @@ class Explanation:
         missing = [key for key in children if key not in given]
         for key in missing:
             message = f"missing; expected {describe(children[key])}"
-            self._add("structure", node.path_to(path, key), key, None, message)
+            self._add("structure", node.path_to(path, key), node.label(key), None, message)
+
+        def text(key: Any) -> str:
+            return key_text(node.label(key))
+
         unexpected = [key for key in given if key not in children]
-        known = listed(clipped(key_text(key)) for key in node.keys) or "no keys"
-        choices = [*map(key_text, missing[:MAX_HINTS])] if len(unexpected) < MAX_HINTS else []
+        known = listed(clipped(text(key)) for key in node.keys) or "no keys"
+        choices = [*map(text, missing[:MAX_HINTS])] if len(unexpected) < MAX_HINTS else []
         for key in unexpected:
-            hint = did_you_mean(key_text(key), choices, f"the program was exported with {known}")
+            hint = did_you_mean(text(key), choices, f"the program was exported with {known}")
             place = clipped(node.path_to(path, key), 200)
-            self._add("structure", place, None, key, f"unexpected key; {hint}")
+            kind = "field" if node.kind == "record" else "key"
+            self._add("structure", place, None, node.label(key), f"unexpected {kind}; {hint}")
         if step.keys_in_order and not missing and not unexpected and tuple(given) != node.keys:
             message = f"keys are in another order than at export, which had {known}"
             self._add("structure", path, node.keys, tuple(given), message)

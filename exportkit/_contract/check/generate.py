@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 from typing_extensions import assert_never
@@ -165,15 +164,15 @@ class _Writer:
         node = step.container
         if node.kind == "custom":
             return self._unpack(f"open_custom({variable}, {self._global(node)})", len(node.keys))
+        if node.kind == "record":
+            opener = self._global(matching.record_opener(node))
+            return self._unpack(f"{opener}({variable})", len(node.keys))
         test = f"not has_type_of({variable}, {self._global(node)})"
         if builtin := _BUILTIN.get(node.type):
             test = f"type({variable}) is not {builtin} and {test}"
         self._refuse_if(test)
         if node.kind == "sequence":
             return self._unpack(variable, len(node.keys))
-        if node.kind == "record":
-            getters = (self._global(attrgetter(str(key))) for key in node.keys)
-            return [self._assign(f"{getter}({variable})") for getter in getters]
         self._refuse_if(f"len({variable}) != {len(node.keys)}")
         if step.keys_in_order:
             self._refuse_if(f"tuple({variable}) != {self._global(node.keys)}")
@@ -202,6 +201,8 @@ class _Writer:
         # `==` is not exact for NaN and for 0.0, which equals -0.0.
         if type(value) in (int, str) or (type(value) is float and abs(value) > 0):
             return f"type({variable}) is not {type(value).__name__} or {variable} != {bound}"
+        if type(value).__name__ == "device":  # Each read of `tensor.device` makes a new one.
+            return f"type({variable}) is not type({bound}) or {variable} != {bound}"
         return f"{variable} is not {bound} and {thorough}"
 
     def _has_attribute(self, step: steps.HasAttribute) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from exportkit._contract.spec import Alias, ElementLimit
+from exportkit._contract.spec import Alias, ElementLimit, TensorLeaf
 from exportkit._errors import Violation
 
 
@@ -23,6 +23,7 @@ class ArrayLibrary:
         all_within: Whether each `(array, least, greatest, limit)` keeps to its limit.
         violation: The first element of one such array that does not.
         can_stand_for: Whether a graph that reads only one of two arrays is right for both.
+        filled: Makes an array for a leaf, with this shape and this value in every element.
         to_convert: The function that makes one of its arrays from another library's.
     """
 
@@ -34,4 +35,5 @@ class ArrayLibrary:
     all_within: Callable[..., bool]
     violation: Callable[[Any, float, float, ElementLimit], Violation | None]
     can_stand_for: Callable[[Any, Any, Alias], bool]
+    filled: Callable[[TensorLeaf, Sequence[int], int], Any]
     to_convert: str

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from exportkit._contract.check import classes
@@ -51,3 +54,54 @@ def open_custom(value: object, node: ContainerNode) -> list[Any] | None:
     except (TypeError, ValueError):
         return None
     return list(children) if saved == node.context else None
+
+
+def fields_of(value: object, node: ContainerNode) -> dict[Any, Any]:
+    """The fields that a record has. Of a class that we did not register, only those of `node`."""
+    if fields := classes.registered_fields(type(value)):
+        return fields.read(value)
+    items = value.items() if isinstance(value, Mapping) else ()
+    found: dict[Any, Any] = {(key,): item for key, item in items}
+    found |= {k: getattr(value, k) for k in node.keys if isinstance(k, str) and hasattr(value, k)}
+    return {key: found[key] for key in node.keys if key in found}
+
+
+def has_own_order(value: object) -> bool:
+    """Whether torch flattens this record in the order in which its fields were set."""
+    fields = classes.registered_fields(type(value))
+    return fields is not None and fields.names is None
+
+
+def record_opener(node: ContainerNode) -> Callable[[object], Iterable[Any]]:
+    """A function that gives the children of a record, and raises if it is not such a record."""
+    readers: dict[type, Callable[[object], Iterable[Any]]] = {}
+    keys, key_set = node.keys, frozenset(node.keys)
+
+    def in_own_order(read: Callable[[object], dict[Any, Any]], value: object) -> Iterable[Any]:
+        found = read(value)
+        if tuple(found) != keys:
+            raise LookupError
+        return found.values()
+
+    def in_any_order(value: object) -> Iterable[Any]:
+        found = fields_of(value, node)
+        if found.keys() != key_set:
+            raise LookupError
+        return map(found.__getitem__, keys)
+
+    def open_record(value: object) -> Iterable[Any]:
+        cls = type(value)
+        if cls not in readers:
+            if not has_type_of(value, node):
+                raise LookupError
+            fields = classes.registered_fields(cls)
+            declared = fields.names if fields else tuple(x for x in keys if isinstance(x, str))
+            if fields and declared is None:
+                readers[cls] = partial(in_own_order, fields.read)
+            elif len(keys) > 1 and key_set == set(declared or ()):
+                readers[cls] = attrgetter(*map(str, keys))
+            else:
+                readers[cls] = in_any_order
+        return readers[cls](value)
+
+    return open_record

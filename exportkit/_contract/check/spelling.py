@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from exportkit._contract.check import classes, matching
@@ -34,8 +34,10 @@ BUILDERS: dict[str, Any] = {
 }
 
 
-def bind_arguments(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Binding:
-    """Match a call's arguments to parameters, as Python does."""
+def bind_arguments(
+    spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any], optional: Collection[str] = ()
+) -> Binding:
+    """Match a call's arguments to parameters, as Python does. The `optional` may be missing."""
     binding = Binding(argument_path)
     order = positional_order(spec)
     if len(args) > len(order):
@@ -47,7 +49,8 @@ def bind_arguments(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     expected = {argument.name: argument.value for argument in spec.arguments}
     known = {name: None for name in (*order, *expected) if name in expected}
     given = [*zip(order, args, strict=False), *kwargs.items()]
-    binding.match(given, known, expected, lambda name: describe(expected[name]))
+    required = [name for name in expected if name not in optional]
+    binding.match(given, known, required, lambda name: describe(expected[name]))
     return binding
 
 
@@ -77,11 +80,13 @@ def _respell(node: SpecNode, value: Any, strict: bool) -> Any:
     """The value with its containers as exported, or as it is where it does not fit."""
     if not isinstance(node, ContainerNode):
         return value
-    old = _children(node, value)
+    old = children_of(node, value)
     if old is None:
         return value
     new = [_respell(child, item, strict) for child, item in zip(node.children, old, strict=True)]
     reordered = node.kind == "mapping" and tuple(value) != node.keys
+    if matching.has_own_order(value):
+        reordered = tuple(matching.fields_of(value, node)) != node.keys
     if matching.has_type_of(value, node) and not reordered and all(map(operator.is_, old, new)):
         return value
     by_key = dict(zip(node.keys, new, strict=True))
@@ -96,12 +101,15 @@ def _respell(node: SpecNode, value: Any, strict: bool) -> Any:
     return _replace_fields(value, by_key)
 
 
-def _children(node: ContainerNode, value: Any) -> list[Any] | None:
+def children_of(node: ContainerNode, value: Any) -> list[Any] | None:
+    """The children in the order of the spec, or None if the value is no such container."""
     if node.kind == "custom":
         return matching.open_custom(value, node)
     if node.kind == "record":
-        fits = matching.has_type_of(value, node) and all(hasattr(value, str(k)) for k in node.keys)
-        return [getattr(value, str(key)) for key in node.keys] if fits else None
+        if not matching.has_type_of(value, node):
+            return None
+        fields = matching.fields_of(value, node)
+        return [fields[key] for key in node.keys] if fields.keys() == set(node.keys) else None
     if not can_be_respelled(value, node) or len(value) != len(node.keys):
         return None
     if node.kind == "sequence":
@@ -110,6 +118,10 @@ def _children(node: ContainerNode, value: Any) -> list[Any] | None:
 
 
 def _replace_fields(record: Any, fields: dict[Any, Any]) -> Any:
+    registered = classes.registered_fields(type(record))
+    if registered and (registered.names is None or isinstance(record, tuple)):
+        own = registered.storage.read(record)  # It has the ignored fields too.
+        return registered.storage.build(fields | {k: v for k, v in own.items() if k not in fields})
     if isinstance(record, tuple):
         return tuple.__new__(type(record), fields.values())
     record = copy.copy(record)

@@ -9,7 +9,7 @@ import torch
 
 from exportkit._contract.check.elements import all_within, violation
 from exportkit._contract.check.library import ArrayLibrary
-from exportkit._contract.spec import Alias
+from exportkit._contract.spec import Alias, TensorLeaf
 from exportkit._errors import FormatError, UnsupportedError
 from exportkit._formats import constants
 
@@ -53,6 +53,11 @@ def can_stand_for(first: torch.Tensor, second: torch.Tensor, alias: Alias) -> bo
     return bool(((first == second) | ((first != first) & (second != second))).all())
 
 
+def filled(leaf: TensorLeaf, shape: Sequence[int], value: int) -> torch.Tensor:
+    dtype, device = torch_value("dtype", leaf.dtype), torch_value("device", leaf.device)
+    return torch.full(shape, value, dtype=dtype, device=device)
+
+
 TENSORS = ArrayLibrary(
     array=torch.Tensor,
     number_types=NUMBER_TYPES,
@@ -62,5 +67,6 @@ TENSORS = ArrayLibrary(
     all_within=all_within,
     violation=violation,
     can_stand_for=can_stand_for,
+    filled=filled,
     to_convert="torch.as_tensor",
 )

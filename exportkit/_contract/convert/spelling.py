@@ -13,6 +13,8 @@ def json_form(value: Any) -> Any:
     """A constant as JSON has it. An enum member, a dtype and the like go by their names."""
     if isinstance(value, enum.Enum):
         return value.name
+    if isinstance(value, type):
+        return value.__name__
     if isinstance(value, tuple | list):
         return list(map(json_form, value))
     if isinstance(value, dict):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -47,7 +47,7 @@ class RequestWalk:
         if not isinstance(request, Mapping):
             self._wrong("signature", "", "a mapping from argument names to values", request)
             return
-        arguments: dict[Hashable, SpecNode] = {each.name: each.value for each in spec.arguments}
+        arguments = [(each.name, each.value, argument_path(each.name)) for each in spec.arguments]
         self._by_key("signature", "", arguments, request, lambda key: argument_path(str(key)))
 
     def _wrong(self, code: str, path: str, expected: str, value: object) -> None:
@@ -72,14 +72,15 @@ class RequestWalk:
         elif node.kind == "custom" and matching.has_type_of(value, node):
             children = matching.open_custom(value, node)
         elif node.kind == "record" and matching.has_type_of(value, node):
-            value = {key: getattr(value, str(key)) for key in node.keys if hasattr(value, str(key))}
+            value = {node.label(key): x for key, x in matching.fields_of(value, node).items()}
         elif node.kind != "mapping" and isinstance(value, list | tuple):
             children = value
         if children is not None and len(children) == len(node.keys):
             for key, child, item in zip(node.keys, node.children, children, strict=True):
                 self._node(child, item, node.path_to(path, key))
         elif node.kind != "sequence" and isinstance(value, Mapping):
-            wanted = dict(zip(node.keys, node.children, strict=True))
+            pairs = zip(node.keys, node.children, strict=True)
+            wanted = [(node.label(key), child, node.path_to(path, key)) for key, child in pairs]
             self._by_key("structure", path, wanted, value, lambda key: node.path_to(path, key))
         else:
             self._wrong("structure", path, describe(node), value)
@@ -88,21 +89,22 @@ class RequestWalk:
         self,
         code: str,
         path: str,
-        wanted: Mapping[Hashable, SpecNode],
+        children: Sequence[tuple[Hashable, SpecNode, str]],
         given: Mapping[Any, Any],
         path_to: Callable[[Hashable], str],
     ) -> None:
-        used = set()
-        for key, node in wanted.items():
+        """`children` has the key, the spec and the path of each child."""
+        used, wanted = set(), {key: node for key, node, _ in children}
+        for key, node, place in children:
             sent = key if key in given or json_key(key) in wanted else json_key(key)
             if sent in given:
                 used.add(sent)
-                self._node(node, given[sent], path_to(key))
+                self._node(node, given[sent], place)
             elif is_optional(node):
-                self._node(node, _ABSENT, path_to(key))
+                self._node(node, _ABSENT, place)
             else:
                 message = f"missing; expected {describe(node)}"
-                self.violations.append(Violation(code, path_to(key), None, key, None, message))
+                self.violations.append(Violation(code, place, None, key, None, message))
         if len(given) > len(used) and not self._drops_extra:
             self._unknown(code, path, [key for key in given if key not in used], wanted, path_to)
 

@@ -105,6 +105,9 @@ class _Structure:
         if given.keyword != wanted.keyword:
             ways = (f"passed by {'keyword' if x.keyword else 'position'}" for x in (given, wanted))
             self._changed("signature", path, "", *ways)
+        for lost in (each for each in given.shorthands if each not in wanted.shorthands):
+            old = "optional" if lost.given is None else f"also a short {describe(lost.given)}"
+            self._changed("signature", path, "", old, "required in full")
         self._node(given.value, wanted.value, path, path)
 
     def _absent(self, code: str, path: str, *sides: SpecNode | None) -> None:

@@ -84,11 +84,11 @@ def _schema(plan: Plan, node: SpecNode, path: str) -> Schema:
 
 
 def _container(plan: Plan, node: ContainerNode, path: str) -> Schema:
-    pairs = zip(node.keys, node.children, strict=True)
-    children = {json_key(key): (child, node.path_to(path, key)) for key, child in pairs}
+    pairs = list(zip(node.keys, node.children, strict=True))
+    children = {json_key(node.label(key)): (child, node.path_to(path, key)) for key, child in pairs}
     if node.kind == "mapping":
         return _object(plan, children)
-    items = [_schema(plan, *child) for child in children.values()]
+    items = [_schema(plan, x, node.path_to(path, key)) for key, x in pairs]
     array = {"type": "array", "minItems": len(items), "maxItems": len(items)}
     array |= {"prefixItems": items} if items else {}
     return array if node.kind == "sequence" else {"anyOf": [_object(plan, children), array]}

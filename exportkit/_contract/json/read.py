@@ -23,6 +23,7 @@ from exportkit._contract.spec import (
     ElementLimit,
     Leaf,
     NamedArgument,
+    Shorthand,
     Spec,
     SpecNode,
     Stretch,
@@ -47,6 +48,11 @@ def read_contract(text: str | bytes) -> Spec:
         raise FormatError(str(error)) from None
     except RecursionError:
         raise damaged("", "it is nested too deeply") from None
+
+
+def read_shorthands(entries: Iterable[Any]) -> tuple[Shorthand, ...]:
+    """The shorthands in a program's note. Raises `FormatError` if they are damaged."""
+    return _ContractReader({}).shorthands(entries, "shorthands")
 
 
 def _document(text: str | bytes) -> dict[str, Any]:
@@ -92,7 +98,10 @@ class _ContractReader:
         spec = Spec(
             arguments=tuple(
                 NamedArgument(
-                    a["name"], a["keyword"], self._node(a["value"], f"arguments[{i}].value", 0)
+                    a["name"],
+                    a["keyword"],
+                    self._node(a["value"], f"arguments[{i}].value", 0),
+                    self.shorthands(a.get("shorthands", ()), f"arguments[{i}].shorthands"),
                 )
                 for i, a in enumerate(document["arguments"])
             ),
@@ -121,6 +130,14 @@ class _ContractReader:
         _check_elements(spec)
         Plan(spec)  # Raises if the sizes do not determine the dims.
         return spec
+
+    def shorthands(self, entries: Iterable[Any], where: str) -> tuple[Shorthand, ...]:
+        found = []
+        for index, entry in enumerate(entries):
+            validate(entry, self._version, "shorthand", f"{where}[{index}]")
+            given = entry["given"] and self._node(entry["given"], f"{where}[{index}].given", 0)
+            found.append(Shorthand(given or None, _whole(entry["fill"])))
+        return tuple(found)
 
     def _outputs(self, data: Any) -> SpecNode | None:
         """Read these last, since from here on a size may be `?`."""
@@ -182,7 +199,8 @@ def _container(data: dict[str, Any], children: tuple[SpecNode, ...], where: str)
     if data["kind"] == "mapping":
         return containers.mapping(data["type"], keys, children)
     if data["kind"] == "record":
-        _require_names(keys, f"{where}.keys")
+        names = (key for key in keys if not (isinstance(key, tuple) and len(key) == 1))
+        _require_names(map(str, names), f"{where}.keys")
         return containers.record(data["type"], keys, children)
     context = json.dumps(data["context"])
     return ContainerNode("custom", data["type"], keys, children, context, data["attributes"])

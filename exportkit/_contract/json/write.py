@@ -11,6 +11,8 @@ from exportkit._contract.spec import (
     SIZE_FIELDS,
     ContainerNode,
     ElementLimit,
+    NamedArgument,
+    Shorthand,
     Spec,
     SpecNode,
     Unsaved,
@@ -29,10 +31,7 @@ def write_contract(spec: Spec) -> str:
     document = {
         "format": FORMAT,
         "version": VERSION,
-        "arguments": [
-            {"name": argument.name, "keyword": argument.keyword, "value": _node(argument.value)}
-            for argument in spec.arguments
-        ],
+        "arguments": list(map(_argument, spec.arguments)),
         "positional_names": spec.positional_names,
         "dims": [_filled(asdict(dim)) for dim in spec.dims],
         "conditions": list(map(_condition, spec.conditions)),
@@ -55,6 +54,16 @@ def write_contract(spec: Spec) -> str:
             f"the contract takes more than {MAX_BYTES >> 20} MiB, the limit for a contract file"
         )
     return text
+
+
+def _argument(argument: NamedArgument) -> dict[str, Any]:
+    data = {"name": argument.name, "keyword": argument.keyword, "value": _node(argument.value)}
+    shorthands = list(map(write_shorthand, argument.shorthands))
+    return data | {"shorthands": shorthands} if shorthands else data
+
+
+def write_shorthand(shorthand: Shorthand) -> dict[str, Any]:
+    return {"given": shorthand.given and _node(shorthand.given), "fill": shorthand.fill}
 
 
 def _filled(data: dict[str, Any]) -> dict[str, Any]:

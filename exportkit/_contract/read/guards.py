@@ -117,9 +117,13 @@ class GuardReader:
 def _unspellable_keys(node: SpecNode) -> Iterator[Hashable]:
     """The keys that torch does not write as literals, such as `<Color.RED: 1>`."""
     if isinstance(node, ContainerNode):
-        yield from (key for key in node.keys if type(key) not in (str, int))
+        yield from (key for key in map(node.label, node.keys) if type(key) not in (str, int))
         for child in node.children:
             yield from _unspellable_keys(child)
+
+
+class _Attribute(str):
+    """A step that is written `.name`."""
 
 
 def _steps(syntax: ast.expr) -> list[Hashable] | None:
@@ -132,7 +136,7 @@ def _steps(syntax: ast.expr) -> list[Hashable] | None:
             case ast.Subscript(parent, key):
                 keys.append(key)
             case ast.Attribute(parent, name):
-                keys.append(ast.Constant(name))
+                keys.append(ast.Constant(_Attribute(name)))
             case ast.Call(parent, [], []):
                 pass
             case _:
@@ -141,6 +145,11 @@ def _steps(syntax: ast.expr) -> list[Hashable] | None:
 
 
 def _descend(node: SpecNode, steps: list[Hashable]) -> tuple[SpecNode, list[Hashable]]:
-    while isinstance(node, ContainerNode) and steps and steps[0] in node.keys:
-        node, steps = node.children[node.keys.index(steps[0])], steps[1:]
+    while isinstance(node, ContainerNode) and steps:
+        # A mapping may have an item and an attribute of one name. Its items come first.
+        keys = [key for key in node.keys if node.label(key) == steps[0]]
+        if not keys:
+            break
+        key = keys[-1] if isinstance(steps[0], _Attribute) else keys[0]
+        node, steps = node.children[node.keys.index(key)], steps[1:]
     return node, steps

@@ -23,6 +23,7 @@ from exportkit._contract.read.aliases import (
     refuse_weights_as_examples,
 )
 from exportkit._contract.read.conditions import Recorded, make_spec
+from exportkit._contract.read.notes import with_notes
 from exportkit._contract.read.outputs import with_outputs
 from exportkit._contract.read.program_graph import program_graph
 from exportkit._contract.spec import (
@@ -47,6 +48,7 @@ from exportkit._formats.type_names import MAPPINGS, SEQUENCES, plain_name
 from exportkit._graph.bodies import bodies_of
 from exportkit._graph.walk import outputs
 from exportkit._program.dims import dim_names
+from exportkit._program.notes import notes_of
 from exportkit._program.parameters import positional_names
 from exportkit._symbolic.expressions import Expr
 from exportkit._symbolic.intervals import Interval
@@ -62,6 +64,7 @@ from exportkit._torch.shapes.symbols import (
 )
 from exportkit._torch.storage import inner_tensors
 from exportkit._torch.trees import nodes
+from exportkit._torch.trees.pytree import pytree
 
 
 def read_program(program: ExportedProgram) -> Analysis:
@@ -83,6 +86,7 @@ def read_program(program: ExportedProgram) -> Analysis:
     found = map(reader.leaf, inputs, inputs.values(), examples)
     call = _TreeReader(found).node(signature.in_spec, program.example_inputs, ROOT_DEPTH)
     arguments = containers.arguments_of(call, signature.forward_arg_names)
+    arguments = with_notes(arguments, notes_of(program))
     refuse_weights_as_examples(program, arguments, examples)
     recorded = Recorded(
         ranges=reader.ranges,
@@ -105,6 +109,18 @@ def read_program(program: ExportedProgram) -> Analysis:
     )
     spec = with_outputs(spec, lambda: _outputs(program, signature.out_spec), dims)
     return Analysis(spec, program_graph(program, input_paths(arguments)), dims)
+
+
+def structure_of(value: Any) -> SpecNode:
+    """The structure and the constants of a real value. Its tensors are given no shapes."""
+    leaves, structure = pytree.tree_flatten(value)
+    found = (
+        TensorLeaf(torch_name(x.dtype), str(x.device), torch_name(x.layout), ())
+        if isinstance(x, torch.Tensor)
+        else ConstantLeaf.of(x)
+        for x in leaves
+    )
+    return _TreeReader(found).node(structure, value, 0)
 
 
 def _outputs(program: ExportedProgram, structure: Any) -> SpecNode:
@@ -200,7 +216,8 @@ class _TreeReader:
             for child, value in zip(tree.children(), examples, strict=True)
         )
         node = _container(tree, children)
-        if node.kind == "custom" and type(example) is tree.type and nodes.is_node(example):
+        is_known = type(example) is tree.type and nodes.is_node(example)
+        if is_known and isinstance(node, ContainerNode) and node.kind == "custom":
             keys, attributes = nodes.child_keys(example) or (node.keys, False)
             if len(set(keys)) == len(children):
                 return replace(node, keys=keys, attributes=attributes)
@@ -218,7 +235,7 @@ def _children_of(example: Any, tree: Any) -> list[Any]:
     return values if len(values) == tree.num_children else [None] * tree.num_children
 
 
-def _container(tree: Any, children: tuple[SpecNode, ...]) -> ContainerNode:
+def _container(tree: Any, children: tuple[SpecNode, ...]) -> SpecNode:
     if isinstance(tree.type, type) and issubclass(tree.type, torch.nn.Module):
         raise UnsupportedError(
             f"an input is a module, {tree.type.__name__}, whose code a contract cannot check; "

@@ -15,6 +15,7 @@ from exportkit._contract import containers
 from exportkit._contract.limits.analysis import Analysis
 from exportkit._contract.read.archive import DTYPES, Archive
 from exportkit._contract.read.conditions import Recorded, make_spec
+from exportkit._contract.read.notes import with_notes
 from exportkit._contract.read.outputs import with_outputs
 from exportkit._contract.read.saved_graph import saved_graph
 from exportkit._contract.spec import (
@@ -89,6 +90,7 @@ class _ArchiveReader:
         call = self._node(tree, self._inputs[::-1], ROOT_DEPTH)
         arguments = containers.arguments_of(call, signature.get("forward_arg_names"))
         notes = json.loads(self._module.get("metadata", {}).get("custom", "{}"))
+        arguments = with_notes(arguments, notes)
         ranges = self._model["range_constraints"]
         recorded = Recorded(
             ranges=[(size, _interval(limits)) for size, limits in ranges.items()],

@@ -20,16 +20,17 @@ def assemble(spec: Spec, values: Mapping[str, Any]) -> Call:
     Raises:
         UnsupportedError: The class of a container is not defined in this process.
     """
-
-    def build(node: SpecNode, path: str) -> Any:
-        if not isinstance(node, ContainerNode):
-            return values[path]
-        pairs = zip(node.keys, node.children, strict=True)
-        return _close(node, [build(child, node.path_to(path, key)) for key, child in pairs], path)
-
-    built = [(each, build(each.value, argument_path(each.name))) for each in spec.arguments]
+    built = [(x, build(x.value, argument_path(x.name), values)) for x in spec.arguments]
     args = tuple(value for argument, value in built if not argument.keyword)
     return args, {argument.name: value for argument, value in built if argument.keyword}
+
+
+def build(node: SpecNode, path: str, values: Mapping[str, Any]) -> Any:
+    """The container or leaf at a path."""
+    if not isinstance(node, ContainerNode):
+        return values[path]
+    pairs = zip(node.keys, node.children, strict=True)
+    return _close(node, [build(x, node.path_to(path, key), values) for key, x in pairs], path)
 
 
 def _close(node: ContainerNode, children: list[Any], path: str) -> Any:
@@ -51,15 +52,7 @@ def closer(node: ContainerNode) -> Callable[[list[Any]], Any] | None:
         return None
     if node.kind == "custom":
         return partial(classes.registry().close_node, cls, context=_context(cls, node))
-    return partial(tuple.__new__, cls) if issubclass(cls, tuple) else partial(_record, cls, node)
-
-
-def _record(cls: type, node: ContainerNode, children: list[Any]) -> object:
-    """`__init__` could change the values, or refuse random ones."""
-    record: object = object.__new__(cls)
-    for name, child in zip(node.keys, children, strict=True):
-        object.__setattr__(record, str(name), child)
-    return record
+    return lambda children: classes.build_record(cls, dict(zip(node.keys, children, strict=True)))
 
 
 def _named_tuple(node: ContainerNode) -> type | None:

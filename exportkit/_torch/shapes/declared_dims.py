@@ -96,10 +96,9 @@ def _axis(entry: _NumberedDim, label: str, size: int, traced: Any) -> DeclaredAx
     if isinstance(dim, _DimHint):
         is_auto = dim.type == Dim.AUTO.type
         return DeclaredAxis(*common, None, dim.min or 0, dim.max, may_be_static=is_auto)
-    root = getattr(dim, "root", dim)
-    line = getattr(dim, "fn", lambda n: n)
+    root, slope, offset = line_of(dim)
     high = None if root.max == int_oo else int(root.max)
-    return DeclaredAxis(*common, root.__name__, int(root.min), high, line(1) - line(0), line(0))
+    return DeclaredAxis(*common, root.__name__, int(root.min), high, slope, offset)
 
 
 def always_holds(condition: sympy.Basic, ranges: Mapping[Any, tuple[int, int | None]]) -> bool:
@@ -118,3 +117,19 @@ def is_dim_violation(error: BaseException) -> bool:
 def is_about_the_call(error: BaseException) -> bool:
     """Whether torch refused the example or its `dynamic_shapes`, before running the model."""
     return any(f.f_code is make_fake_inputs.__code__ for f, _ in walk_tb(error.__traceback__))
+
+
+def is_forced_dynamic(dim: Any) -> bool:
+    """Whether this is `Dim.DYNAMIC`, with or without limits."""
+    return isinstance(dim, _DimHint) and dim.type == Dim.DYNAMIC.type
+
+
+def line_of(dim: Any) -> tuple[Any, int, int]:
+    """`(root, slope, offset)` for a `Dim` that is `slope * root + offset`."""
+    line = getattr(dim, "fn", lambda n: n)
+    return getattr(dim, "root", dim), line(1) - line(0), line(0)
+
+
+def require_equal(size: Any, other: Any) -> None:
+    """Tell a running trace that two sizes are equal."""
+    torch._check(size == other)

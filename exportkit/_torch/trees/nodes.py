@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from exportkit._formats.layout import FieldName, Layout
 from exportkit._text import full_name
 from exportkit._torch import private_names
 from exportkit._torch.trees.pytree import pytree
@@ -59,6 +60,15 @@ def open_node(value: object) -> tuple[list[Any], Any]:
     return list(children), context
 
 
+def layout_fields(value: object) -> dict[FieldName, Any] | None:
+    """The children and static fields of an instance, or None unless we registered its class."""
+    children, layout = open_node(value) if is_node(value) else ([], None)
+    if not isinstance(layout, Layout):
+        return None
+    found = dict(zip(layout.children, children, strict=True)) | layout.values
+    return {name: found[name] for name in layout.fields}
+
+
 def close_node(cls: type, children: list[Any], context: Any) -> Any:
     """The inverse of `open_node`."""
     return pytree.SUPPORTED_NODES[cls].unflatten_fn(children, context)
@@ -72,6 +82,14 @@ def child_keys(value: object) -> tuple[tuple[Hashable, ...], bool] | None:
     entries = [entry for entry, _ in flatten(value)[0]]
     keys = tuple(label_of(entry, index) for index, entry in enumerate(entries))
     return keys, all(isinstance(entry, pytree.GetAttrKey) for entry in entries)
+
+
+def keyed_children(value: object) -> list[tuple[Any, Any]]:
+    """Each child of a container with its step of a key path, which is its position at least."""
+    kind = pytree.SUPPORTED_NODES[pytree._get_node_type(value)]
+    if kind.flatten_with_keys_fn is not None:
+        return list(kind.flatten_with_keys_fn(value)[0])
+    return [(pytree.SequenceKey(i), child) for i, child in enumerate(kind.flatten_fn(value)[0])]
 
 
 def label_of(entry: Any, default: Any) -> Any:
@@ -116,10 +134,13 @@ def leaf_paths(spec: pytree.TreeSpec) -> list[tuple[Any, ...]]:
 
 def _keys(spec: pytree.TreeSpec) -> list[Any]:
     """The key of each child, or its position for a class that does not name its children."""
-    kind = pytree.SUPPORTED_NODES[spec.type]
+    kind = pytree.SUPPORTED_NODES.get(spec.type)
     indices = list(range(spec.num_children))
     positions: list[Any] = list(map(pytree.SequenceKey, indices))
-    if kind.flatten_with_keys_fn is None:
+    if kind is None and issubclass(spec.type, torch.nn.Module):
+        # torch registers a module that is an input only while it traces, with its weights' names.
+        return list(map(pytree.MappingKey, spec.context[0]))
+    if kind is None or kind.flatten_with_keys_fn is None:
         return positions
     try:
         keyed, _ = kind.flatten_with_keys_fn(kind.unflatten_fn(indices, spec.context))

@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import optree
 
+from exportkit._formats.layout import FieldName, step_to
 from exportkit._torch.trees.pytree import pytree
 
 LOCK = pytree._NODE_REGISTRY_LOCK
 _NAMESPACE = "torch"
 
 
+def _key(name: FieldName) -> Any:
+    return pytree.MappingKey(name[0]) if isinstance(name, tuple) else pytree.GetAttrKey(name)
+
+
+class _FieldEntry(optree.PyTreeEntry):
+    """A step of an optree path, in a class that may have both items and attributes."""
+
+    def __call__(self, obj: Any) -> Any:
+        return obj[self.entry[0]] if isinstance(self.entry, tuple) else getattr(obj, self.entry)
+
+    def codify(self, node: str = "") -> str:
+        return node + step_to(self.entry)
+
+
 @dataclass(frozen=True)
 class NodeFunctions:
-    """How to take apart, rebuild and save a node whose children are attributes.
+    """How to take apart, rebuild and save a node whose children have names.
 
     Attributes:
         flatten: Gives the children and the context of an instance.
         unflatten: The inverse of `flatten`.
-        child_names: Gives the attribute name of each child from the context. If it gives another
+        child_names: Gives the `FieldName` of each child from the context. If it gives another
             number of names than there are children, the children are numbered instead.
         save: Turns the context into JSON data. It is None if the context is JSON data already.
         load: The inverse of `save`.
@@ -30,10 +46,10 @@ class NodeFunctions:
 
     flatten: Callable[[Any], tuple[list[Any], Any]]
     unflatten: Callable[[Iterable[Any], Any], Any]
-    child_names: Callable[[Any], Sequence[str]]
+    child_names: Callable[[Any], Sequence[FieldName]]
     save: Callable[[Any], Any] | None
     load: Callable[[Any], Any] | None
-    key: Callable[[str], Any] = pytree.GetAttrKey
+    key: Callable[[Any], Any] = _key
 
 
 def is_registered(cls: type) -> bool:
@@ -57,7 +73,7 @@ def add_node(cls: type, functions: NodeFunctions, name: str, aliases: Iterable[s
     torch warns if the class is a node already, and drops the earlier registration.
     """
 
-    def flatten_with_entries(instance: Any) -> tuple[list[Any], Any, Sequence[str]]:
+    def flatten_with_entries(instance: Any) -> tuple[list[Any], Any, Sequence[FieldName]]:
         children, context = functions.flatten(instance)
         names = functions.child_names(context)
         if len(names) != len(children):
@@ -79,13 +95,15 @@ def add_node(cls: type, functions: NodeFunctions, name: str, aliases: Iterable[s
     )
     if _is_optree_node(cls):
         optree.unregister_pytree_node(cls, namespace=_NAMESPACE)
-    optree.register_pytree_node(
-        cls,
-        flatten_with_entries,
-        lambda context, children: functions.unflatten(children, context),
-        path_entry_type=optree.GetAttrEntry,
-        namespace=_NAMESPACE,
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* is a subclass of `collections.namedtuple`")
+        optree.register_pytree_node(
+            cls,
+            flatten_with_entries,
+            lambda context, children: functions.unflatten(children, context),
+            path_entry_type=_FieldEntry if issubclass(cls, Mapping) else optree.GetAttrEntry,
+            namespace=_NAMESPACE,
+        )
     pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.update(dict.fromkeys(aliases, cls))
     # The cached structures hold the classes that had these names before.
     pytree.treespec_loads.cache_clear()

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
+import traceback
 from typing import Any
 
 from torch.serialization import add_safe_globals
@@ -26,3 +29,9 @@ def allow_global(name: str, value: Any) -> None:
 def allowed_global(name: str) -> Any:
     """The value that `allow_global` last gave this name, or None."""
     return _ALLOWED.get(name)
+
+
+def is_saving_examples() -> bool:
+    """Whether the caller is being pickled by `torch.export.save`."""
+    callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), 20)
+    return any(frame.f_code.co_name == "serialize_torch_artifact" for frame, _ in callers)

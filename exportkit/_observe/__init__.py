@@ -1,0 +1,1 @@
+"""`observe`: recording real calls, inferring their shapes, and exporting one program for all."""

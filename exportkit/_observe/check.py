@@ -1,0 +1,101 @@
+"""Teaching a program the short forms of the calls that were seen, and holding it to those calls."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from exportkit._contract.contract import InputContract
+from exportkit._contract.json.write import write_shorthand
+from exportkit._contract.read.program import structure_of
+from exportkit._contract.spec import Shorthand
+from exportkit._errors import InputError
+from exportkit._export.trial import Trial
+from exportkit._formats.notes import SHORTHANDS
+from exportkit._observe.record import SeenCall
+from exportkit._observe.unify import UnifiedCalls
+from exportkit._program.arguments import argument_names
+from exportkit._program.notes import add_note_, notes_of
+from exportkit._tensors.compare import leaves_by_path
+
+_MAX_MASKS = 3
+
+
+def fit_to_calls_(
+    program: ExportedProgram,
+    model: torch.nn.Module,
+    calls: Sequence[SeenCall],
+    unified: UnifiedCalls,
+) -> None:
+    """Note the shorthands under which the program is right for all calls, or raise `InputError`."""
+    names = [*unified.example.arguments, *unified.extra]
+    renamed = dict(zip(names, argument_names(program), strict=True))
+    trial, noted = Trial(model, program), notes_of(program).get(SHORTHANDS, {})
+    _refuse_lost_state(trial, model, unified.example)
+    masks, problems = sorted(unified.masks), []
+    # A mask that a call leaves out may stand for ones, as in attention, or for zeros.
+    for fills in itertools.islice(itertools.product((1, 0), repeat=len(masks)), 2**_MAX_MASKS):
+        fill_of = dict(zip(masks, fills, strict=True))
+        if unified.short:
+            short = {
+                renamed[name]: _shorthands(name, giving, fill_of.get(name))
+                for name, giving in unified.short.items()
+            }
+            add_note_(program, SHORTHANDS, noted | short)
+        problem = next(_problems(program, trial, calls, renamed), None)
+        if problem is None:
+            return
+        problems.append(problem)
+    raise InputError(f"the calls that were seen cannot be one program: {problems[0]}")
+
+
+def _shorthands(name: str, calls: Sequence[SeenCall], fill: int | None) -> list[dict[str, Any]]:
+    forms = (structure_of(x.arguments[name]) if name in x.arguments else None for x in calls)
+    return [write_shorthand(Shorthand(form, fill)) for form in dict.fromkeys(forms)]
+
+
+def _problems(
+    program: ExportedProgram, trial: Trial, calls: Sequence[SeenCall], renamed: dict[str, str]
+) -> Iterator[str]:
+    # The calls that were kept without values are on the meta device.
+    contract = InputContract.from_program(program, ignore=["device"])
+    for seen in calls:
+        args, kwargs = seen.call
+        try:
+            bound = contract.bind(*args, **{renamed[key]: x for key, x in kwargs.items()})
+        except InputError as error:
+            details = str(error).partition("\n\n")[2]
+            yield f"the program that the others give refuses call {seen.number}\n\n{details}"
+            continue
+        is_run = seen.has_values and trial.is_possible(seen.call)
+        if is_run and (problem := trial.problem(seen.call, bound)):
+            yield (
+                f"on call {seen.number} the program differs from the model: {problem}. The model "
+                "takes another path there, or depends on something besides its inputs"
+            )
+
+
+def _refuse_lost_state(trial: Trial, model: torch.nn.Module, example: SeenCall) -> None:
+    """A program cannot put a new tensor into a container that it is given. It must return it."""
+
+    def lost(*args: Any, **kwargs: Any) -> list[str]:
+        given = dict(zip(example.arguments, (*args, *kwargs.values()), strict=True))
+        before = _tensors(given)
+        returned = _tensors({"output": model(*args, **kwargs)})
+        known = set(map(id, (*before.values(), *returned.values())))
+        return [path for path, tensor in _tensors(given).items() if id(tensor) not in known]
+
+    if trial.is_possible(example.call) and (paths := trial.run(lost, example.call)):
+        raise InputError(
+            f"the model puts a new tensor in {paths[0]} and does not return it, which a program "
+            "cannot do; return the cache from forward, and pass that to the next call"
+        )
+
+
+def _tensors(values: dict[str, Any]) -> dict[str, torch.Tensor]:
+    trees = (leaves_by_path(value, name) for name, value in values.items())
+    return {path: x for tree in trees for path, x in tree.items() if isinstance(x, torch.Tensor)}

@@ -1,0 +1,73 @@
+"""What an ignored field holds while a model is traced.
+
+The field may differ from call to call, so a program must not depend on it. With None or with the
+example's value there, a model that used the field would be traced wrongly, and without an error.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+
+from exportkit._errors import UnsupportedError
+
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
+_USES = [
+    *[
+        "bool",
+        "int",
+        "float",
+        "index",
+        "len",
+        "iter",
+        "contains",
+        "getitem",
+        "neg",
+        "abs",
+        "invert",
+        "round",
+    ],
+    *["eq", "ne", "lt", "le", "gt", "ge", "hash"],
+    *(side + name for name in _OPERATORS.split() for side in ("", "r")),
+]
+
+
+class Ignored:
+    """It can be passed on, printed, and called as a logger is. Any use of its value raises."""
+
+    def __init__(self, field: str) -> None:
+        self._exportkit_field = field
+
+    def __repr__(self) -> str:
+        return f"<ignored {self._exportkit_field}>"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+    def __getattr__(self, name: str) -> Ignored:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Ignored:
+        if any(isinstance(each, torch.Tensor) for each in (*args, *kwargs.values())):
+            refuse_use(self)  # The real function might write to the tensor.
+        return self
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = (*args, *(kwargs or {}).values())
+        flat = (x for each in given for x in (each if isinstance(each, list | tuple) else [each]))
+        refuse_use(next(each for each in flat if isinstance(each, cls)))
+
+
+def refuse_use(value: Ignored, *operands: Any) -> NoReturn:
+    raise UnsupportedError(
+        f"the model uses {value._exportkit_field}, but that field is ignored, so a program cannot "
+        "depend on it; take it out of ignore=, or name it in static="
+    )
+
+
+for _name in _USES:
+    setattr(Ignored, f"__{_name}__", refuse_use)

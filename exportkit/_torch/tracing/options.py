@@ -1,0 +1,82 @@
+"""Changing what a trace assumes about sizes and strides, and seeing where it relied on that."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch.overrides import TorchFunctionMode
+
+from exportkit._torch import private_names
+from exportkit._torch.shapes.symbols import expression
+
+with private_names():
+    from torch.fx.experimental import _config
+
+
+def size_oblivious() -> AbstractContextManager[None]:
+    """Make a trace in this block assume nothing about whether a dynamic size is 0 or 1."""
+    patch: AbstractContextManager[None] = _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    return patch
+
+
+class RecordingContiguous(TorchFunctionMode):
+    """Puts each `contiguous()` in the graph, even one that does nothing to the example."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.Tensor.contiguous and not torch.compiler.is_dynamo_compiling():
+            func = torch.ops.aten.contiguous.default
+        return func(*args, **(kwargs or {}))
+
+
+@dataclass(frozen=True)
+class SizeTest:
+    """A comparison of two dynamic sizes, or of one with a number, at a line of the model."""
+
+    compare: Callable[[Any, Any], Any]
+    left: sympy.Basic
+    right: sympy.Basic
+    place: str
+
+
+@contextmanager
+def noting_size_tests(is_on: bool) -> Iterator[set[SizeTest]]:
+    """Collect the comparisons of sizes that the model's Python makes in this block.
+
+    torch takes a dynamic size to be at least 2, so it answers `n == 1` and records no guard.
+    """
+    tests: set[SizeTest] = set()
+
+    def noting(method: Callable[..., Any], compare: Callable[[Any, Any], Any]) -> Any:
+        @functools.wraps(method)
+        def noted(size: torch.SymInt, *others: Any) -> Any:
+            frame, other = sys._getframe(1), others[0] if others else 0
+            module = str(frame.f_globals.get("__name__"))
+            is_models = module.startswith("torch.nn.") or module.split(".")[0] not in _NOT_MODELS
+            if is_models and isinstance(other, int | torch.SymInt):
+                left, right = (sympy.sympify(expression(side)) for side in (size, other))
+                place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                tests.add(SizeTest(compare, left, right, place))
+            return method(size, *others)
+
+        return noted
+
+    with ExitStack() as stack:
+        for name in ("eq", "ne", "lt", "le", "gt", "ge", "bool") if is_on else ():
+            compare = operator.ne if name == "bool" else getattr(operator, name)
+            method = noting(getattr(torch.SymInt, f"__{name}__"), compare)
+            stack.enter_context(mock.patch.object(torch.SymInt, f"__{name}__", method))
+        yield tests
+
+
+_NOT_MODELS = ("torch", "exportkit", "sympy")
