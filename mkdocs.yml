@@ -14,7 +14,8 @@ nav:
       - command.md
   - Exporting:
       - export.md
-      - dataclasses.md
+      - language-models.md
+      - classes.md
       - draft-export.md
   - Writing exporters:
       - exporters.md

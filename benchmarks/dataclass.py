@@ -1,8 +1,11 @@
-"""Flattening and unflattening a dataclass of 8 fields, with our registration and with torch's."""
+"""Flattening and unflattening 8 fields, with our registration and with torch's for a dataclass."""
 
+import collections
 import dataclasses
 import functools
 
+import attrs
+import pydantic
 import torch
 from torch.utils import _pytree as pytree
 
@@ -19,8 +22,26 @@ CASES = {
 }
 
 
+NAMES = [f"field_{index}" for index in range(8)]
+
+
+def _init(self, **values):
+    for name, value in values.items():
+        setattr(self, name, value)
+
+
+KINDS = {
+    "attrs": attrs.make_class("Attrs", NAMES, slots=True),
+    "slots": type("Slots", (), {"__slots__": NAMES, "__init__": _init}),
+    "plain": type("Plain", (), {"__init__": _init}),
+    "named tuple": collections.namedtuple("Named", NAMES),
+    "dict": type("Items", (dict,), {}),
+    "pydantic": pydantic.create_model("Model", **dict.fromkeys(NAMES, (object, ...))),
+}
+
+
 def instance(register, name, values, options):
-    cls = dataclasses.make_dataclass(name, [f"field_{index}" for index in range(8)], **options)
+    cls = dataclasses.make_dataclass(name, NAMES, **options)
     register(cls)
     return cls(*values)
 
@@ -57,3 +78,10 @@ def main():
     header = ["fields", "torch", "exportkit", "speed-up"]
     table("Dataclass: the registered flatten and unflatten", [*header, f"{TARGET}x"], nodes)
     table("Dataclass: tree_flatten and tree_unflatten", header, trees)
+    theirs = node_round_trip(instance(torch.export.register_dataclass, "Peer", [X] * 8, {}))
+    rows = []
+    for kind, cls in KINDS.items():
+        ours = node_round_trip(ek.register_class(cls)(**dict.fromkeys(NAMES, X)))
+        first, second = interleaved({"torch": theirs, "exportkit": ours}).values()
+        rows.append([kind, duration(first), duration(second), f"{first / second:.1f}x"])
+    table("Other classes, beside torch's dataclass", ["class", *header[1:]], rows)

@@ -99,8 +99,6 @@ def _fit(spec: Any, value: Any, path: str, leaves: list[FittedLeaf]) -> Any:
     if pytree.tree_is_leaf(value):
         size = None if isinstance(spec, _ForEachTensor) else _fit_scalar(spec, value, path)
         leaves.append(FittedLeaf(path, value, {None: size}))
-        if isinstance(value, torch.nn.Module):  # torch takes its weights for its children.
-            return [None] * len([*value.parameters(), *value.buffers()])
         return size
     if type(spec) is str and not pytree.tree_any_only(torch.Tensor, lambda _: True, value):
         refuse(path, f"got {spec!r}, but the example holds no tensor; give one that does")

@@ -133,6 +133,11 @@ class ExportRequest:
             for cls, problem in foreign_objects(self.arguments):
                 if f"Unsupported input type {cls}" in str(error):
                     raise InputError(problem) from None
+            if shapes and isinstance(error, AssertionError) and any(map(_is_module, leaves)):
+                raise InputError(
+                    "torch takes no dynamic_shapes where an input is a module; make that module a "
+                    "submodule of the model"
+                ) from error
             raise
 
     @contextlib.contextmanager

@@ -183,11 +183,11 @@ class SmallSizes:
             f"Where {where}, the program differs from the model: {problem}. {cause}A program "
             "follows the path that the model takes for sizes of 2 and more."
         )
-        if sizes.items() <= self._example.items():
+        symbol = next((s for s, size in sizes.items() if self._example.get(s, 2) > size), None)
+        if symbol is None:
             raise UnsupportedError(
                 f"{report} Make that size static, or give a larger example and a minimum of 2."
             )
-        symbol = next(s for s, size in sizes.items() if self._example.get(s) != size)
         least, ranges = sizes[symbol] + 1, self._program.range_constraints
         if symbol in ranges:
             ranges[symbol] = type(ranges[symbol])(least, ranges[symbol].upper)

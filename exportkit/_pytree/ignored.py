@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from exportkit._errors import UnsupportedError
+from exportkit._errors import UnsupportedTypeError
 
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
 _USES = [
@@ -63,7 +63,8 @@ class Ignored:
 
 
 def refuse_use(value: Ignored, *operands: Any) -> NoReturn:
-    raise UnsupportedError(
+    # It is a `TypeError` too, since Dynamo catches that when it tries to hash a value.
+    raise UnsupportedTypeError(
         f"the model uses {value._exportkit_field}, but that field is ignored, so a program cannot "
         "depend on it; take it out of ignore=, or name it in static="
     )

@@ -82,7 +82,7 @@ def test_reading_imports_neither_torch_nor_a_named_module(tmp_path):
         from exportkit._formats import constants
         from exportkit._formats import layout
         static = {{"a": {{"enum": "named:Mode", "member": "FAST"}}, "b": {{"dtype": "int8"}}}}
-        _, static = layout.read_saved({{"exportkit": 1, "children": [], "static": static}})
+        _, static, *_ = layout.read_saved({{"exportkit": 1, "children": [], "static": static}})
         print(*map(constants.describe, static.values()))
         try:
             constants.decode(static["a"])
@@ -103,8 +103,8 @@ def test_reading_imports_neither_torch_nor_a_named_module(tmp_path):
 def test_saved_contexts():
     saved = Layout(("x", "dtype", "y"), {"dtype": torch.int8}).saved()
     assert saved == {"exportkit": 1, "children": ["x", "y"], "static": {"dtype": {"dtype": "int8"}}}
-    assert read_saved(saved) == (("x", "y"), {"dtype": {"dtype": "int8"}})
-    assert read_saved('[["x"], ["mask"]]') == (("x",), {"mask": None})
+    assert read_saved(saved)[:2] == (("x", "y", "dtype"), {"dtype": {"dtype": "int8"}})
+    assert read_saved('[["x"], ["mask"]]')[:2] == (("x", "mask"), {"mask": None})
 
 
 @pytest.mark.parametrize("context", [None, "null", '["a", "b"]', "lib.Pair", {"a": 1}])
@@ -115,7 +115,11 @@ def test_the_context_of_another_node_is_not_read(context):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"exportkit": 2}, "format 2.*upgrade exportkit"),
+        ({"exportkit": 3}, "format 3.*upgrade exportkit"),
+        ({"exportkit": 2}, "damaged"),
+        ({"exportkit": 2, "fields": [{"name": "a b"}]}, "damaged"),
+        ({"exportkit": 2, "fields": [{"key": {"list": []}, "static": 1}]}, "damaged"),
+        ({"exportkit": 2, "fields": [{"key": 1}, {"key": 1, "ignored": True}]}, "damaged"),
         ({"children": ["x", "x"]}, "damaged"),
         ({"children": [["x"]]}, "damaged"),
         ({"static": {"k": {"set": []}}}, "not a stored constant"),
