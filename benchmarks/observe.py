@@ -3,11 +3,14 @@
 import contextlib
 import io
 import logging
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import transformers as hf
 from torch.onnx import InputObserver
+from torch.utils import _pytree as pytree
 
 import exportkit as ek
 from benchmarks._measure import duration, table
@@ -24,6 +27,27 @@ def ours(model, calls):
     with ek.observe(model) as seen:
         calls()
     return ek.checked_module(seen.export())
+
+
+def register_by_hand():
+    """`InputObserver` needs a cache to flatten to tensors, with None for those that it lacks."""
+
+    def flatten(cache):
+        tensors = [x for layer in cache.layers for x in (layer.keys, layer.values)]
+        return tensors, [f"tensor_{index}" for index in range(len(tensors))]
+
+    def unflatten(tensors, _):
+        cache = hf.DynamicCache()
+        for keys, values in zip(tensors[::2], tensors[1::2], strict=True):
+            cache.layers.append(hf.cache_utils.DynamicLayer())
+            vars(cache.layers[-1]).update(keys=keys, values=values, is_initialized=keys is not None)
+        return cache
+
+    def with_keys(cache):
+        tensors, keys = flatten(cache)
+        return list(zip(map(pytree.MappingKey, keys), tensors, strict=True)), keys
+
+    pytree.register_pytree_node(hf.DynamicCache, flatten, unflatten, flatten_with_keys_fn=with_keys)
 
 
 def theirs(model, calls):
@@ -55,15 +79,26 @@ def outcome(export, model):
     return f"exports in {seconds}, and generates"
 
 
-def main():
+def column(export):
     logging.disable(logging.WARNING)
-    for cls in CACHE_CLASSES:
-        ek.register_class(cls)
-    rows = []
+    if export is ours:
+        for cls in CACHE_CLASSES:
+            ek.register_class(cls)
+    else:
+        register_by_hand()
+    cells = []
     for family, options in FAMILIES.items():
         torch.manual_seed(0)
         config = hf.AutoConfig.for_model(family, num_hidden_layers=2, **SHRUNK, **options)
-        model = hf.AutoModelForCausalLM.from_config(config).eval()
         with contextlib.redirect_stderr(io.StringIO()):
-            rows.append([family, outcome(theirs, model), outcome(ours, model)])
+            cells.append(outcome(export, hf.AutoModelForCausalLM.from_config(config).eval()))
+    return cells
+
+
+def main():
+    columns = []
+    for export in (theirs, ours):  # A class can have only one registration in a process.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            columns.append(process.submit(column, export).result())
+    rows = list(zip(FAMILIES, *columns, strict=True))
     table("From calls of generate to a module", ["model", "InputObserver", "observe"], rows)

@@ -64,11 +64,11 @@ CASES = [
 ]
 # The error of ours that the first release raised, by argument or by function and argument.
 RELEASED = {
-    TypeError: "from_file.name load.name",
+    TypeError: "from_file.name load.name observe.max_calls observe.max_bytes",
     ek.GraphError: "name value kind",
     ek.InputError: "args kwargs dynamic_shapes backend fails max_calls max_step sizes seed "
     "minify.max_seconds",
-    ek.RegistrationError: "cls static aliases register_dataclass.name",
+    ek.RegistrationError: "cls static aliases register_dataclass.name register_class.name",
     ek.UnsupportedError: "model module subject rtol atol max_seconds max_bytes max_size "
     "checked_module.program verify.program from_program.program inputs.contract",
 }

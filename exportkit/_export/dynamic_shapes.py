@@ -27,7 +27,7 @@ from exportkit._torch.trees.nodes import is_builtin_node, label_of
 from exportkit._torch.trees.pytree import pytree
 
 _DimHint = type(Dim.AUTO)
-_AXIS_CHOICES = "a name, a Dim, Dim.AUTO, Dim.DYNAMIC, Dim.STATIC, an int or None"
+_AXIS_CHOICES = "a Dim, a name, Dim.AUTO, Dim.DYNAMIC, Dim.STATIC, an int or None"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,13 +214,11 @@ def _fit_scalar(spec: Any, value: Any, path: str) -> Any:
         refuse(path, f"the example, {value!r}, is static; give None or leave it out")
     if isinstance(spec, str) and type(value) is int:
         return _formula(spec, path)
-    if spec is not None and not isinstance(value, int):
+    if isinstance(spec, str):
         for _, problem in foreign_objects({path: value}):
             raise InputError(problem)
     if spec is not None and not isinstance(spec, _DimHint):
-        refuse(
-            path, f"got {spec!r}; an int takes a formula, Dim.AUTO, Dim.DYNAMIC, Dim.STATIC or None"
-        )
+        refuse(path, f"got {spec!r}; an int takes Dim.AUTO, Dim.DYNAMIC, Dim.STATIC or a string")
     return spec
 
 

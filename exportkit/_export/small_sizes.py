@@ -22,7 +22,7 @@ from exportkit._errors import UnsupportedError
 from exportkit._export.declared import DynamicSize
 from exportkit._export.examples import resized
 from exportkit._export.prepare import ExportRequest
-from exportkit._export.trial import Trial
+from exportkit._export.trial import SideBySide
 from exportkit._graph.walk import all_nodes, arguments_of, placeholders
 from exportkit._program.dims import dim_names
 from exportkit._symbolic.intervals import ASSUMED_MIN
@@ -140,7 +140,7 @@ class SmallSizes:
             is_doubted = tests is None or places or not cut.isdisjoint(sizes)
             if not is_doubted or not meets_guards(self._env, sizes):
                 continue
-            trial = trial or Trial(self._request.model, self._program)
+            trial = trial or SideBySide(self._request.model, self._program)
             # A model that differs at the traced sizes too is random, and nothing can be learned.
             if (problem := self._problem(trial, sizes)) and not self._problem(trial, {}):
                 self._refuse_(sizes, problem, places)
@@ -161,7 +161,7 @@ class SmallSizes:
             return False
         return bool(test.compare(*sides[0])) != bool(test.compare(*sides[1]))
 
-    def _problem(self, trial: Trial, sizes: Sizes) -> str | None:
+    def _problem(self, trial: SideBySide, sizes: Sizes) -> str | None:
         wanted = {}
         for leaf, traced in enumerate(self._inputs):
             axes = enumerate(traced.shape) if isinstance(traced, torch.Tensor) else [(None, traced)]

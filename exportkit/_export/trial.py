@@ -27,7 +27,7 @@ def cannot_run(value: object) -> bool:
     return is_meta or isinstance(value, torch.ScriptObject) or fake_mode_of(value) is not None
 
 
-class Trial:
+class SideBySide:
     """Compares a model with the program that `torch.export.export` has just made of it."""
 
     def __init__(self, model: torch.nn.Module, program: ExportedProgram) -> None:

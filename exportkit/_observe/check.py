@@ -14,7 +14,7 @@ from exportkit._contract.json.write import write_shorthand
 from exportkit._contract.read.program import structure_of
 from exportkit._contract.spec import Shorthand
 from exportkit._errors import InputError
-from exportkit._export.trial import Trial
+from exportkit._export.trial import SideBySide
 from exportkit._formats.notes import SHORTHANDS
 from exportkit._observe.record import SeenCall
 from exportkit._observe.unify import UnifiedCalls
@@ -34,7 +34,7 @@ def fit_to_calls_(
     """Note the shorthands under which the program is right for all calls, or raise `InputError`."""
     names = [*unified.example.arguments, *unified.extra]
     renamed = dict(zip(names, argument_names(program), strict=True))
-    trial, noted = Trial(model, program), notes_of(program).get(SHORTHANDS, {})
+    trial, noted = SideBySide(model, program), notes_of(program).get(SHORTHANDS, {})
     _refuse_lost_state(trial, model, unified.example)
     masks, problems = sorted(unified.masks), []
     # A mask that a call leaves out may stand for ones, as in attention, or for zeros.
@@ -59,7 +59,7 @@ def _shorthands(name: str, calls: Sequence[SeenCall], fill: int | None) -> list[
 
 
 def _problems(
-    program: ExportedProgram, trial: Trial, calls: Sequence[SeenCall], renamed: dict[str, str]
+    program: ExportedProgram, trial: SideBySide, calls: Sequence[SeenCall], renamed: dict[str, str]
 ) -> Iterator[str]:
     # The calls that were kept without values are on the meta device.
     contract = InputContract.from_program(program, ignore=["device"])
@@ -79,7 +79,7 @@ def _problems(
             )
 
 
-def _refuse_lost_state(trial: Trial, model: torch.nn.Module, example: SeenCall) -> None:
+def _refuse_lost_state(trial: SideBySide, model: torch.nn.Module, example: SeenCall) -> None:
     """A program cannot put a new tensor into a container that it is given. It must return it."""
 
     def lost(*args: Any, **kwargs: Any) -> list[str]:

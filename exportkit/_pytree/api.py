@@ -14,7 +14,7 @@ import torch
 
 from exportkit._errors import RegistrationError, RegistrationTypeError, require_type
 from exportkit._pytree.register import Options, register_fields
-from exportkit._pytree.storage import Storage, dataclass_fields, is_named_tuple, storage_of
+from exportkit._pytree.storage import FieldStorage, dataclass_fields, is_named_tuple, storage_of
 from exportkit._pytree.unpickling import allow_enum
 from exportkit._text import full_name
 
@@ -99,7 +99,7 @@ def register_class(
     """
     listed = None if fields is None else _names("fields", fields)
 
-    def storage(cls: type) -> Storage:
+    def storage(cls: type) -> FieldStorage:
         _check_class(cls)
         return storage_of(cls, listed)
 
@@ -178,7 +178,7 @@ def register_dataclass(
 
 
 def _registrar(
-    storage: Callable[[type], Storage],
+    storage: Callable[[type], FieldStorage],
     name: str | None,
     fields: tuple[str, ...] | None,
     static: Iterable[str],
@@ -214,7 +214,7 @@ def _names(option: str, given: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(sorted(names) if isinstance(given, set | frozenset) else names))
 
 
-def _dataclass_storage(cls: type[Any]) -> Storage:
+def _dataclass_storage(cls: type[Any]) -> FieldStorage:
     # A subclass that lacks `@dataclass` passes `is_dataclass`, but its new fields would be lost.
     undeclared = "__dataclass_fields__" not in vars(cls) and inspect.get_annotations(cls)
     if undeclared or not dataclasses.is_dataclass(cls):
@@ -229,7 +229,7 @@ def _dataclass_storage(cls: type[Any]) -> Storage:
                 f"{cls.__name__} is also a {base.__name__}, so its fields alone cannot rebuild "
                 f"it; {way}"
             )
-    return Storage(cls, dataclass_fields(cls))
+    return FieldStorage(cls, dataclass_fields(cls))
 
 
 def _check_class(cls: type[Any]) -> None:

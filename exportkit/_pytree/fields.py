@@ -26,7 +26,7 @@ from exportkit._formats.layout import (
     step_to,
 )
 from exportkit._pytree.ignored import Ignored
-from exportkit._pytree.storage import Storage, Values
+from exportkit._pytree.storage import FieldStorage, Values
 
 STRUCTURAL = (type(None), enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format)
 """A field that holds one of these, or a registered class, is static without being declared so."""
@@ -59,7 +59,9 @@ class Fields:
             they came from, or the program would gain outputs.
     """
 
-    def __init__(self, storage: Storage, static: frozenset[str], ignore: frozenset[str]) -> None:
+    def __init__(
+        self, storage: FieldStorage, static: frozenset[str], ignore: frozenset[str]
+    ) -> None:
         cls = self.cls = storage.cls
         self.storage = storage
         self.static = frozenset({*static, *((name,) for name in static), "__dict__"})

@@ -10,7 +10,7 @@ from exportkit._errors import RegistrationError
 from exportkit._formats.constants import remember_class
 from exportkit._formats.layout import is_field_name
 from exportkit._pytree.fields import REGISTERED, Fields
-from exportkit._pytree.storage import Storage, has_dict, is_named_tuple, slots_of
+from exportkit._pytree.storage import FieldStorage, has_dict, is_named_tuple, slots_of
 from exportkit._pytree.unpickling import allow_unpickling
 from exportkit._pytree.unrolled import unroll
 from exportkit._text import full_name
@@ -40,7 +40,7 @@ class Options:
 _OPTIONS: dict[type, Options] = {}
 
 
-def register_fields(storage: Storage, options: Options) -> None:
+def register_fields(storage: FieldStorage, options: Options) -> None:
     """Put a class in every registry, or raise `RegistrationError` and put it in none."""
     cls = storage.cls
     _check_fields(storage, options)
@@ -73,7 +73,7 @@ def register_node(cls: type, functions: registry.NodeFunctions, options: Options
         REGISTERED.pop(cls, None)
 
 
-def _check_fields(storage: Storage, options: Options) -> None:
+def _check_fields(storage: FieldStorage, options: Options) -> None:
     cls, declared = storage.cls, storage.declared
     if both := sorted(options.static & options.ignore):
         raise RegistrationError(f"{both[0]!r} is in both static and ignore; keep it in one")

@@ -20,7 +20,7 @@ Values = dict[Any, Any]
 _UNSET = object()
 
 
-class Storage:
+class FieldStorage:
     """Attributes that the class declares. An instance may leave some unset, but has no others.
 
     Attributes:
@@ -42,14 +42,14 @@ class Storage:
         return instance
 
 
-class HashCaching(Storage):
+class HashCaching(FieldStorage):
     """An attrs class with `cache_hash=True`, whose `__hash__` fails if the cache is unset."""
 
     def build(self, values: Values) -> Any:
         return super().build({**values, "_attrs_cached_hash": None})
 
 
-class Attributes(Storage):
+class Attributes(FieldStorage):
     """Whatever an instance has in its slots and its `__dict__`."""
 
     def __init__(self, cls: type[Any], listed: tuple[str, ...] | None) -> None:
@@ -180,7 +180,7 @@ class PydanticFields(Attributes):
         return instance
 
 
-def storage_of(cls: type[Any], fields: tuple[str, ...] | None) -> Storage:
+def storage_of(cls: type[Any], fields: tuple[str, ...] | None) -> FieldStorage:
     """The storage of a class, of which only `fields` count if they are given."""
     if issubclass(cls, dict | UserDict):
         return Items(cls, fields)
@@ -194,7 +194,7 @@ def storage_of(cls: type[Any], fields: tuple[str, ...] | None) -> Storage:
     if declared is None:
         return Attributes(cls, None)
     caches_hash = "_attrs_cached_hash" in _names_used_by(cls.__hash__)
-    return (HashCaching if caches_hash else Storage)(cls, declared)
+    return (HashCaching if caches_hash else FieldStorage)(cls, declared)
 
 
 def _declared_fields(cls: type[Any]) -> tuple[str, ...] | None:
@@ -215,7 +215,7 @@ def _names_used_by(function: object) -> Iterable[str]:
 
 
 def is_named_tuple(cls: type) -> bool:
-    return issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make")
+    return issubclass(cls, tuple) and isinstance(getattr(cls, "_fields", None), tuple)
 
 
 def has_dict(cls: type) -> bool:

@@ -15,7 +15,7 @@ import torch
 
 from exportkit._formats.layout import Layout
 from exportkit._pytree.fields import COMMON, Fields, is_structural
-from exportkit._pytree.storage import Storage
+from exportkit._pytree.storage import FieldStorage
 from exportkit._torch.patches import compile_functions
 
 _SOURCE = """\
@@ -65,7 +65,7 @@ Unflatten = Callable[[Iterable[Any], Layout], Any]
 
 def unroll(fields: Fields) -> tuple[Flatten, Unflatten]:
     """Faster functions that give the same results as `fields.flatten` and `fields.unflatten`."""
-    if fields.names is None or type(fields.storage) is not Storage:
+    if fields.names is None or type(fields.storage) is not FieldStorage:
         return fields.flatten, fields.unflatten
     namespace: dict[str, Any] = {
         "all_children": Layout(fields.names, {}),

@@ -24,7 +24,7 @@ Never undone:
 - `export` lets that unpickler accept each enum that it is given as an argument.
   (`_export.constants.store_enums_in_note_`)
 - The first use of torch registers the pytree node for a string in a result.
-  (`_torch.trees.constant_node`)
+  (`_torch.trees.constant_node.register`)
 - Exporting a model with a recurrent layer wraps torch's Python kernels for such layers. They differ
   only where a trace has a dynamic length. (`_torch.tracing.recurrent.keep_lengths_dynamic`)
 - Copying or editing a loaded program, as every pass does, deletes the ranges of derived sizes such
@@ -48,7 +48,7 @@ Undone before the call returns. Another thread that uses the same thing meanwhil
 - `export` and `draft_export` add hooks to the model, and wrap torch's hook for buffers.
   (`_export.prepare.ExportRequest.tracing`)
 - `export` wraps the comparisons of `torch.SymInt`, to see which the model makes, and may set
-  `backed_size_oblivious`. (`_torch.tracing.options`)
+  `backed_size_oblivious`. (`_torch.tracing.options.noting_size_tests`)
 - `observe` adds a hook to the model until its block ends. (`_observe.api.observe`)
 - `draft_export` replaces the class from which torch makes its fake mode, and the classes of that
   one mode and its shape environment, to carry real values through the trace.

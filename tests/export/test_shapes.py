@@ -191,7 +191,7 @@ def test_exactly_the_addressed_axes_are_dynamic(case, call, in_depth):
         ({"x": {"scale": Dim.AUTO}}, "x.scale: the example, 2.0, is static"),
         ({"x": {"ids": {1: N[0]}}}, "x.ids: it has no axis 1; the choices are 0"),
         ({"x": {"ids": {0: N[0], -1: 3}}}, "x.ids: 0, -1 name one axis twice"),
-        ({"x": {"ids": {0: "n"}}}, "x.ids: axis 0 got 'n'; give a Dim"),
+        ({"x": {"ids": {0: 1.5}}}, "x.ids: axis 0 got 1.5; give a Dim"),
         ({"x": {"ids": (None, None)}}, "x.ids: got (None, None); give {axis: Dim}"),
         ({"xs": [N, N]}, "options['xs']: got 2 entries; give one for each of 0"),
         ({"xs": [N], "options": {"xs": [N]}}, "xs: it is given both on its own and under"),

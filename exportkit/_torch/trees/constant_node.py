@@ -50,12 +50,16 @@ def with_constants(structure: pytree.TreeSpec, strings: Mapping[int, str]) -> py
     return visit(structure)
 
 
-pytree._private_register_pytree_node(
-    ConstantText,
-    lambda text: ([], text.context),
-    _unflatten,
-    serialized_type_name=CONSTANT,
-    to_dumpable_context=json.loads,
-    from_dumpable_context=json.dumps,
-    flatten_with_keys_fn=lambda text: ([], text.context),
-)
+def register() -> None:
+    pytree._private_register_pytree_node(
+        ConstantText,
+        lambda text: ([], text.context),
+        _unflatten,
+        serialized_type_name=CONSTANT,
+        to_dumpable_context=json.loads,
+        from_dumpable_context=json.dumps,
+        flatten_with_keys_fn=lambda text: ([], text.context),
+    )
+
+
+register()
