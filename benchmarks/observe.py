@@ -23,9 +23,10 @@ from tests.observe.decoders import (
 )
 
 
-def ours(model, calls):
+def ours(model):
     with ek.observe(model) as seen:
-        calls()
+        for prompt in (prompt_of(3, 2), prompt_of(2, 4)):
+            model.generate(**prompt, max_new_tokens=3)
     return ek.checked_module(seen.export())
 
 
@@ -50,10 +51,11 @@ def register_by_hand():
     pytree.register_pytree_node(hf.DynamicCache, flatten, unflatten, flatten_with_keys_fn=with_keys)
 
 
-def theirs(model, calls):
+def theirs(model):
+    """It fails on two batch sizes, so it sees one and is told that axis 0 varies."""
     observer = InputObserver()
-    with observer(model, store_n_calls=6):
-        calls()
+    with observer(model):
+        model.generate(**prompt_of(2, 4), max_new_tokens=3)
     shapes = observer.infer_dynamic_shapes(set_batch_dimension_for=True)
     with torch.fx.experimental._config.patch(backed_size_oblivious=True):
         return torch.export.export(
@@ -62,13 +64,9 @@ def theirs(model, calls):
 
 
 def outcome(export, model):
-    def calls():
-        for prompt in (prompt_of(3, 2), prompt_of(2, 4)):
-            model.generate(**prompt, max_new_tokens=3)
-
     start = time.process_time()
     try:
-        module = export(model, calls)
+        module = export(model)
     except Exception as error:
         return f"does not export: {type(error).__name__}"
     seconds = duration(time.process_time() - start)
