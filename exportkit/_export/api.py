@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.export import AdditionalInputs, ExportedProgram
+from torch.export.graph_signature import InputKind
 
 from exportkit._errors import ExportKitError, UnsupportedError
 from exportkit._export.constants import (
@@ -15,18 +16,20 @@ from exportkit._export.constants import (
     store_enums_in_note_,
     store_strings_in_structure_,
 )
-from exportkit._export.examples import is_transposed
 from exportkit._export.prepare import Approach, ExportRequest
 from exportkit._export.repairs import repair_nodes_
 from exportkit._export.small_sizes import SmallSizes
 from exportkit._formats.notes import DIM_NAMES
+from exportkit._graph.calls import aten_name
+from exportkit._graph.effects.memory import Memory
+from exportkit._graph.walk import placeholders
 from exportkit._program.arguments import repair_arguments_
 from exportkit._program.naming import name_placeholders_
 from exportkit._program.notes import add_note_
 from exportkit._program.parameters import record_positional_names_
 from exportkit._torch.shapes.declared_dims import is_dim_violation
+from exportkit._torch.spellings import BY_ADDRESS, VIEW_OR_COPY
 from exportkit._torch.tracing.options import SizeTest, noting_size_tests
-from exportkit._torch.trees.pytree import pytree
 
 Range = int | tuple[int | None, int | None]
 
@@ -77,10 +80,11 @@ def export(
         InputError: The examples do not fit `forward`, or `dynamic_shapes` does not fit them.
         UnsupportedError: `model` is no `nn.Module`, returns an object that no program can, uses an
             ignored field, or takes a special path at a size of 0 or 1 that the example has.
+        Exception: torch's own error, if it cannot trace the model for the declared sizes.
     """
     request = ExportRequest(model, args, kwargs, dynamic_shapes, dims)
     traced = _best_trace(request, torch_options)
-    if traced.small.refuse_example():
+    if traced.small.example_is_refused():
         raise UnsupportedError(
             "the model takes another path where a dynamic size is 0 or 1, as it is in the example; "
             "make that size static, or give a larger example"
@@ -117,9 +121,12 @@ def _best_trace(request: ExportRequest, options: Mapping[str, Any]) -> _Traced:
         except Exception as raised:
             errors.append(error := raised)
         else:
+            if not approach.as_they_lie and _depends_on_strides(result.program, request.transposed):
+                approach = replace(approach, as_they_lie=True)
+                continue
             if not result.small.are_refused():
                 return result
-            traced = result if traced is None or traced.small.refuse_example() else traced
+            traced = result if traced is None or traced.small.example_is_refused() else traced
         others = other_approaches(request, approach, error is None or is_dim_violation(error))
         # Loose dims would refuse the same small sizes.
         others = others if error else [each for each in others if each.oblivious]
@@ -136,9 +143,25 @@ def other_approaches(request: ExportRequest, last: Approach, is_about_dims: bool
         found.append(replace(last, oblivious=True))
     if declared.open_names and is_about_dims:
         found.insert(0, replace(last, loose=True, oblivious=False))
-    if not is_about_dims and any(map(is_transposed, pytree.tree_leaves(request.arguments))):
-        found.append(replace(last, as_they_lie=False, oblivious=False))
+    if not is_about_dims and request.transposed:
+        found.append(replace(last, as_they_lie=True, oblivious=False))
     return found
+
+
+def _depends_on_strides(program: ExportedProgram, leaves: list[int]) -> bool:
+    """Whether the graph could give other results if these inputs had other strides."""
+    if not leaves:
+        return False
+    memory, specs = Memory(program.graph), program.graph_signature.input_specs
+    pairs = zip(placeholders(program.graph), specs, strict=True)
+    inputs = [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
+    blocks = {block for index in leaves for block in memory.blocks(inputs[index])}
+    return any(
+        aten_name(node) in BY_ADDRESS
+        or (aten_name(node) in VIEW_OR_COPY and memory.is_written(node))
+        for node in program.graph.nodes
+        if node.all_input_nodes and not blocks.isdisjoint(memory.blocks(node.all_input_nodes[0]))
+    )
 
 
 def _trace(request: ExportRequest, approach: Approach, options: Mapping[str, Any]) -> _Traced:

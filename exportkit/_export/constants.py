@@ -18,7 +18,9 @@ from exportkit._graph.walk import graph_modules, outputs, placeholders
 from exportkit._program.arguments import argument_names
 from exportkit._program.notes import add_note_
 from exportkit._program.signature import root_call
+from exportkit._pytree.ignored import MARK, refuse_text
 from exportkit._pytree.unpickling import allow_enum
+from exportkit._torch.tracing.enums import save_enums_as_constants
 from exportkit._torch.trees.constant_node import with_constants
 
 
@@ -33,6 +35,9 @@ def store_strings_in_structure_(program: ExportedProgram) -> None:
     pairs = list(zip(results, specs, strict=True))
     returned = [result for result, spec in pairs if spec.kind is OutputKind.USER_OUTPUT]
     strings = {index: value for index, value in enumerate(returned) if isinstance(value, str)}
+    for text in strings.values():
+        if MARK in text:
+            refuse_text(text)
     call = root_call(program)
     call.out_spec = with_constants(call.out_spec, strings)
     program.graph.output_node().args = (tuple(x for x in results if not isinstance(x, str)),)
@@ -41,10 +46,7 @@ def store_strings_in_structure_(program: ExportedProgram) -> None:
 
 
 def store_enums_in_note_(program: ExportedProgram) -> None:
-    """Give the graph a plain constant for each enum input, which torch cannot save.
-
-    The constant equals the member if that is an int or a string, so torch's own guard still holds.
-    """
+    """Note each enum input, since a saved program has only a plain constant in its place."""
     specs = zip(placeholders(program.graph), program.graph_signature.input_specs, strict=True)
     inputs = [(node, spec) for node, spec in specs if spec.kind is InputKind.USER_INPUT]
     members = {}
@@ -52,12 +54,14 @@ def store_enums_in_note_(program: ExportedProgram) -> None:
         member = node.meta.get("val")
         if isinstance(member, enum.Enum) and not node.users and (data := _encoded(member)):
             members[str(index)] = json.loads(data)
-            node.meta["val"] = _plain(member) if isinstance(member, int | str) else None
-            spec.arg = ConstantArgument(node.name, node.meta["val"])
             allow_enum(type(member))
+            if isinstance(member, str):  # torch's guard would compare it with its own name.
+                node.meta["val"] = member.value
+                spec.arg = ConstantArgument(node.name, member.value)
     if not members:
         return
     add_note_(program, ENUM_INPUTS, members)
+    save_enums_as_constants()
     for module in graph_modules(program.graph_module):
         for node in module.graph.nodes:
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), _plain)

@@ -144,7 +144,7 @@ class DeclaredSizes:
         for size in self._written:
             form: Any = Dim.DYNAMIC
             if self._is_fixed(size):
-                form = None
+                form = Dim.STATIC
             elif size.line and size.line[0] not in loose:
                 name, slope, offset = size.line
                 low, high = self.limits[name]

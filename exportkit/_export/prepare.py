@@ -43,13 +43,14 @@ class Approach:
     """One way to put a call to torch. `export` tries another if the first does not work.
 
     Attributes:
-        as_they_lie: Whether the examples keep the order of their axes in memory.
+        as_they_lie: Whether the examples keep the order of their axes in memory. Otherwise
+            they are contiguous, so that the program suits ordinary tensors.
         loose: Whether the model may put conditions on the `open_names` of `DeclaredSizes`.
         oblivious: Whether torch assumes nothing about sizes. Otherwise it assumes that each is at
             least 2, and smaller examples are enlarged.
     """
 
-    as_they_lie: bool = True
+    as_they_lie: bool = False
     loose: bool = False
     oblivious: bool = False
 
@@ -73,6 +74,7 @@ class ExportRequest:
     Attributes:
         signature: The signature of the model's own `forward`.
         flat: The names under which the arguments are traced, if `is_renamed`.
+        transposed: The indices of the leaves that are neither contiguous nor channels-last.
     """
 
     def __init__(
@@ -102,6 +104,8 @@ class ExportRequest:
             self._shapes = flat.flatten(self.signature, shapes) if self.is_renamed else shapes
             leaves = dict(zip(self._leaf_numbers(), found, strict=True))
         self.declared = DeclaredSizes(leaves, dims)
+        examples = enumerate(pytree.tree_leaves((args, kwargs)))
+        self.transposed = [index for index, leaf in examples if is_transposed(leaf)]
 
     def _leaf_numbers(self) -> list[int]:
         """For each leaf in the order of the parameters, its index in `(args, kwargs)`."""
@@ -158,7 +162,7 @@ class ExportRequest:
             if not strict:
                 keep_lengths_dynamic(self.model)
                 stack.enter_context(with_lazy_buffers(self.model))
-                if any(map(is_transposed, leaves)):
+                if self.transposed:
                     stack.enter_context(RecordingContiguous())
                 stack.enter_context(_explaining_results(self.model))
             yield

@@ -98,7 +98,7 @@ class SmallSizes:
         wanted = [{symbol: 1} for symbol, least in self._least.items() if least == 1]
         return not all(meets_guards(self._env, each) for each in (*wanted, self._example) if each)
 
-    def refuse_example(self) -> bool:
+    def example_is_refused(self) -> bool:
         return bool(self._example) and not meets_guards(self._env, self._example)
 
     def widen_ranges_(self) -> None:

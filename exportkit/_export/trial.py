@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind
 from exportkit._export.examples import independent_copy
 from exportkit._program.rebuild import Example
 from exportkit._program.state.lookup import named_state
+from exportkit._pytree.ignored import standing_in
 from exportkit._tensors.compare import compare
 from exportkit._tensors.restore import beside_parameters, restoring, restoring_data
 from exportkit._text import error_summary
@@ -66,7 +67,8 @@ class SideBySide:
 
     def run(self, function: Callable[..., Any], call: Example) -> Any:
         """A copy of what `function` returns for a copy of the call. State is put back."""
-        args, kwargs = independent_copy(call)
+        with standing_in():
+            args, kwargs = independent_copy(call)
         with restoring(*self._roots), restoring_data(self._volatile), torch.no_grad():
             return independent_copy(function(*args, **kwargs))
 

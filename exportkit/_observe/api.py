@@ -40,7 +40,8 @@ def observe(
         torch.Size([7, 2])
 
     The calls give their usual results, and the model ends as it began. A call that raises is not
-    kept, and a direct call of `forward` is not seen.
+    kept, and a direct call of `forward` is not seen. The model has hooks inside the block, so do
+    not copy or save it there.
 
     Args:
         model: The module whose calls to record.
@@ -158,8 +159,8 @@ class Observed:
         return program
 
     def _unified(self) -> UnifiedCalls:
-        if self._recorder.problem is not None:
-            raise self._recorder.problem
+        for problem in self._recorder.problems.values():
+            raise problem
         if not self._recorder.seen:
             raise InputError(
                 "no call of the model was seen; inside the block, call the model itself, and not "

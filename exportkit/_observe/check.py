@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import torch
 from torch.export import ExportedProgram
@@ -20,6 +21,7 @@ from exportkit._observe.record import SeenCall
 from exportkit._observe.unify import UnifiedCalls
 from exportkit._program.arguments import argument_names
 from exportkit._program.notes import add_note_, notes_of
+from exportkit._program.rebuild import Example
 from exportkit._tensors.compare import leaves_by_path
 
 _MAX_MASKS = 3
@@ -36,6 +38,7 @@ def fit_to_calls_(
     renamed = dict(zip(names, argument_names(program), strict=True))
     trial, noted = SideBySide(model, program), notes_of(program).get(SHORTHANDS, {})
     _refuse_lost_state(trial, model, unified.example)
+    calls = [*calls, *_without_masks(calls, unified)]
     masks, problems = sorted(unified.masks), []
     # A mask that a call leaves out may stand for ones, as in attention, or for zeros.
     for fills in itertools.islice(itertools.product((1, 0), repeat=len(masks)), 2**_MAX_MASKS):
@@ -51,6 +54,43 @@ def fit_to_calls_(
             return
         problems.append(problem)
     raise InputError(f"the calls that were seen cannot be one program: {problems[0]}")
+
+
+def _without_masks(calls: Sequence[SeenCall], unified: UnifiedCalls) -> Iterator[SeenCall]:
+    """More calls to test the shorthands on: those that have a mask, with the mask taken out.
+
+    One short call proves little. At length 1, even positions look like a tensor of zeros.
+    """
+    for name, giving in unified.short.items():
+        if name not in unified.masks:
+            if not any(each.has_values for each in giving):
+                _refuse_not_kept(giving[0], name)
+            continue
+        for dim, sizes in unified.sizes.items():
+            large = [call for call, size in zip(calls, sizes, strict=True) if size > 1]
+            if large and not any(call.has_values for call in large):
+                _refuse_not_kept(large[0], f"{name} at a larger {dim}")
+        for call in calls:
+            if call.has_values and torch.is_tensor(call.arguments.get(name)):
+                shorter = _given_as(call, name, giving[0])
+                yield replace(call, call=shorter, label=f"{call.label} without {name}")
+
+
+def _given_as(call: SeenCall, name: str, other: SeenCall) -> Example:
+    """The call with one argument as `other` has it. If that lacks it, those after it get names."""
+    values = {**call.arguments, name: other.arguments.get(name)}
+    count = len(call.call[0])
+    if name not in other.arguments:
+        count = min(count, list(values).index(name))
+        del values[name]
+    return tuple(values.values())[:count], dict(list(values.items())[count:])
+
+
+def _refuse_not_kept(call: SeenCall, subject: str) -> NoReturn:
+    raise InputError(
+        f"{call.label} is needed to check {subject}, but its inputs were not kept; observe with a "
+        "larger max_calls or max_bytes"
+    )
 
 
 def _shorthands(name: str, calls: Sequence[SeenCall], fill: int | None) -> list[dict[str, Any]]:
@@ -69,12 +109,12 @@ def _problems(
             bound = contract.bind(*args, **{renamed[key]: x for key, x in kwargs.items()})
         except InputError as error:
             details = str(error).partition("\n\n")[2]
-            yield f"the program that the others give refuses call {seen.number}\n\n{details}"
+            yield f"the program that the others give refuses {seen.label}\n\n{details}"
             continue
         is_run = seen.has_values and trial.is_possible(seen.call)
         if is_run and (problem := trial.problem(seen.call, bound)):
             yield (
-                f"on call {seen.number} the program differs from the model: {problem}. The model "
+                f"on {seen.label} the program differs from the model: {problem}. The model "
                 "takes another path there, or depends on something besides its inputs"
             )
 

@@ -31,6 +31,7 @@ class SeenCall:
         arguments: The same values by name.
         leaves: The same values by path, with the static fields of registered classes.
         devices: The device of each tensor, by path.
+        label: What messages call it.
     """
 
     number: int
@@ -39,19 +40,20 @@ class SeenCall:
     arguments: dict[str, Any]
     leaves: dict[str, Any]
     devices: dict[str, torch.device]
+    label: str
 
 
 class Recorder:
     """Keeps calls from any thread. It never raises into the call that it sees.
 
     Attributes:
-        problem: Why some call could not be kept.
+        problems: Why some calls could not be kept, by their numbers.
     """
 
     def __init__(self, signature: Signature, max_calls: int, max_bytes: int) -> None:
         self.seen: list[SeenCall] = []
         self.count = 0
-        self.problem: Exception | None = None
+        self.problems: dict[int, Exception] = {}
         self._signature = signature
         self._calls_left, self._bytes_left = max_calls, max_bytes
         self._shapes: set[Hashable] = set()
@@ -62,15 +64,16 @@ class Recorder:
         with self._lock:
             self.count += 1
             try:
-                if self.problem is None and len(self._shapes) < MAX_SHAPES:
+                if not self.problems and len(self._shapes) < MAX_SHAPES:
                     self._keep((args, kwargs))
             except Exception as error:
-                self.problem = error
+                self.problems[self.count] = error
             return self.count
 
     def forget(self, number: int) -> None:
         """Drop a call that the model itself refused."""
         with self._lock:
+            self.problems.pop(number, None)
             self.seen = [each for each in self.seen if each.number != number]
             self._shapes = {_key(each.leaves) for each in self.seen}
 
@@ -95,9 +98,8 @@ class Recorder:
         self._shapes.add(shapes)
         arguments = by_name(self._signature, *call)
         devices = {path: x.device for path, x in tensors.items()}
-        self.seen.append(
-            SeenCall(self.count, call, has_values, arguments, _leaves(arguments), devices)
-        )
+        parts = (call, has_values, arguments, _leaves(arguments), devices)
+        self.seen.append(SeenCall(self.count, *parts, label=f"call {self.count}"))
 
 
 def by_name(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -84,6 +84,11 @@ class UnifiedCalls:
         refuse(lacking, self.example, f"the first lacks {path}, and {reason}")
 
     @property
+    def sizes(self) -> dict[str, tuple[int, ...]]:
+        """The value of each dim in each call."""
+        return self._found.dims
+
+    @property
     def dims(self) -> dict[str, tuple[int, None]]:
         return {name: (min(1, *sizes), None) for name, sizes in self._found.dims.items()}
 

@@ -25,7 +25,7 @@ from exportkit._formats.layout import (
     read_saved,
     step_to,
 )
-from exportkit._pytree.ignored import Ignored
+from exportkit._pytree.ignored import Ignored, wants_stand_ins
 from exportkit._pytree.storage import FieldStorage, Values
 
 STRUCTURAL = (type(None), enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -95,7 +95,9 @@ class Fields:
         return self.storage.build(values)
 
     def filler(self, name: Any) -> Ignored | None:
-        return self.ignored.get(name) if torch.compiler.is_exporting() else None
+        return (
+            self.ignored.get(name) if torch.compiler.is_exporting() or wants_stand_ins() else None
+        )
 
     def flatten(self, instance: object) -> tuple[list[Any], Layout]:
         if self.traced and not torch.compiler.is_exporting():

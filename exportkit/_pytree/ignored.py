@@ -6,12 +6,18 @@ example's value there, a model that used the field would be traced wrongly, and 
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 
 from exportkit._errors import UnsupportedTypeError
 
+MARK = "<ignored field "
+
+_standing_in = threading.local()
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
 _USES = [
     *[
@@ -33,6 +39,20 @@ _USES = [
 ]
 
 
+@contextmanager
+def standing_in() -> Iterator[None]:
+    """Give stand-ins to the instances that this thread rebuilds, so a model can run on them."""
+    before, _standing_in.is_on = wants_stand_ins(), True
+    try:
+        yield
+    finally:
+        _standing_in.is_on = before
+
+
+def wants_stand_ins() -> bool:
+    return getattr(_standing_in, "is_on", False)
+
+
 class Ignored:
     """It can be passed on, printed, and called as a logger is. Any use of its value raises."""
 
@@ -40,10 +60,13 @@ class Ignored:
         self._exportkit_field = field
 
     def __repr__(self) -> str:
-        return f"<ignored {self._exportkit_field}>"
+        return f"{MARK}{self._exportkit_field}>"
+
+    def __str__(self) -> str:
+        return _IgnoredText(repr(self))
 
     def __format__(self, spec: str) -> str:
-        return repr(self)
+        return str(self)
 
     def __getattr__(self, name: str) -> Ignored:
         if name.startswith("_"):
@@ -60,6 +83,21 @@ class Ignored:
         given = (*args, *(kwargs or {}).values())
         flat = (x for each in given for x in (each if isinstance(each, list | tuple) else [each]))
         refuse_use(next(each for each in flat if isinstance(each, cls)))
+
+
+class _IgnoredText(str):
+    def __eq__(self, other: object) -> NoReturn:
+        refuse_text(self)
+
+    def __ne__(self, other: object) -> NoReturn:
+        refuse_text(self)
+
+    __hash__ = str.__hash__
+
+
+def refuse_text(text: str) -> NoReturn:
+    """Refuse a string that has `MARK` in it, and so was made from an ignored field."""
+    refuse_use(Ignored(text.partition(MARK)[2].partition(">")[0]))
 
 
 def refuse_use(value: Ignored, *operands: Any) -> NoReturn:

@@ -41,6 +41,7 @@ from exportkit._torch.origins import (
     is_from_a_block,
 )
 from exportkit._torch.shapes.fake import fake_like, mode_for
+from exportkit._torch.spellings import BY_ADDRESS, VIEW_OR_COPY
 from exportkit._torch.storage import storage_key
 
 HAZARD = "hazard"
@@ -49,8 +50,6 @@ HAZARD = "hazard"
 SHARES, COPIED, READS = "shares", "copied", "reads"
 
 _VIEWS = {"view", "_unsafe_view"}
-_VIEW_OR_COPY = {*_VIEWS, "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous"}
-_BY_ADDRESS = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
 _ALWAYS_CONTIGUOUS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default}
 _RESHAPES_IN_PLACE = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
@@ -78,7 +77,7 @@ def addressed_memory(graph: Graph, memory: Memory) -> set[Hashable]:
     """The blocks of memory to which the graph or one of its bodies applies `as_strided`."""
     operands = []
     for node in graph.nodes:
-        if aten_name(node) in _BY_ADDRESS:
+        if aten_name(node) in BY_ADDRESS:
             operands.append(node.all_input_nodes[0])
         for body in bodies_of(node):
             inner = Memory(body.module.graph)
@@ -118,7 +117,7 @@ def _may_copy(node: Node) -> bool:
     """Whether the op returns a view for some strides and a copy for others."""
     if aten_name(node) == "to":
         return any(isinstance(a, torch.memory_format) for a in flatten((node.args, node.kwargs)))
-    return aten_name(node) in _VIEW_OR_COPY
+    return aten_name(node) in VIEW_OR_COPY
 
 
 def _reads_strides(node: Node) -> bool:
@@ -127,7 +126,7 @@ def _reads_strides(node: Node) -> bool:
     Decomposing an op such as `diagonal` also gives an `as_strided`. That one is right for the copy,
     and is a hazard only if it takes part in a write.
     """
-    if aten_name(node) not in {*_BY_ADDRESS, "sym_stride", "sym_storage_offset"}:
+    if aten_name(node) not in {*BY_ADDRESS, "sym_stride", "sym_storage_offset"}:
         return False
     function = called_function(node)
     origin_is_unknown = not function or is_from_a_block(node)
@@ -191,7 +190,7 @@ def _is_a_written_copy(view: Node, memory: Memory) -> bool:
     result, and the original is an input or is read afterwards.
     """
     copy = view.all_input_nodes[0]
-    if aten_name(copy) != "clone" or called_function(copy) not in _VIEW_OR_COPY - {"contiguous"}:
+    if aten_name(copy) != "clone" or called_function(copy) not in VIEW_OR_COPY - {"contiguous"}:
         return False
     views = [view]
     for node in views:

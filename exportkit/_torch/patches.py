@@ -21,7 +21,8 @@ Never undone:
   (`_torch.patches.mend_guards_for`)
 - Registering a named tuple wraps torch's test for named tuples, so that it says no for that class.
   (`_torch.patches.honour_registration_of`)
-- `export` lets that unpickler accept each enum that it is given as an argument.
+- `export` lets that unpickler accept each enum that it is given as an argument, and wraps torch's
+  serializer so that it can save a program with such an argument.
   (`_export.constants.store_enums_in_note_`)
 - The first use of torch registers the pytree node for a string in a result.
   (`_torch.trees.constant_node.register`)
@@ -47,7 +48,7 @@ Undone before the call returns. Another thread that uses the same thing meanwhil
   its arguments. (`_export.flat_call.FlatCall.presented_by`)
 - `export` and `draft_export` add hooks to the model, and wrap torch's hook for buffers.
   (`_export.prepare.ExportRequest.tracing`)
-- `export` wraps the comparisons of `torch.SymInt`, to see which the model makes, and may set
+- `export` wraps the comparisons of symbolic numbers, to see which the model makes, and may set
   `backed_size_oblivious`. (`_torch.tracing.options.noting_size_tests`)
 - `observe` adds a hook to the model until its block ends. (`_observe.api.observe`)
 - `draft_export` replaces the class from which torch makes its fake mode, and the classes of that

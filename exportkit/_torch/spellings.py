@@ -11,6 +11,13 @@ ASSERT_SCALAR_NAME = "aten._assert_scalar.default"
 READS_NO_DATA = ("aten.sym_size.int", "aten.sym_stride.int", "aten._assert_tensor_metadata.default")
 """The ops that take a tensor and see none of its values."""
 
+VIEW_OR_COPY = {
+    *("view", "_unsafe_view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous")
+}
+"""ATen ops that give a view for some strides, and a copy or an error for others."""
+
+BY_ADDRESS = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
+
 DROPOUTS = {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"}
 
 UPDATES_STATISTICS = {

@@ -21,6 +21,7 @@ from exportkit._errors import InputError, UnsupportedError
 from exportkit._graph.walk import find_attribute
 from exportkit._program.state.lookup import named_state
 from exportkit._program.state.writes import Arguments, ArgumentsAfter, ModelState
+from exportkit._pytree.ignored import standing_in
 from exportkit._runtime.guards.api import Checked
 from exportkit._runtime.module import checked_module
 from exportkit._symbolic.search import Sizes
@@ -149,7 +150,8 @@ class Runs:
             for _ in range(1 + setup.twice):
                 with _raising_memory_error():
                     values = self.calls.values(setup.sizes, cautious=setup.cautious)
-                args, kwargs = self.calls.call(values)
+                with standing_in():
+                    args, kwargs = self.calls.call(values)
                 arguments = Arguments(self.calls.by_name((args, kwargs)))
                 try:
                     with (
@@ -161,7 +163,7 @@ class Runs:
                     raise
                 except Exception as error:
                     return RunRecord(raised=_one_line(error))
-            left, state = arguments.after(), self._written(module)
+            left, state = arguments.after(output), self._written(module)
             held = [find_attribute(module, name) for name in state]
             unused = draws.unused_by((leaves_by_path(output, ""), left.given, left.now, held))
             return RunRecord(

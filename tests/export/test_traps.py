@@ -98,12 +98,19 @@ def test_a_transposed_example(forward):
     assert_same(module(transposed()), expected)
 
 
+def test_a_transposed_example_gives_a_program_for_ordinary_tensors():
+    model, x = module_of(lambda self, x: x.t().reshape(-1)), torch.randn(4, 3)
+    program = ek.export(model, (torch.ones(3, 4).t(),))
+    assert_same(program.run_decompositions().module()(x), model(x))
+
+
 SMALL = {
     "plain": lambda x: x * 2,
     "harmless branch": lambda x: x.sum() if x.shape[0] > 1 else x.sum(0),
     "branch": lambda x: x + 1 if x.shape[0] > 1 else x * 2,
     "emptiness": lambda x: x.sum() if x.numel() else torch.tensor(-1.0),
     "truth": lambda x: x.sum() if x.shape[0] - 1 else x.sum() * 2,
+    "fraction": lambda x: x * 2 if x.shape[0] / 2 < 1 else x + 1,
     "cut": lambda x: x[:2].sum() / x[:2].shape[0],
     "squeeze": lambda x: x.sum() + x.squeeze().dim(),
     "differences": lambda x: x[1:] - x[:-1],
@@ -169,7 +176,11 @@ def test_a_recurrent_layer_keeps_a_dynamic_length(layer, options, layers):
     program = ek.export(
         model, (torch.randn(5, 6, 4),), dynamic_shapes=shapes, dims={"time": (1, 50)}
     )
-    for variant in (reloaded(program), program.run_decompositions()):
+    for variant in (
+        program.run_decompositions({}),
+        program.run_decompositions(),
+        reloaded(program),
+    ):
         for x in (torch.randn(9, 7, 4), torch.randn(2, 2, 4)):
             assert_same(ek.checked_module(variant)(x), model(x))
 
@@ -205,6 +216,9 @@ def test_strings_in_the_result_survive_saving(strict, tmp_path):
 def test_an_enum_argument_survives_saving(kind, tmp_path):
     model = module_of(lambda self, modes, x: x + list(kind).index(modes["first"]) + 1)
     program = ek.export(model, ({"first": kind.B}, X))
+    if kind is not Text:
+        assert_same(torch.export.unflatten(program)({"first": kind.B}, X), X + 2)
+    program = reloaded(program) if kind is Number else program  # torch cannot decompose the member.
     assert_sound(program)
     torch.export.save(program.run_decompositions(), tmp_path / "enum.pt2")
     module = ek.load(tmp_path / "enum.pt2")

@@ -88,21 +88,32 @@ def test_one_program_takes_the_prompt_and_the_steps(empty, tmp_path):
         module(torch.ones(2, 1, 2), empty, mask=torch.ones(2, 4, dtype=torch.bool))
 
 
+def test_verify_lets_a_model_change_a_cache_that_it_returns():
+    def forward(self, x, cache):
+        cache["k"] = torch.cat([cache["k"], x])
+        return cache
+
+    model = module_of(forward)
+    seen = observed(model, [[torch.ones(n), {"k": torch.ones(5 - n)}] for n in (2, 3)])
+    assert ek.verify(model, seen.export(), max_size=4).ok
+
+
 def test_a_transformers_cache():
     decoders.test_a_shrunk_decoder("llama", layers=1)
 
 
 def test_the_calls_and_the_model_are_as_without_it():
     def forward(self, x, depth=1):
-        if x.shape[0] == 9:
+        if not torch.is_tensor(x) or x.shape[0] == 9:
             raise KeyError
         self.count += 1
         return self(x.add_(1) + torch.rand(()), 0) if depth else x
 
     def run(model):
         torch.manual_seed(0)
-        with pytest.raises(KeyError):
-            model(torch.zeros(9))
+        for refused in (torch.zeros(9), object()):
+            with pytest.raises(KeyError):
+                model(refused)
         return [model(torch.zeros(2)), model(torch.zeros(3))]
 
     model = module_of(forward, count=torch.zeros(()))
@@ -146,6 +157,10 @@ def test_an_axis_that_never_varied_can_be_named():
 X, Y = torch.ones(2), torch.ones(6)
 
 
+def positions(x, at=None):
+    return x + (torch.arange(x.shape[0]) if at is None else at)
+
+
 def keeps(x, cache):
     cache["k"] = cache["k"] + x
     return x
@@ -167,6 +182,7 @@ def keeps(x, cache):
             [[X, X.long()], [X]],
             "call 2 .* differs",
         ),
+        (positions, [[X[:1]], [Y, torch.arange(6)]], "on call . .*the program differs"),
         (keeps, [[X, {"k": X}]], r"new tensor in cache\['k'\] and does not return it"),
         (lambda x, y: x, [[X, threading.Lock()]], "y is a lock"),
     ],

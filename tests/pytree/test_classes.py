@@ -145,7 +145,7 @@ def cases(draw, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@examples(8)
+@examples(8, split=4)
 @given(data=st.data())
 def test_every_pytree_gives_the_instance_back(kind, data):
     case = data.draw(cases(kind))
@@ -179,7 +179,7 @@ def double(value, factor=2):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@examples(2)
+@examples(2, split=len(KINDS))
 @given(data=st.data(), export=st.sampled_from([ek.export, torch.export.export]))
 def test_a_saved_program_takes_and_returns_an_instance(kind, data, export, tmp_path_factory):
     case = data.draw(cases(kind))
@@ -234,6 +234,10 @@ def test_an_ignored_field_is_passed_on_and_comes_back_as_none(strict):
 
     program = ek.export(module_of(forward), (Request(X),), strict=strict)
     assert_sound(program)
+    assert ek.verify(module_of(forward), program).ok
+    with ek.observe(model := module_of(forward)) as seen:
+        model(Request(X))
+    seen.export()
     result = ek.checked_module(program)(Request(X, request_id="other"))
     assert (result.x.tolist(), result.request_id, result.log) == ([1, 2], None, None)
 
@@ -244,6 +248,8 @@ def test_an_ignored_field_is_passed_on_and_comes_back_as_none(strict):
         lambda r: r.x * r.request_id,
         lambda r: r.x if r.request_id else -r.x,
         lambda r: r.x if r.request_id == 7 else -r.x,
+        lambda r: r.x if str(r.request_id) == "7" else -r.x,
+        lambda r: (r.x, f"done: {r.request_id}"),
         lambda r: r.log.apply(r.x),
         lambda r: (r.x, r.request_id),
     ],

@@ -17,8 +17,11 @@ def register_profiles():
     settings.load_profile("quick")
 
 
-def examples(count, **options):
-    """Settings that draw `count` cases in the quick profile, and at least 200 in the thorough."""
+def examples(count, *, split=1, **options):
+    """Settings that draw `count` cases in the quick profile, and at least 200 in the thorough.
+
+    A property that is parametrized `split` ways shares those 200 among them.
+    """
     if settings.get_current_profile_name() == "thorough":
-        count = max(count, THOROUGH_EXAMPLES)
+        count = max(count, -(-THOROUGH_EXAMPLES // split))
     return settings(max_examples=count, **options)

@@ -16,7 +16,14 @@ from torch.export import ExportedProgram
 
 from exportkit._graph.walk import find_attribute
 from exportkit._program.state.lookup import named_state
-from exportkit._tensors.compare import EXACT, Difference, Tolerance, compare, leaves_by_path
+from exportkit._tensors.compare import (
+    EXACT,
+    Difference,
+    Tolerance,
+    children_by_step,
+    compare,
+    leaves_by_path,
+)
 from exportkit._tensors.restore import reachable
 from exportkit._torch.storage import storage_key, storages_of, view_key, write_count
 
@@ -32,17 +39,29 @@ class Arguments:
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self._arguments = arguments
-        self._given = self._leaves()
+        self._each = {name: leaves_by_path(value, name) for name, value in arguments.items()}
+        self._given = {path: leaf for tree in self._each.values() for path, leaf in tree.items()}
 
-    def after(self) -> ArgumentsAfter:
-        """The arguments as the call has left them."""
-        now = self._leaves()
+    def after(self, result: Any = None) -> ArgumentsAfter:
+        """The arguments as the call has left them.
+
+        A container that the call returns, such as a cache, counts as it was given. The caller gets
+        its new contents with the result.
+        """
+        returned = {id(each) for each in _containers(result)}
+        now: dict[str, Any] = {}
+        for name, value in self._arguments.items():
+            now |= self._each[name] if id(value) in returned else leaves_by_path(value, name)
         replaced = {path for path, leaf in now.items() if self._given.get(path, leaf) is not leaf}
         return ArgumentsAfter(_comparable(self._given), _comparable(now), replaced)
 
-    def _leaves(self) -> dict[str, Any]:
-        trees = (leaves_by_path(value, name) for name, value in self._arguments.items())
-        return {path: leaf for tree in trees for path, leaf in tree.items()}
+
+def _containers(value: Any) -> Iterator[Any]:
+    children = None if isinstance(value, torch.Tensor) else children_by_step(value)
+    if children is not None:
+        yield value
+        for child in children.values():
+            yield from _containers(child)
 
 
 @dataclass(frozen=True)

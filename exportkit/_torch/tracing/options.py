@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,9 @@ from exportkit._torch.shapes.symbols import expression
 
 with private_names():
     from torch.fx.experimental import _config
+
+_TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "bool")
+_NOT_MODELS = ("torch", "exportkit", "sympy")
 
 
 def size_oblivious() -> AbstractContextManager[None]:
@@ -59,11 +63,11 @@ def noting_size_tests(is_on: bool) -> Iterator[set[SizeTest]]:
 
     def noting(method: Callable[..., Any], compare: Callable[[Any, Any], Any]) -> Any:
         @functools.wraps(method)
-        def noted(size: torch.SymInt, *others: Any) -> Any:
+        def noted(size: Any, *others: Any) -> Any:
             frame, other = sys._getframe(1), others[0] if others else 0
             module = str(frame.f_globals.get("__name__"))
             is_models = module.startswith("torch.nn.") or module.split(".")[0] not in _NOT_MODELS
-            if is_models and isinstance(other, int | torch.SymInt):
+            if is_models and isinstance(other, int | float | torch.SymInt | torch.SymFloat):
                 left, right = (sympy.sympify(expression(side)) for side in (size, other))
                 place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                 tests.add(SizeTest(compare, left, right, place))
@@ -72,11 +76,8 @@ def noting_size_tests(is_on: bool) -> Iterator[set[SizeTest]]:
         return noted
 
     with ExitStack() as stack:
-        for name in ("eq", "ne", "lt", "le", "gt", "ge", "bool") if is_on else ():
+        for cls, name in itertools.product((torch.SymInt, torch.SymFloat), _TESTS if is_on else ()):
             compare = operator.ne if name == "bool" else getattr(operator, name)
-            method = noting(getattr(torch.SymInt, f"__{name}__"), compare)
-            stack.enter_context(mock.patch.object(torch.SymInt, f"__{name}__", method))
+            method = noting(getattr(cls, f"__{name}__"), compare)
+            stack.enter_context(mock.patch.object(cls, f"__{name}__", method))
         yield tests
-
-
-_NOT_MODELS = ("torch", "exportkit", "sympy")

@@ -20,6 +20,7 @@ from exportkit._torch import private_names
 
 with private_names():
     from torch._C import DispatchKey
+    from torch._decomp import decomposition_table
 
 _Cell = Callable[..., list[Tensor]]
 """From the projected input, the projected hidden state and the states, to the new states."""
@@ -58,6 +59,8 @@ def _wrap_kernels() -> None:
         for key in (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd):
             op.py_kernels[key] = functools.partial(_kernel, op.py_kernels[key], cell)
         op._dispatch_cache.clear()
+        # Fake tensors look here when a decomposition keeps the op.
+        decomposition_table[op] = functools.partial(_kernel, decomposition_table[op], cell)
 
 
 def _kernel(unrolled: Callable[..., Any], cell: _Cell, *args: Any) -> Any:
