@@ -80,7 +80,7 @@ def outcome(export, model):
     try:
         assert_generates_as_eager(module, model, [prompt_of(2, 6)])
     except Exception as error:
-        return f"exports in {seconds}, but cannot generate: {type(error).__name__}"
+        return f"exports in {seconds}, but cannot generate: {str(error)[:50]}"
     return f"exports in {seconds}, and generates"
 
 

@@ -129,21 +129,28 @@ class Items(Attributes):
         if self.base is object:
             attributes = super().read(instance)
             attributes.pop("data", None)
-            items = instance.data.items()
-        elif self.has_dict and instance.__dict__ is instance:
-            attributes, items = {"__dict__": "self"}, self.base.items(instance)
+            keys, values = instance.data.keys(), instance.data.values()
         else:
-            attributes, items = super().read(instance), self.base.items(instance)
-        return {(key,): value for key, value in items} | attributes
+            is_own_dict = self.has_dict and instance.__dict__ is instance
+            attributes = {"__dict__": "self"} if is_own_dict else super().read(instance)
+            keys, values = self.base.keys(instance), self.base.values(instance)
+        return dict(zip(zip(keys), values, strict=True)) | attributes
 
     def build(self, values: Values) -> Any:
-        items = {name[0]: value for name, value in values.items() if isinstance(name, tuple)}
-        attributes = {name: value for name, value in values.items() if isinstance(name, str)}
+        items, attributes = {}, {}
+        for name, value in values.items():
+            if type(name) is tuple:
+                items[name[0]] = value
+            else:
+                attributes[name] = value
         instance = self.base.__new__(self.cls)
         if self.base is object:
             return self.fill(instance, {"data": items, **attributes})
-        for key, value in items.items():
-            self.base.__setitem__(instance, key, value)
+        if self.base is dict:
+            dict.update(instance, items)
+        else:  # The `update` of an `OrderedDict` would call the subclass's `__setitem__`.
+            for key, value in items.items():
+                self.base.__setitem__(instance, key, value)
         if "__dict__" in attributes:
             object.__setattr__(instance, "__dict__", instance)
             return instance

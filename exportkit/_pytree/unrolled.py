@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from exportkit._formats.layout import Layout
+from exportkit._formats.layout import Layout, label
 from exportkit._pytree.fields import COMMON, Fields, is_structural
-from exportkit._pytree.storage import FieldStorage
+from exportkit._pytree.storage import FieldStorage, TupleFields
 from exportkit._torch.patches import compile_functions
 
 _SOURCE = """\
@@ -45,7 +45,6 @@ def unflatten(children, layout):
         {merge}
     else:
         return fields.unflatten(children, layout)
-    instance = new(cls)
     {store}
     return instance
 """
@@ -59,14 +58,16 @@ _SORT_STATIC = "values[{name!r}] = fields.constant({name!r}, {variable})"
 _MERGE = "{variable} = values[{name!r}] if {name!r} in values else next(children)"
 _MERGE_STATIC = "{variable} = fields.constant({name!r}, values[{name!r}])"
 
+_MAX_LAYOUTS = 64
+
 Flatten = Callable[[Any], tuple[list[Any], Layout]]
 Unflatten = Callable[[Iterable[Any], Layout], Any]
 
 
 def unroll(fields: Fields) -> tuple[Flatten, Unflatten]:
     """Faster functions that give the same results as `fields.flatten` and `fields.unflatten`."""
-    if fields.names is None or type(fields.storage) is not FieldStorage:
-        return fields.flatten, fields.unflatten
+    if fields.names is None or type(fields.storage) not in (FieldStorage, TupleFields):
+        return _for_own_fields(fields)
     namespace: dict[str, Any] = {
         "all_children": Layout(fields.names, {}),
         "cls": fields.cls,
@@ -84,6 +85,34 @@ def unroll(fields: Fields) -> tuple[Flatten, Unflatten]:
     source = _source(fields, namespace)
     title = f"fields of {fields.cls.__qualname__}"
     flatten, unflatten = compile_functions(title, source, namespace, "flatten", "unflatten")
+    return flatten, unflatten
+
+
+def _for_own_fields(fields: Fields) -> tuple[Flatten, Unflatten]:
+    """Where the fields are not known beforehand, the layouts without static values are kept."""
+    layouts: dict[tuple[Any, ...], Layout] = {}
+    read, build = fields.storage.read, fields.storage.build
+    is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+
+    def flatten(instance: Any) -> tuple[list[Any], Layout]:
+        if is_dynamo_compiling() or fields.class_values:
+            return fields.flatten(instance)
+        found = read(instance)
+        layout = layouts.get(names := tuple(found))
+        if layout is not None and COMMON.issuperset(map(type, found.values())):
+            return list(found.values()), layout
+        children, layout = fields.flatten(instance)
+        # Other keys may be equal and yet differ, as 1 and True do.
+        is_named = all(type(label(name)) is str for name in names)
+        if not layout.values and is_named and len(layouts) < _MAX_LAYOUTS and not fields.ignored:
+            layouts[names] = layout
+        return children, layout
+
+    def unflatten(children: Iterable[Any], layout: Layout) -> Any:
+        if layout.values or layout.needs_init or fields.ignored:
+            return fields.unflatten(children, layout)
+        return build(dict(zip(layout.fields, children, strict=True)))
+
     return flatten, unflatten
 
 
@@ -110,7 +139,14 @@ def _source(fields: Fields, namespace: dict[str, Any]) -> str:
 
 
 def _stores(cls: type, variables: dict[str, str], namespace: dict[str, Any]) -> list[str]:
-    """Statements that set the fields without the class's `__setattr__`, which may refuse."""
+    """Statements that make the instance without the class's `__setattr__`, which may refuse."""
+    if issubclass(cls, tuple):
+        items = "".join(f"{variables[name]}, " for name in cls._fields)  # type: ignore[attr-defined]
+        return [f"instance = new_tuple(cls, ({items}))"]
+    return ["instance = new(cls)", *_assignments(cls, variables, namespace)]
+
+
+def _assignments(cls: type, variables: dict[str, str], namespace: dict[str, Any]) -> list[str]:
     if inspect.getattr_static(cls, "__setattr__") is object.__setattr__:
         return [f"instance.{name} = {variable}" for name, variable in variables.items()]
     direct, stored = [], []

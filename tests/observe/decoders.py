@@ -21,6 +21,7 @@ SHRUNK = {
     "bos_token_id": 1,
     "eos_token_id": None,
     "initializer_range": 0.5,
+    "tie_word_embeddings": False,  # With random weights, a tied model repeats its last token.
 }
 FAMILIES = {
     **{name: {} for name in ("gpt2", "phi", "gpt_neox", "bloom", "falcon")},
