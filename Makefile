@@ -4,12 +4,13 @@ EXECUTORCH ?= 1.4.1
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(TORCH)
+MACHINE := exportkit/_contract/check/compiled/machine.c
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 MATRIX ?= 2.13.0 2.14.1 2.15.0 2.16.0
 OLDEST_PYTHON ?= python3.10
 
-.PHONY: demo test thorough lint docs bench models executorch matrix
+.PHONY: demo test thorough lint docs bench models executorch matrix sanitize
 
 demo: $(READY)
 	$(BIN)/python examples/validate.py
@@ -44,11 +45,22 @@ executorch: $(READY)
 	$(BIN)/python -m pip install -q "torch==$(TORCH)" "executorch==$(EXECUTORCH)"
 	$(BIN)/python -m pytest -v tests/guards/on_executorch.py
 
+# The check in C is built again with AddressSanitizer and UBSan, in a copy of the package.
+sanitize: $(READY)
+	rm -rf build/sanitize && mkdir -p build/sanitize && cp -r exportkit tests build/sanitize
+	$(CC) -g -O1 -shared -fPIC -Wall -Wextra -Werror -fsanitize=address,undefined \
+		-fno-sanitize-recover=all $(MACHINE) -o build/sanitize/$(MACHINE:.c=.abi3.so) \
+		-I$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_paths()['include'])")
+	cd build/sanitize && PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		$(abspath $(BIN))/python -m pytest -q --hypothesis-profile thorough \
+		tests/contract/test_compiled.py
+
 matrix:
 	for torch in $(MATRIX); do $(MAKE) test TORCH=$$torch VENV=.venv-$$torch || exit; done
 	$(MAKE) test PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest
 
-$(READY): pyproject.toml
+$(READY): pyproject.toml setup.py $(MACHINE)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q "torch==$(TORCH)" -e ".[dev]"
 	rm -f $(VENV)/.ready-*

@@ -7,9 +7,15 @@ from torch._C._dynamo.guards import TensorGuards
 from torch._export.utils import _check_input_constraints_for_graph
 from torch.export import Dim
 from torch.utils import _pytree as pytree
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 import exportkit as ek
 from benchmarks._measure import duration, interleaved, table, verdict
+from exportkit._contract.check.generate import generate_check
+from exportkit._contract.check.tensors import TENSORS
+from exportkit._contract.contract import plan_of
+from exportkit._contract.plan import Plan
+from tests.contract.written import tensor, written
 
 COUNTS = (1, 3, 50, 500)
 
@@ -17,6 +23,11 @@ COUNTS = (1, 3, 50, 500)
 class FirstSine(torch.nn.Module):
     def forward(self, *xs):
         return xs[0].sin()
+
+
+class FirstKeys(torch.nn.Module):
+    def forward(self, cache):
+        return cache.layers[0].keys.sin()
 
 
 def export(count):
@@ -80,7 +91,34 @@ def check_row(program, xs):
         duration(hand),
         f"{ours / hand:.2f}x, {verdict(ours <= 1.25 * hand + 0.2e-6)}",
         duration(guards),
+        f"{ours / guards:.2f}x, {verdict(ours / guards <= (2 if len(xs) < 50 else 1.25))}",
     )
+
+
+def cache_row(layers=30):
+    """A decoder's cache in two registered classes, beside `TensorGuards` on its flat tensors."""
+    cache = ek.register_class(DynamicCache)([(torch.ones(2, 3, 4),) * 2] * layers)
+    ek.register_class(DynamicLayer)
+    program = ek.export(FirstKeys(), (cache,), dynamic_shapes=["batch past _"])
+    flat = [x for x in pytree.tree_leaves(cache) if torch.is_tensor(x)]
+    peers = {"ours": (ek.InputContract.from_program(program).check, [cache])}
+    peers["guards"] = (tensor_guards(flat), flat)
+    timers = {n: timeit.Timer("f(*xs)", globals={"f": f, "xs": xs}) for n, (f, xs) in peers.items()}
+    ours, guards = interleaved(timers).values()
+    outcome = f"{ours / guards:.2f}x, {verdict(ours / guards <= 2)}"
+    return layers, duration(ours), duration(guards), outcome
+
+
+def first_check_row(count=20_000):
+    """The first call of a contract that was read from a file, which builds the check."""
+    text = written({f"x{i}": tensor("n", 4) for i in range(count)}, {"n": (1, 9)}).to_json()
+    xs, plan = [torch.ones(2, 4)] * count, plan_of(ek.InputContract.from_json(text))
+    peers = {
+        "ours": lambda: ek.InputContract(plan.spec).check(*xs),
+        "python": lambda: generate_check(Plan(plan.spec), TENSORS)(xs, {}),
+    }
+    ours, python = interleaved(peers, rounds=2).values()
+    return f"{count:,}", duration(ours), duration(python), f"{ours / python:.2f}x"
 
 
 def faster_row(count, times, judged=True):
@@ -101,8 +139,12 @@ def main():
             "torch": program.module,
         }
         builds.append(faster_row(count, interleaved(makers, rounds=3), count == COUNTS[-1]))
-    peers = ("torch's checker", "Faster by", "By hand", "As long as", "TensorGuards")
+    peers = ("torch's checker", "Faster by", "By hand", "As long as", "TensorGuards", "As long as")
     table("Checking a call", ("Tensors", "contract.check", *peers), checks)
+    table("A cache", ("Layers", "contract.check", "TensorGuards", "As long as"), [cache_row()])
+    table(
+        "The first check", ("Tensors", "Compiled", "In Python", "As long as"), [first_check_row()]
+    )
     header = ("program.module()", "Faster by")
     table("Calling a one-op graph", ("Tensors", "checked_module", *header), calls)
     table("Building", ("Tensors", "from_program", *header), builds)

@@ -1,4 +1,4 @@
-"""The commands and their options. Only `check` imports torch."""
+"""The commands and their options. Only `check` and `--version` import torch."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 import exportkit
+from exportkit._contract.check.compiled.api import why_not_compiled
 from exportkit._contract.contract import InputContract, plan_of, with_options
 from exportkit._contract.emit.c_header import emit_c
 from exportkit._contract.emit.json_schema import emit_json_schema
@@ -49,8 +50,23 @@ class _Commands(click.Group):
             raise _Refusal(str(error)) from None
 
 
+def _show_version(context: click.Context, _: click.Parameter, is_asked: bool) -> None:
+    if is_asked:
+        reason = why_not_compiled()
+        click.echo(f"exportkit, version {exportkit.__version__}")
+        click.echo(f"check: Python, because {reason}" if reason else "check: compiled")
+        context.exit()
+
+
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(exportkit.__version__, prog_name="exportkit")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_version,
+    help="Show the version and which check is in use, and exit.",
+)
 def main() -> None:
     """Read, check and compare the contracts of programs saved by torch.export.
 

@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from exportkit._contract.check.checker import Checker
-    from exportkit._contract.check.generate import Accept
     from exportkit._contract.convert.converter import Converter
 
 
@@ -92,7 +91,7 @@ class InputContract:
         from exportkit._contract.read.program import read_program
 
         contract = cls(with_options(read_program(program).spec(), strict, ignore, values))
-        contract._accept  # noqa: B018  # Generated now, so that the first call does not wait.
+        contract._checker  # noqa: B018  # Made now, so that the first call does not wait.
         return contract
 
     @classmethod
@@ -278,8 +277,9 @@ class InputContract:
         Raises:
             InputError: It lists every problem, in its text and in `violations`.
         """
-        if self._accept(args, kwargs) is None:
-            explanation = self._checker.explain(args, kwargs)
+        checker = self._checker
+        if (checker.in_python if checker.is_traced() else checker.judge)(args, kwargs) is None:
+            explanation = checker.explain(args, kwargs)
             if explanation.violations:
                 raise explanation.error()
 
@@ -292,7 +292,7 @@ class InputContract:
             >>> [found.code for found in contract.violations(torch.ones(4, 9, dtype=torch.int64))]
             ['dtype', 'size']
         """
-        if self._accept(args, kwargs) is not None:
+        if self._checker.accept(args, kwargs) is not None:
             return ()
         return self._checker.explain(args, kwargs).violations
 
@@ -483,10 +483,6 @@ class InputContract:
         from exportkit._contract.convert.converter import Converter
 
         return Converter(self._plan)
-
-    @cached_property
-    def _accept(self) -> Accept:
-        return self._checker.accept
 
     def __eq__(self, other: object) -> bool:
         """Whether both say the same of inputs, outputs and options. `diff` compares meanings."""

@@ -26,7 +26,7 @@ from exportkit._formats.layout import (
     step_to,
 )
 from exportkit._pytree.ignored import Ignored, wants_stand_ins
-from exportkit._pytree.storage import FieldStorage, Values
+from exportkit._pytree.storage import Attributes, FieldStorage, Values
 
 STRUCTURAL = (type(None), enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format)
 """A field that holds one of these, or a registered class, is static without being declared so."""
@@ -83,6 +83,13 @@ class Fields:
         """The value of each field that is set and is not ignored."""
         values = self.storage.read(instance)
         return self._without_ignored(values) if self.ignored else values
+
+    def skipped_in_dict(self) -> frozenset[str] | None:
+        """If the fields are just the entries of `__dict__` but for some names, those names."""
+        storage = self.storage
+        if type(storage) is not Attributes or storage.slots or storage.listed is not None:
+            return None
+        return storage.derived.union(self.ignored)
 
     def _without_ignored(self, values: Values) -> Values:
         return {name: value for name, value in values.items() if label(name) not in self.ignored}

@@ -206,7 +206,8 @@ def test_a_bad_file_and_the_version(tmp_path):
     assert (status, output.count("\n")) == (2, 1)
     assert "a checkpoint from torch.save" in output
     assert run("inspect", tmp_path / "absent.pt2")[0] == 2
-    assert run("--version") == (0, f"exportkit, version {ek.__version__}\n")
+    code, output = run("--version")
+    assert code == 0 and output.startswith(f"exportkit, version {ek.__version__}\ncheck: ")
 
 
 @pytest.mark.parametrize(

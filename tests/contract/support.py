@@ -23,12 +23,27 @@ def contract_of(forward, *args, **options):
     return ek.InputContract.from_program(exported(forward, *args, **options))
 
 
+def compiled_of(contract):
+    """The check in C, without the one in Python behind it, or None if it is not installed."""
+    return getattr(getattr(checker_of(contract).quick.accept, "__self__", None), "alone", None)
+
+
+def assert_compiled_agrees(contract, args, kwargs):
+    """Where the check in C is sure, the one in Python gives the same inputs. Say if it was sure."""
+    compiled = compiled_of(contract)
+    inputs = compiled and compiled(args, kwargs)
+    if inputs is not None:
+        assert list(map(id, inputs)) == list(map(id, checker_of(contract).in_python(args, kwargs)))
+    return inputs is not None
+
+
 def problems(contract, /, *args, **kwargs):
-    """(code, path) of each violation, once `check` and both engines are seen to agree."""
+    """(code, path) of each violation, once `check` and all engines are seen to agree."""
     violations = contract.violations(*args, **kwargs)
     assert repr(checker_of(contract).explain(args, kwargs).violations) == repr(violations)
     if not plan_of(contract).spec.ignore:
         assert (checker_of(contract).accept(args, kwargs) is None) == bool(violations)
+    assert_compiled_agrees(contract, args, kwargs)
     if violations:
         with pytest.raises(ek.InputError) as error:
             contract.check(*args, **kwargs)

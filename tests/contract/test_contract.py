@@ -122,7 +122,7 @@ def test_threads_share_a_contract(contract):
 
 def test_the_generated_source_holds_none_of_the_user_s_text():
     contract = contract_of(lambda self, x, tree: x + 1, ids(2), {"secret_key": "secret_value"})
-    source = inspect.getsource(checker_of(contract).accept)
+    source = inspect.getsource(checker_of(contract).in_python)
     assert source.startswith("def accept(args, kwargs):")
     assert "secret" not in source
 

@@ -76,5 +76,6 @@ ARRAYS = ArrayLibrary(
     violation=_violation,
     can_stand_for=_can_stand_for,
     filled=lambda leaf, shape, value: np.full(shape, value, leaf.dtype),
+    is_traced=bool,
     to_convert="numpy.asarray",
 )

@@ -1,43 +1,62 @@
-"""Running a plan on calls: the generated check first, and the explainer only if that says no."""
+"""Running a plan on calls: the quick check first, and the explainer only if that says no."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from exportkit._contract.check.compiled.api import quick_check
 from exportkit._contract.check.explain import Explanation
 from exportkit._contract.check.explain_sizes import read_dims
-from exportkit._contract.check.generate import generate_check
 from exportkit._contract.check.library import ArrayLibrary
 from exportkit._contract.check.shorthands import optional_names, written_out
 from exportkit._contract.check.spelling import Call, bind_arguments, respell
 from exportkit._contract.plan import Plan
+from exportkit._contract.spec import ContainerNode, nodes
 
 
 class Checker:
     """Checks calls.
 
     Attributes:
-        accept: The generated check, which gives the graph's inputs, or None if the explainer must
-            judge the call.
+        quick: The check that only says yes or no.
     """
 
     def __init__(self, plan: Plan, library: ArrayLibrary) -> None:
-        self._plan, self._library = plan, library
+        self._plan, self._library, arguments = plan, library, plan.spec.arguments
+        self._keywords: tuple[str, ...] | None = None
+        if not any(
+            isinstance(x, ContainerNode) and x.kind == "mapping" for _, x in nodes(arguments)
+        ):
+            self._keywords = tuple(each.name for each in arguments if each.keyword)
         self._optional = optional_names(plan)
-        self.accept = generate_check(plan, library)
+        self.quick = quick_check(plan, library)
+        # `InputContract.check` reads these itself, as each further call or lookup would show.
+        self.is_traced, self.judge = library.is_traced, self.quick.judge
+        self.in_python = self.quick.in_python
+
+    def accept(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+        """The graph's inputs, or None if the explainer must judge the call."""
+        return (self.in_python if self.is_traced() else self.quick.accept)(args, kwargs)
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
         return Explanation(self._plan, self._library, args, kwargs, any_spelling=False)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """The call as the program was exported. Raises `InputError`."""
+        if self._is_as_exported(args, kwargs):
+            return args, kwargs
         call = self._respelled(args, kwargs)
         if self.accept(*call) is None:
             self._tolerate(args, kwargs)
         return call
 
+    def _is_as_exported(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether the call is good as it is. The check would let a dict have another order."""
+        is_in_order = self._keywords is not None and tuple(kwargs) == self._keywords
+        return is_in_order and self.accept(args, kwargs) is not None
+
     def accepts_any_spelling(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether the generated check accepts the call once it is spelled as at export."""
+        """Whether the quick check accepts the call once it is spelled as at export."""
         return self.accept(*self._respelled(args, kwargs)) is not None
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

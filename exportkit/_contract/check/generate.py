@@ -198,11 +198,8 @@ class _Writer:
         if not matching.is_constant(value, leaf):
             return thorough
         bound = self._global(value)
-        # `==` is not exact for NaN and for 0.0, which equals -0.0.
-        if type(value) in (int, str) or (type(value) is float and abs(value) > 0):
-            return f"type({variable}) is not {type(value).__name__} or {variable} != {bound}"
-        if type(value).__name__ == "device":  # Each read of `tensor.device` makes a new one.
-            return f"type({variable}) is not type({bound}) or {variable} != {bound}"
+        if matching.equality_is_exact(value):
+            return f"type({variable}) is not {self._global(type(value))} or {variable} != {bound}"
         return f"{variable} is not {bound} and {thorough}"
 
     def _has_attribute(self, step: steps.HasAttribute) -> None:

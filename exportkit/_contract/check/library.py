@@ -24,6 +24,7 @@ class ArrayLibrary:
         violation: The first element of one such array that does not.
         can_stand_for: Whether a graph that reads only one of two arrays is right for both.
         filled: Makes an array for a leaf, with this shape and this value in every element.
+        is_traced: Whether `torch.compile` is reading the caller, and so cannot follow a call of C.
         to_convert: The function that makes one of its arrays from another library's.
     """
 
@@ -36,4 +37,5 @@ class ArrayLibrary:
     violation: Callable[[Any, float, float, ElementLimit], Violation | None]
     can_stand_for: Callable[[Any, Any, Alias], bool]
     filled: Callable[[TensorLeaf, Sequence[int], int], Any]
+    is_traced: Callable[[], bool]
     to_convert: str

@@ -34,6 +34,13 @@ def is_constant(value: object, constant: ConstantLeaf) -> bool:
         return False
 
 
+def equality_is_exact(constant: object) -> bool:
+    """Whether a value of its type that equals a constant is it. That fails for 0.0 and for NaN."""
+    kind = type(constant)
+    is_device = (kind.__module__, kind.__name__) == ("torch", "device")
+    return is_device or kind in (int, str) or (isinstance(constant, float) and abs(constant) > 0)
+
+
 def has_type_of(value: object, node: ContainerNode) -> bool:
     if node.kind in ("sequence", "mapping"):
         return plain_name(classes.type_name(type(value))) == node.type

@@ -68,5 +68,6 @@ TENSORS = ArrayLibrary(
     violation=violation,
     can_stand_for=can_stand_for,
     filled=filled,
+    is_traced=torch.compiler.is_dynamo_compiling,
     to_convert="torch.as_tensor",
 )

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from exportkit._contract.check.generate import generate_check
+from exportkit._contract.check.compiled.api import quick_check
 from exportkit._contract.check.tensors import TENSORS, has_strides
 from exportkit._contract.contract import InputContract, checker_of, plan_of
 from exportkit._contract.spec import TensorLeaf
@@ -50,7 +50,7 @@ class InputLayouts:
                     f"{self._paths[slot]}; export with a contiguous example"
                 )
         exact = [HasStrides(self._paths[i], x.strides, ALIGNMENT) for i, x in self._leaves.items()]
-        self.accept = generate_check(plan, TENSORS, exact)
+        self.accept = quick_check(plan, TENSORS, exact).accept
         self.tensors = list(self._leaves)
         mutated = plan.spec.mutated_inputs or ()
         self.written = [slot for slot in self.tensors if self._paths[slot] in mutated]
