@@ -51,7 +51,15 @@ FUNCTIONS = [
     exportkit.testing.inputs,
 ]
 # Any value is true or false, and torch itself reads its own options.
-TAKE_ANYTHING = {"strict", "values", "persistent", "progress", "channels_last", "release_weights"}
+TAKE_ANYTHING = {
+    "strict",
+    "values",
+    "prepack",
+    "persistent",
+    "progress",
+    "channels_last",
+    "release_weights",
+}
 CASES = [
     *(
         (function, name)

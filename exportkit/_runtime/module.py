@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 from weakref import WeakSet
@@ -54,7 +54,9 @@ from exportkit._torch.storage import storage_key
 _PICKLE_VERSION = 2
 
 
-def checked_module(program: ExportedProgram, contract: InputContract | None = None) -> nn.Module:
+def checked_module(
+    program: ExportedProgram, contract: InputContract | None = None, *, prepack: bool = False
+) -> nn.Module:
     """A module that binds a call, checks it against the contract, and runs the program.
 
     Examples:
@@ -83,6 +85,9 @@ def checked_module(program: ExportedProgram, contract: InputContract | None = No
         program: The program to run. Later edits of its graph do not reach the module.
         contract: Conditions that a call must meet besides the program's own. The codes that it
             ignores are ignored for both.
+        prepack: Whether to pack the weights of linear layers and convolutions for the CPU's
+            kernels, which is faster and takes more memory. A weight that changes is packed again.
+            A call that needs gradients runs unpacked, so use `torch.no_grad()` or `freeze`.
 
     Returns:
         A module that takes the model's arguments and returns the model's result. For a call that
@@ -96,7 +101,7 @@ def checked_module(program: ExportedProgram, contract: InputContract | None = No
     """
     if contract is not None:
         require_type("contract", contract, InputContract)
-    return CheckedModule(program, contract)
+    return CheckedModule(program, contract, bool(prepack))
 
 
 @dataclass
@@ -126,7 +131,9 @@ class _Parts:
         self.limits = None if data is None else LimitCheck(data, self.check, self.runner)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
+        if self.runner.packed is None:
+            return self
+        return replace(self, runner=self.runner.with_own_packs())
 
     @cached_property
     def contract(self) -> InputContract:
@@ -172,15 +179,20 @@ class CheckedModule(Holder):
 
     _exportkit: _Parts
 
-    def __init__(self, program: ExportedProgram, contract: InputContract | None) -> None:
+    def __init__(
+        self, program: ExportedProgram, contract: InputContract | None, prepack: bool
+    ) -> None:
         analysis = read_program(program)
         limits = limits_as_data(program, analysis, contract)
         check = call_check_for(analysis.recorded if limits else analysis.spec(), contract)
         paths = spec.input_paths(plan_of(check.contract).spec.arguments)
-        runner = Runner(program, paths, index_marks(analysis) if limits else {})
+        runner = Runner(program, paths, index_marks(analysis) if limits else {}, prepack)
         state = named_state(program)
         values = {**program.state_dict, **{name: entry.value for name, entry in state.items()}}
         values |= copies_of_mutated_state(program)
+        if runner.packed is not None:
+            copies = runner.packed.prepare([values[name] for name in runner.state_names])
+            values = {name: copies.get(id(value), value) for name, value in values.items()}
         records = make_records(
             program.graph,
             {entry.node: name for name, entry in state.items()},

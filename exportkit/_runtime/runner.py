@@ -13,7 +13,7 @@ new value of a weight or an input.
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
@@ -36,6 +36,7 @@ from exportkit._runtime.hazards import (
 )
 from exportkit._runtime.index_checks import INDEX_MARK
 from exportkit._runtime.old_pickles import upgrade_graph_
+from exportkit._runtime.packing import PACKED
 from exportkit._runtime.ties import are_equal, untie
 from exportkit._stored import stored
 from exportkit._tensors.overlap import overlapping, overlaps_itself
@@ -43,6 +44,9 @@ from exportkit._tensors.strides import addressing, axis_order, fixed_addressing,
 from exportkit._torch.modes import current_modes, restore_modes
 from exportkit._torch.storage import shares_storage
 from exportkit._torch.trees.pytree import pytree
+
+if TYPE_CHECKING:
+    from exportkit._runtime.packing.graphs import PackedGraphs
 
 _REMEMBERED_LAYOUTS = 64
 
@@ -56,10 +60,12 @@ class Runner:
     Args:
         paths: The path of each of the user's inputs, for messages.
         marks: What each indexing node needs to test its indices. See `index_checks`.
+        prepack: Whether to mark the layers whose weights can be packed.
 
     Attributes:
         state_names: The qualified name of each weight that a call must be given.
         module: The copy of the graph.
+        packed: Its packed layers, or None if it has none. They are not pickled, but made again.
         _tokens: The operands by which a graph orders its effects. They come after the inputs.
         _orders: The slot of each tensor input, with the order of its example's axes in memory.
         _written: The slots of the inputs that the graph writes. `_written_state` has the weights'.
@@ -75,7 +81,11 @@ class Runner:
     """
 
     def __init__(
-        self, program: ExportedProgram, paths: Sequence[str], marks: Mapping[fx.Node, Any]
+        self,
+        program: ExportedProgram,
+        paths: Sequence[str],
+        marks: Mapping[fx.Node, Any],
+        prepack: bool,
     ) -> None:
         signature = program.graph_signature
         specs = dict(zip(placeholders(program.graph), signature.input_specs, strict=True))
@@ -110,15 +120,24 @@ class Runner:
         readers, ties = untie(program, memory)
         self._ties = [(slots[first], slots[second]) for first, second in ties]
 
+        layers = {}
+        if prepack:
+            from exportkit._runtime.packing.find import find_layers
+
+            layers = find_layers(program.graph, memory, {node: slots[node] for node in state})
+
         def adjust(node: fx.Node, copies: Mapping[fx.Node, fx.Node]) -> None:
             if node in hazards:
                 copies[node].meta[HAZARD] = hazards[node]
             if node in marks:
                 copies[node].meta[INDEX_MARK] = marks[node]
+            if node in layers and node not in readers:
+                copies[node].meta[PACKED] = layers[node]
             for old, new in readers.get(node, ()):
                 copies[node].replace_input_with(copies[old], copies[new])
 
         self.module = direct_module(program.graph_module, [*slots, *tokens], adjust)
+        self.packed = _packed_graphs(self.module)
 
         by_name = {specs[node].target: node for node in state}
         inputs_by_name = {node.name: node for node in inputs}
@@ -135,17 +154,23 @@ class Runner:
         self._one_output = self._structure.is_leaf()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "module": as_data(self.module), "_safe_layouts": set()}
+        return {
+            **vars(self),
+            "module": as_data(self.module),
+            "_safe_layouts": set(),
+            "packed": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "module" in state:
             vars(self).update(state, module=from_data(state["module"]))
+            self.packed = _packed_graphs(self.module)
             return
         # The first release pickled the graph module itself, and lacked these attributes.
         self.module = state.pop("_module")
         upgrade_graph_(self.module)
         self._written_state, self._from_start, self._ties, self._view_strides = [], [], [], {}
-        self._has_hazards, self._safe_layouts = False, set()
+        self._has_hazards, self._safe_layouts, self.packed = False, set(), None
         vars(self).update(state)
 
     @property
@@ -164,6 +189,12 @@ class Runner:
         vars(result).update(
             vars(self), module=moved_graph(self.module, devices), _safe_layouts=set()
         )
+        return result
+
+    def with_own_packs(self) -> Runner:
+        """A runner for a copy of the module, whose weights will be other tensors."""
+        result = object.__new__(Runner)
+        vars(result).update(vars(self), packed=_packed_graphs(self.module))
         return result
 
     def run(self, given: list[Any], module: fx.GraphModule) -> Any:
@@ -189,6 +220,8 @@ class Runner:
             # changed that tensor since.
             for _, slot, _ in self._updates if torch.is_grad_enabled() else ():
                 operands[slot] = operands[slot].clone()
+        if self.packed is not None and not torch.compiler.is_compiling():
+            module = self.packed.for_call(module, operands)
         modes = current_modes()
         try:
             results = module.forward(*operands)
@@ -315,6 +348,15 @@ class Runner:
             tracked = slot in self._paths and not (target.is_leaf and target.requires_grad)
             with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
                 target.copy_(value)
+
+
+def _packed_graphs(module: fx.GraphModule) -> PackedGraphs | None:
+    if not any(PACKED in node.meta for node in module.graph.nodes):
+        return None
+    # These need more of torch's private names, which only a prepacked module should depend on.
+    from exportkit._runtime.packing.graphs import PackedGraphs
+
+    return PackedGraphs(module)
 
 
 def _refuse(violations: Sequence[Violation]) -> None:

@@ -81,7 +81,9 @@ def guard(runtime: Any, contract: InputContract) -> Checked:
     return GuardedRuntime(runtime, contract)
 
 
-def load(path: str | os.PathLike[str], *, name: str | None = None) -> Checked:
+def load(
+    path: str | os.PathLike[str], *, name: str | None = None, prepack: bool = False
+) -> Checked:
     """Open a saved program, an AOTInductor package or an `.onnx` file, with its contract in front.
 
     Examples:
@@ -100,6 +102,7 @@ def load(path: str | os.PathLike[str], *, name: str | None = None) -> Checked:
     Args:
         path: The file. A saved program needs no embedded contract, and the others do.
         name: Which model to open, if the file is an archive that holds several.
+        prepack: As for `checked_module`. A package and an ONNX model pack their weights anyway.
 
     Returns:
         A `checked_module` for a saved program, and otherwise a `guard`. Both have `.contract`.
@@ -129,7 +132,7 @@ def load(path: str | os.PathLike[str], *, name: str | None = None) -> Checked:
         programs, packages = load_archive(os.fspath(path))
     if given is not None and model.has_package:
         return guard(packages[model.name], given)
-    checked: Any = checked_module(programs[model.name], given)
+    checked: Any = checked_module(programs[model.name], given, prepack=prepack)
     return checked  # type: ignore[no-any-return]
 
 

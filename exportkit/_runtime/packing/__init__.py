@@ -1,0 +1,8 @@
+"""Running linear layers and convolutions on weights that are packed for the CPU's kernels.
+
+`find.py` marks the layers of a graph, `layers.py` runs one of them, and `graphs.py` puts those in a
+copy of the graph.
+"""
+
+PACKED = "packed"
+"""The key in `meta` of a runner's graph. Its value is plain data, for `layers.PackedLayer`."""
