@@ -17,7 +17,7 @@ from torch import nn
 import exportkit as ek
 from benchmarks._measure import duration, table, verdict
 
-BLOCKS, TARGET = 30, 20
+BLOCKS, TARGET = 20, 20
 X = torch.randn(3, 4)
 
 
@@ -94,7 +94,9 @@ OPERATIONS = {
         method(*s.inputs) for method in (s.contract.check, s.contract.bind, s.contract.sizes) * 50
     ],
     "violations": lambda s, _: s.contract.violations(*(x.T for x in s.inputs)),
-    "convert, json_schema": lambda s, _: (s.contract.convert(s.request), s.contract.json_schema()),
+    "convert, json_schema": lambda s, _: [
+        (s.contract.convert(s.request), s.contract.json_schema()) for _ in range(20)
+    ],
     "sample": lambda s, _: s.contract.sample(),
     "restrict, rename, diff": lambda s, _: ek.diff(
         s.contract, s.contract.restrict(dims={"batch": (1, 9)}).rename({"batch": "rows"})
@@ -129,7 +131,7 @@ OPERATIONS = {
     "deduplicate_subgraphs, inline_subgraphs": lambda _, p: ek.inline_subgraphs(
         ek.deduplicate_subgraphs(p)
     ),
-    "minify": lambda _, p: ek.minify(p, has_sigmoid, progress=False),
+    "minify, 3 tests": lambda _, p: ek.minify(p, has_sigmoid, max_calls=3, progress=False),
 }
 
 

@@ -37,6 +37,12 @@ jobs:
         include:
           - python: "3.10"
             torch: "2.13.0"
+          # Without a compiler the install has no C extension, and Python checks every call.
+          - python: "3.12"
+            torch: "2.13.0"
+            compiler: "false"
+    env:
+      CC: ${{ matrix.compiler || 'cc' }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
