@@ -191,8 +191,7 @@ class CheckedModule(Holder):
         values = {**program.state_dict, **{name: entry.value for name, entry in state.items()}}
         values |= copies_of_mutated_state(program)
         if runner.packed is not None:
-            copies = runner.packed.prepare([values[name] for name in runner.state_names])
-            values = {name: copies.get(id(value), value) for name, value in values.items()}
+            runner.packed.prepare([values[name] for name in runner.state_names])
         records = make_records(
             program.graph,
             {entry.node: name for name, entry in state.items()},

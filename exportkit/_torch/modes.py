@@ -7,7 +7,8 @@ statement. If an op between the two calls raises, the thread stays inside the bl
 from __future__ import annotations
 
 import contextlib
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch.autograd import forward_ad
@@ -20,6 +21,8 @@ with private_names():
     from torch._C import _functorch, _len_torch_dispatch_stack
     from torch._guards import detect_fake_mode
     from torch._subclasses.fake_tensor import is_fake
+
+_Result = TypeVar("_Result")
 
 Modes: TypeAlias = tuple[bool, int]
 """Whether grad is enabled, and the depth of `vmap` and `jvp` calls."""
@@ -54,3 +57,9 @@ def has_values(tensor: torch.Tensor) -> bool:
             return False
         tensor = _functorch.get_unwrapped(tensor)
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def outside_the_trace(function: Callable[[], _Result]) -> Callable[[], _Result]:
+    """Make Dynamo call the function and keep its result, without importing Dynamo to say so."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

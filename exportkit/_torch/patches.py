@@ -33,8 +33,6 @@ Never undone:
   them among the ranges of symbols, where nothing looks them up and `run_decompositions` fails on
   them. They stay in `range_constraints`, so the only effect on the original is that it can now be
   decomposed too. (`_torch.shapes.environments.mend_loaded_`)
-- `prepack=True` marks the memory of each packed weight copy-on-write, to see writes to it. The
-  first write takes the mark off, and copies nothing. (`_torch.kernels.watch.WeightWatch`)
 - `draft_export` fills the caches of the `executing` library with the code object and syntax tree of
   each function whose source it looks up. That library also sets `parent` on the operator and
   context nodes, such as `ast.Load()`, that all parsed trees share. (`_draft.source.instruction_in`)

@@ -142,6 +142,7 @@ def test_unusual_tensors_are_left_to_python():
     assert is_sure(contract, x) and is_sure(contract, torch.nn.Parameter(x))
     good = [x.as_subclass(type("Sub", (torch.Tensor,), {})), FakeTensorMode().from_tensor(x)]
     bad = [x.to("meta"), x.to_sparse(), x.to_sparse_csr(), x.to_mkldnn(), x.numpy(), None]
+    bad += [torch._to_functional_tensor(x.to_sparse())]
     bad += [
         torch.nested.nested_tensor([x[0], x[0]]),
         torch.quantize_per_tensor(x, 1.0, 0, torch.qint8),
@@ -260,10 +261,15 @@ def test_a_million_calls_from_threads_leak_nothing(everything):
     assert not wrong and references() == before and kept < 4000
 
 
-def test_a_check_can_be_compiled_by_torch():
-    contract = written({"x": tensor(2)}, {})
-    contract.check(X)
-    checked = torch.compile(lambda x: contract.check(x) or x + 1, backend="eager", fullgraph=True)
+@pytest.mark.parametrize("count", [1, 1001], ids=["generated at once", "generated when needed"])
+def test_a_check_can_be_compiled_by_torch(count):
+    none = {"kind": "constant", "value": None, "static": False}
+    contract = written({"x": tensor(2), **{f"none_{i}": none for i in range(1, count)}}, {})
+    rest = (None,) * (count - 1)
+    contract.check(X, *rest)
+    checked = torch.compile(
+        lambda x: contract.check(x, *rest) or x + 1, backend="eager", fullgraph=True
+    )
     assert checked(X).tolist() == [2, 2]
 
 

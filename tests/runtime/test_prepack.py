@@ -211,8 +211,20 @@ def test_copies_casts_and_files(pair, program, tmp_path):
 
 
 @torch.no_grad()
-def test_a_weight_in_memory_that_torch_does_not_own_is_copied():
-    model = network().share_memory()
-    module = ek.checked_module(ek.export(model, (X,)), prepack=True)
-    assert len(packed_ops(module, X)) == 2 and not module.get_submodule("3").weight.is_shared()
-    assert_same(module(X), model(X))
+def test_an_uncounted_write_to_a_large_weight_is_found():
+    model, x = nn.Linear(128, 64), torch.ones(2, 128)
+    module = ek.checked_module(ek.export(model, (x,)), prepack=True)
+    model.weight.data.mul_(2)
+    assert_same(module(x), model(x), rtol=1e-4, atol=1e-4)
+    model.weight.data[40, 1] += 1
+    with pytest.warns(RuntimeWarning, match="may have used its old values"):
+        results = [module(x) for _ in range(256)]
+    assert_same(results[-1], model(x), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_windows_in_the_padding_run_unpacked():
+    model, x = nn.Conv2d(1, 2, (3, 1), 2, (0, 1), (1, 3)), torch.randn(1, 1, 5, 1)
+    module = ek.checked_module(ek.export(model, (x,)), prepack=True)
+    assert not packed_ops(module, x)
+    assert_same(module(x), model(x))

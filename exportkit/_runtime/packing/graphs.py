@@ -12,9 +12,7 @@ from torch import fx
 from exportkit._graph.direct import direct_module
 from exportkit._runtime.packing import PACKED
 from exportkit._runtime.packing.layers import PackedLayer
-from exportkit._tensors.copy import TensorCopier
 from exportkit._torch.kernels.packed import runs_plainly
-from exportkit._torch.kernels.watch import can_watch
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -33,17 +31,11 @@ class PackedGraphs:
         }
         self._copies: WeakKeyDictionary[fx.GraphModule, fx.GraphModule] = WeakKeyDictionary()
 
-    def prepare(self, weights: Sequence[Any]) -> dict[int, Any]:
-        """Pack the weights now. Returns the copy, by `id`, of each that could not be watched."""
-        copies: dict[int, Any] = {}
+    def prepare(self, weights: Sequence[Any]) -> None:
+        """Pack the weights now, so that the first call does not wait."""
         for layer in self._layers.values() if runs_plainly() else ():
-            weight = weights[layer.mark["slot"]]
-            if type(weight) not in _PLAIN or not weight.is_cpu:
-                continue
-            if id(weight) not in copies and not can_watch(weight):
-                copies[id(weight)] = TensorCopier()(weight)
-            layer.prepare(copies.get(id(weight), weight))
-        return copies
+            if type(weight := weights[layer.mark["slot"]]) in _PLAIN:
+                layer.prepare(weight)
 
     def for_call(self, module: fx.GraphModule, operands: Sequence[Any]) -> fx.GraphModule:
         """The packed copy of the graph, or the graph itself if the call needs its ordinary ops."""

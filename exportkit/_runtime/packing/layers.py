@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from exportkit._runtime.packing.watch import WeightWatch
+from exportkit._tensors.strides import expanded_axes, has_gaps
 from exportkit._torch.kernels import packed as kernels
-from exportkit._torch.kernels.watch import WeightWatch
 
 MAX_ROW_COUNTS = 3
 """MKL packs a weight for one number of input rows. A layer keeps this many of those forms."""
@@ -90,22 +91,33 @@ class PackedLayer:
         packs = self._packs
         if packs is not None and packs.watch.is_unchanged(weight):
             return packs
-        packs = None
-        is_dense = weight.is_cpu and weight.layout is torch.strided and weight.numel()
-        if is_dense and kernels.has_kernels(weight.dtype):
-            try:
-                packs = _Packs(WeightWatch(weight))
-            except RuntimeError:
-                packs = None
-        self._packs = packs
+        self._packs = packs = _Packs(WeightWatch(weight)) if self._can_pack(weight) else None
         return packs
+
+    def _can_pack(self, weight: Tensor) -> bool:
+        if not _is_dense(weight, weight) or not kernels.has_kernels(weight.dtype):
+            return False
+        if weight.dim() != (2 if self._geometry is None else 4) or not weight.numel():
+            return False
+        if (
+            has_gaps(weight)
+            or expanded_axes(weight)
+            or weight.untyped_storage().nbytes() < weight.nbytes
+        ):
+            return False
+        if self._geometry is None:
+            return True
+        # oneDNN can crash where a window lies wholly in the padding.
+        padding, _, dilation, _ = self._geometry
+        axes = zip(padding, dilation, weight.shape[2:], strict=True)
+        return all(pad <= gap * (kernel - 1) for pad, gap, kernel in axes)
 
     def _general(self, packs: _Packs, weight: Tensor, shape: Sequence[int]) -> Any:
         if packs.general is None:
             if self._geometry is None:
-                packs.general = kernels.pack_linear(_copy(weight), shape[0])
+                packs.general = kernels.pack_linear(weight, shape[0])
             else:
-                packs.general = kernels.pack_convolution(_copy(weight), self._geometry, shape)
+                packs.general = kernels.pack_convolution(weight, self._geometry, shape)
         return packs.general
 
     def _convolution(
@@ -183,10 +195,5 @@ def _for_rows(packs: _Packs, weight: Tensor, rows: int) -> Any:
     if key not in forms and (len(forms) < MAX_ROW_COUNTS or packs.streak[1] >= CALLS_TO_REPLACE):
         # Another thread may be reading the dictionary, so it is replaced.
         kept = list(forms.items())[1 - MAX_ROW_COUNTS :]
-        packs.by_rows = forms = dict([*kept, (key, kernels.pack_for_rows(_copy(weight), rows))])
+        packs.by_rows = forms = dict([*kept, (key, kernels.pack_for_rows(weight, rows))])
     return forms.get(key)
-
-
-def _copy(weight: Tensor) -> Tensor:
-    """The ops that pack ask for writable memory, which a watch would take for a write."""
-    return weight.detach().clone(memory_format=torch.contiguous_format)

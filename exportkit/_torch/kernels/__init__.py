@@ -1,1 +1,1 @@
-"""The private ops of the kernel libraries in torch, and seeing that a weight was written."""
+"""The private ops of the kernel libraries that torch is built with."""

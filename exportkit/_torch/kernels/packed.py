@@ -56,7 +56,7 @@ def changes_modes(target: Any) -> bool:
 
 def pack_for_rows(weight: Tensor, rows: int) -> Any:
     """MKL's form of a linear layer's weight. It holds only for inputs with this number of rows."""
-    return _mkl._mkl_reorder_linear_weight.default(weight, rows)
+    return _mkl._mkl_reorder_linear_weight.default(weight.detach().contiguous(), rows)
 
 
 def linear_for_rows(x: Tensor, packed: Any, weight: Tensor, bias: Tensor | None, rows: int) -> Any:
@@ -65,7 +65,7 @@ def linear_for_rows(x: Tensor, packed: Any, weight: Tensor, bias: Tensor | None,
 
 def pack_linear(weight: Tensor, rows: int) -> Any:
     """oneDNN's form of a linear layer's weight. It is best for this number of rows."""
-    return _dnn._reorder_linear_weight.default(weight, rows)
+    return _dnn._reorder_linear_weight.default(weight.detach().contiguous(), rows)
 
 
 def linear(x: Tensor, packed: Any, bias: Tensor | None, fusion: Fusion) -> Any:
@@ -78,7 +78,7 @@ def linear_and_add(x: Tensor, packed: Any, bias: Tensor | None, other: Tensor) -
 
 def pack_convolution(weight: Tensor, geometry: Geometry, shape: Sequence[int]) -> Any:
     """oneDNN's form of a 2-D convolution's weight. It is best for inputs of this shape."""
-    return _dnn._reorder_convolution_weight.default(weight, *geometry, shape)
+    return _dnn._reorder_convolution_weight.default(weight.detach().contiguous(), *geometry, shape)
 
 
 def convolution(

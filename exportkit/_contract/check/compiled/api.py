@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -39,9 +40,18 @@ def quick_check(
     if library.array.__module__ != "torch" or why_not_compiled():
         return QuickCheck(generate(), generate(), generate())
     from exportkit._contract.check.compiled.lower import lower
+    from exportkit._torch.modes import outside_the_trace
+
+    generated: list[Accept] = []
+
+    @outside_the_trace
+    def make_sure() -> bool:
+        generated[:] = [generate()]
+        return True
 
     def when_needed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-        return generate()(args, kwargs)
+        make_sure()
+        return generated[0](args, kwargs)
 
     in_python = generate() if len(plan.leaves) <= _MAX_LEAVES_AT_ONCE else when_needed
     check = lower(plan, more_steps, _exchange_api(), in_python)
@@ -55,6 +65,8 @@ def why_not_compiled() -> str:
         from exportkit._contract.check.compiled import machine
     except ImportError:
         return "the C extension was not built; install exportkit again with a C compiler"
+    if importlib.util.find_spec("torch") is None:
+        return "torch is not installed"
     return "" if machine.is_usable(_exchange_api()) else "this torch lacks DLPack's C exchange API"
 
 

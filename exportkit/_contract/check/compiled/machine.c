@@ -156,11 +156,16 @@ static int read_own_dict(PyObject *source, PyObject **k, int64_t count, PyObject
 }
 
 /* torch refuses a sparse, nested, quantized or meta tensor here. The view points into the tensor,
- * so it is used before any Python code runs. */
+ * so it is used before any Python code runs. torch asks for writable memory to make it, which ends
+ * the sharing of a lazy clone. */
 static inline int view_of(const Check *check, PyObject *value, TensorView *view) {
     PyObject *type = type_of(value);
     if (type != check->tensor_type && type != check->parameter_type) return 0;
-    return check->view(value, view) == 0;
+    if (check->view(value, view) != 0) return 0;
+    /* Elements without memory belong to a wrapper, whose layout the view does not show. */
+    int is_real = view->data != NULL;
+    for (int32_t axis = 0; !is_real && axis < view->ndim; axis++) is_real = view->shape[axis] == 0;
+    return is_real;
 }
 
 static inline int read_tensor(const Check *check, PyObject *value, const Instruction *step,
@@ -216,7 +221,7 @@ static int has_elements(const TensorView *view, Limit limit) {
     for (int32_t axis = 0; axis < view->ndim; axis++) {
         if (view->shape[axis] == 0) return 1;
     }
-    if (view->data == NULL || view->ndim > 64 || (view->strides == NULL && view->ndim)) return 0;
+    if (view->ndim > 64 || (view->strides == NULL && view->ndim)) return 0;
     return limit.low <= limit.high && scan(view, (char *)view->data + view->byte_offset, 0, limit);
 }
 
