@@ -1,3 +1,6 @@
+from ._compare.api import compare as compare
+from ._compare.result import Comparison as Comparison
+from ._compare.result import ComparisonRow as ComparisonRow
 from ._contract.contract import InputContract as InputContract
 from ._contract.diff.api import diff as diff
 from ._contract.diff.result import Change as Change
@@ -30,6 +33,7 @@ from ._minify.result import MinifyResult as MinifyResult
 from ._observe.api import Observed as Observed
 from ._observe.api import observe as observe
 from ._partition.api import split_program as split_program
+from ._passes.add_outputs import add_outputs as add_outputs
 from ._passes.batch_norm import fold_batch_norm as fold_batch_norm
 from ._passes.constants import fold_constants as fold_constants
 from ._passes.deduplicate.api import deduplicate_subgraphs as deduplicate_subgraphs

@@ -66,6 +66,8 @@ _HOMES = {
     "Failure": "_minify.predicates.errors.ErrorGist",
     "Symptom": "_minify.predicates.symptoms.Symptom",
     "Tolerance": "_tensors.compare.Tolerance",
+    "Comparison": "_compare.result.Comparison",
+    "ComparisonRow": "_compare.result.ComparisonRow",
     "Frame": "_draft.result.Frame",
     "Finding": "_draft.result.Finding",
     "DraftResult": "_draft.result.DraftResult",

@@ -7,7 +7,7 @@ import difflib
 import math
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 MAX_SHOWN = 12
@@ -58,6 +58,16 @@ def listed(items: Iterable[str]) -> str:
     if len(items) > MAX_SHOWN:
         items[MAX_SHOWN:] = [f"{len(items) - MAX_SHOWN:,} more"]
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def table(rows: Sequence[Sequence[str]], numbers: int) -> str:
+    """Rows as lines with aligned columns. The last `numbers` columns are aligned on the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligns = ["<"] * (len(widths) - numbers) + [">"] * numbers
+    cells = (zip(row, aligns, widths, strict=True) for row in rows)
+    return "\n".join(
+        "  ".join(f"{x:{to}{width}}" for x, to, width in row).rstrip() for row in cells
+    )
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

@@ -29,6 +29,8 @@ def good_arguments():
         **dict.fromkeys(("old", "new"), call),
         **dict.fromkeys(("fails", "backend", "is_boundary", "at"), lambda *args: True),
         "graph_module": graph_module,
+        "other": program,
+        "nodes": [],
         "node": program.graph.output_node(),
         "contract": contract,
         "runtime": model,
@@ -64,7 +66,7 @@ CASES = [
 ]
 # The error of ours that the first release raised, by argument or by function and argument.
 RELEASED = {
-    TypeError: "from_file.name load.name",
+    TypeError: "from_file.name load.name compare.args compare.kwargs summarize.sizes",
     ek.GraphError: "name value kind",
     ek.InputError: "args kwargs dynamic_shapes backend fails max_calls max_step sizes seed "
     "minify.max_seconds",

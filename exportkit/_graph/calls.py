@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from exportkit._graph.types.recorded import example_sizes, expressions, sizes_from_data
-from exportkit._graph.walk import arguments_of
+from exportkit._graph.walk import arguments_of, unwrap_call
 from exportkit._torch.operators import schema_of
 from exportkit._torch.spellings import READS_NO_DATA
 
@@ -40,6 +40,12 @@ def aten_name(node: Node) -> str:
     """
     schema = schema_of(node.target)
     return schema.name if schema is not None and schema.namespace == "aten" else ""
+
+
+def op_name(node: Node) -> str:
+    """What a node calls, for a person to read: `aten.add.Tensor`, `cond` or `getitem`."""
+    function, _ = unwrap_call(node)
+    return str(function if schema_of(function) else getattr(function, "__name__", function))
 
 
 def has_tag(node: Node, tag: torch.Tag) -> bool:

@@ -22,6 +22,12 @@ def stack_of(node: Node) -> Stack:
     return node.meta.get("nn_module_stack") or {}
 
 
+def module_name(node: Node) -> str:
+    """The qualified name of the innermost module that a node lies in. The root's is empty."""
+    paths = [path for path, _ in stack_of(node).values()]
+    return paths[-1] if paths else ""
+
+
 def common_stack(nodes: Iterable[Node]) -> Stack:
     """The module calls that all these nodes lie in."""
     levels = zip(*(stack_of(node).items() for node in nodes), strict=False)

@@ -18,6 +18,7 @@ from exportkit._graph.walk import attribute_of, outputs
 from exportkit._program.state.edits import NewState, add_states_
 from exportkit._program.state.names import StateNames
 from exportkit._torch.codegen import set_name_
+from exportkit._torch.operators import higher_order_name
 
 
 def inline_calls_(module: GraphModule, calls: Iterable[Node]) -> None:
@@ -48,6 +49,29 @@ def inline_calls_(module: GraphModule, calls: Iterable[Node]) -> None:
         if name not in taken:
             set_name_(node, name)  # The signature may refer to the result by this name.
     _forget_sizes_(module.graph, read_sizes)
+
+
+def inline_blocks_(program: ExportedProgram) -> bool:
+    """Inline the top-level graph's `invoke_subgraph` calls and `no_grad` blocks, at any depth.
+
+    The program then computes the same values, but may track gradients where it did not.
+    """
+    module, changed = program.graph_module, False
+    while True:
+        names = {node: higher_order_name(node.target) for node in module.graph.nodes}
+        calls = [node for node, name in names.items() if name == "invoke_subgraph"]
+        blocks = [node for node, name in names.items() if name == "wrap_with_set_grad_enabled"]
+        if not calls and not blocks:
+            break
+        changed, splicer = True, Splicer(module)
+        for block in blocks:
+            _enabled, body, *operands = block.args
+            splicer.splice(block, str(cast(Node, body).target), operands)
+        splicer.finish()
+        inline_calls_(module, calls)
+    if changed:
+        lift_tensors_(program)
+    return changed
 
 
 def _is_call(result: object) -> bool:

@@ -17,6 +17,20 @@ def called_function(node: Node) -> str:
     return str(name).rpartition(".")[2]
 
 
+def call_id(node: Node) -> str:
+    """A name such as `linear_3`, which all the nodes of one call share, or "" if none is known."""
+    name, _ = node.meta.get("torch_fn") or ("", "")
+    return "" if is_from_a_block(node) else str(name)
+
+
+def traced_from(node: Node) -> str:
+    """The name of the earliest node that retracing turned into this one, or "" if there is none."""
+    name, sources = "", node.meta.get("from_node")
+    while sources:
+        name, sources = sources[-1].name, sources[-1].from_node
+    return name
+
+
 def comes_from_a_write(node: Node) -> bool:
     """Whether the model called an in-place function here, even if the node now writes nothing."""
     name = called_function(node)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from exportkit._torch.operators import switches_mode
 
@@ -20,6 +20,16 @@ def nesting_change(target: object) -> int:
     """1 for a function that opens a `vmap`, `jvp` or autocast block, -1 for one that closes it."""
     words = set(getattr(target, "__name__", "").split("_")) if switches_mode(target) else set()
     return bool(words & {"increment", "enter"}) - bool(words & {"decrement", "exit"})
+
+
+def nodes_in_transforms(graph: Graph) -> set[Node]:
+    """The nodes inside a block that `nesting_change` knows. Their tensors may be wrappers."""
+    inside, depth = set(), 0
+    for node in graph.nodes:
+        depth += nesting_change(node.target)
+        if depth > 0:
+            inside.add(node)
+    return inside
 
 
 @contextmanager

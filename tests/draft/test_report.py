@@ -1,19 +1,15 @@
 """A draft's text, JSON and HTML page."""
 
 import json
-import os
-import shutil
-import subprocess
-from urllib.parse import unquote
 
 import pytest
 import torch
 
 import exportkit as ek
 from tests.draft.support import FIRST_LINE, model_of
+from tests.support.browser import inspected, needs_browser
 
 MARKUP = "</pre><img src=x><script>document.title='ran'</script> &amp; {{ 7*7 }} é中"
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 
 
 @pytest.fixture(scope="module")
@@ -93,10 +89,7 @@ def test_json(result, tmp_path):
     ]
 
 
-INSPECTOR = """<iframe src="draft.html" width="400"></iframe><script>
-onload = () => {
-  const page = frames[0].document, all = (query) => [...page.querySelectorAll(query)];
-  document.documentElement.textContent = encodeURIComponent(JSON.stringify({
+FACTS = """{
     title: page.title,
     sources: all(".source").map((e) => e.textContent),
     messages: all(".message").map((e) => e.textContent),
@@ -105,22 +98,13 @@ onload = () => {
     linked: all("a").map((a) => page.querySelector(a.getAttribute("href")).className),
     styled: frames[0].getComputedStyle(all("section")[0]).borderLeftWidth,
     overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
-  }));
-};
-</script>"""
+}"""
 
 
-@pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
+@needs_browser
 def test_page_in_a_browser(result, tmp_path):
     result.write_html(tmp_path / "draft.html")
-    (tmp_path / "inspector.html").write_text(INSPECTOR)
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync allow-file-access-from-files dump-dom"
-    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = [CHROMIUM, *(f"--{flag}" for flag in flags.split())]
-    command += [f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "inspector.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    assert json.loads(unquote(dom.partition("<html>")[2].partition("</html>")[0])) == {
+    assert inspected(tmp_path / "draft.html", FACTS) == {
         "title": "Draft export: 2 findings",
         "sources": [finding.source for finding in result.findings],
         "messages": [finding.message for finding in result.findings],

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch.fx import Node
 
 from exportkit._errors import GraphError, require_type
@@ -58,12 +60,16 @@ def replace_node_(old: Node, new: Node) -> None:
             f"'{new.name}' comes after '{min(early).name}', which would use it. Create it under "
             "graph.inserting_after(old), or move it with Node.prepend."
         )
-    provenance = {key: old.meta[key] for key in _PROVENANCE_KEYS if key in old.meta}
     for node in _new_calls(new, old):
-        node.meta = copy_meta(provenance) | node.meta
+        node.meta = provenance_of(old) | node.meta
     old.replace_all_uses_with(new, lambda user: user not in needed)
     if not old.users:
         old.graph.erase_node(old)
+
+
+def provenance_of(node: Node) -> dict[str, Any]:
+    """A copy of the metadata that says where a node came from."""
+    return copy_meta({key: node.meta[key] for key in _PROVENANCE_KEYS if key in node.meta})
 
 
 def _new_calls(new: Node, old: Node) -> set[Node]:

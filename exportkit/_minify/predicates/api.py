@@ -135,12 +135,7 @@ class BackendPredicate:
         return replace(self, in_search=True)
 
     def _run(self, candidate: Candidate, args: tuple[Any, ...]) -> Any:
-        if not isinstance(self.backend, str):
-            return self.backend(candidate, args)(*args)
-        # Compiling the module itself would count every candidate against one recompile limit.
-        forward = _module(candidate).forward
-        dynamic = is_dynamic(candidate)
-        return torch.compile(forward, backend=self.backend, dynamic=dynamic, fullgraph=True)(*args)
+        return run_backend(self.backend, candidate, args)
 
 
 @stored
@@ -195,6 +190,16 @@ class DiffersFromEager(BackendPredicate):
         return bool(found)
 
 
+def run_backend(backend: Backend, candidate: Candidate, args: tuple[Any, ...]) -> Any:
+    """Have a back end compile a graph, and return the result of calling that with `args`."""
+    if not isinstance(backend, str):
+        return backend(candidate, args)(*args)
+    # Compiling the module itself would count every candidate against one recompile limit.
+    forward = _module(candidate).forward
+    dynamic = is_dynamic(candidate)
+    return torch.compile(forward, backend=backend, dynamic=dynamic, fullgraph=True)(*args)
+
+
 def is_dynamic(candidate: Candidate) -> bool:
     """Whether the size of any input is symbolic."""
     return any(map(shape_symbols, placeholders(graph_module_of(candidate).graph)))
@@ -211,7 +216,7 @@ def _eager_leaves(
 
     def filling(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        return result.fill_(fill) if _allocates(op) and result.layout is torch.strided else result
+        return result.fill_(fill) if allocates(op) and result.layout is torch.strided else result
 
     copier = Copier()
     module, own = _module(_copy(candidate, copier)), copier(args)
@@ -221,14 +226,14 @@ def _eager_leaves(
 
 def _uninitialized(candidate: Candidate, args: tuple[Any, ...]) -> set[int]:
     """The positions of the leaves that depend on unwritten memory, which cannot be compared."""
-    if not any(_allocates(node.target) for node in all_nodes(graph_module_of(candidate))):
+    if not any(allocates(node.target) for node in all_nodes(graph_module_of(candidate))):
         return set()
     zeros, ones = (outcome(_eager_leaves, candidate, args, fill)[0] or [] for fill in (0, 1))
     pairs = enumerate(zip(zeros, ones, strict=False))
     return {at for at, (first, second) in pairs if compare(first, second, EXACT)}
 
 
-def _allocates(target: object) -> bool:
+def allocates(target: object) -> bool:
     """Whether this op, function or method returns memory that it has not written."""
     return str(getattr(target, "__name__", target)).partition(".")[0] in _ALLOCATING
 
