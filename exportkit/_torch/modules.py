@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -48,6 +49,28 @@ def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """The parameters and buffers of the module itself, under each of their names."""
     tensors = {**module._parameters, **module._buffers}
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def share_tensors_(source: nn.Module, target: nn.Module) -> None:
+    """Give `target` the very tables in which `source` keeps its own parameters and buffers."""
+    target._parameters, target._buffers = source._parameters, source._buffers
+    target._non_persistent_buffers_set = source._non_persistent_buffers_set
+
+
+def share_children_(source: nn.Module, target: nn.Module) -> None:
+    """Give `target` the very table in which `source` keeps its submodules."""
+    target._modules = source._modules
+
+
+def with_tensors(root: nn.Module, replacements: Mapping[int, Any]) -> nn.Module:
+    """A copy of a module tree in which each tensor is replaced, by its `id`. Ties are kept."""
+    copies = {module: copy.copy(module) for module in root.modules()}
+    for old, new in copies.items():
+        for table in ("_parameters", "_buffers"):
+            tensors = vars(old)[table].items()
+            vars(new)[table] = {name: replacements.get(id(x), x) for name, x in tensors}
+        new._modules = {name: x if x is None else copies[x] for name, x in old._modules.items()}
+    return copies[root]
 
 
 def hooks_of(module: nn.Module) -> list[Any]:

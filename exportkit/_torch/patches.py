@@ -65,6 +65,10 @@ Undone before the call returns. Another thread that uses the same thing meanwhil
   (`_verify.runs._comparable`)
 - `verify` and `minify` turn off `torch.compile` while they watch the ops of a run.
   (`_torch.interception.intercepting`)
+- `summarize` does so too, while it runs ops on fake tensors. (`_torch.interception.intercepting`)
+- `compare` draws from the default random generators. (`_torch.generators.restoring_generators`)
+- `compat._disable_aten_to_metadata_assertions` sets the exporter's flag until its block ends.
+  (`_torch.tracing.exporter.without_type_assertions`)
 """
 
 from __future__ import annotations

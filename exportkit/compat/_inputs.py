@@ -60,6 +60,18 @@ def _check_input_constraints_for_graph(
         raise RuntimeError("\n".join(f"{found.path} {found.message}" for found in violations))
 
 
+def get_keystr(key_path: tuple[Any, ...]) -> str:
+    """A path into `(args, kwargs)` as torch's messages show it: `*args[0].x` or `'mask'[1]`."""
+    match key_path:
+        case [pytree.SequenceKey(0), *steps]:
+            return f"*args{pytree.keystr(tuple(steps))}"
+        case [pytree.SequenceKey(), pytree.MappingKey(keyword), *steps]:
+            return f"{keyword!r}{pytree.keystr(tuple(steps))}"
+        case [pytree.SequenceKey(), pytree.GetAttrKey(name), *steps]:
+            return f"{name}{pytree.keystr(tuple(steps))}"
+    raise AssertionError(f"{key_path} is not a path to a leaf of (args, kwargs)")
+
+
 def _path(keys: tuple[Any, ...]) -> str:
     """The positional arguments have no names here, so the first is `args[0]`."""
     return ("kwargs" if keys[:1] == (pytree.SequenceKey(1),) else "args") + pytree.keystr(keys[1:])

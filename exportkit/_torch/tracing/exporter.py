@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from exportkit._torch import private_names
 from exportkit._torch.shapes.fake import FakeTensorMode
 
@@ -17,3 +20,17 @@ def tracing_fake_mode() -> FakeTensorMode | None:
     """The fake mode of the export or compilation that is under way, if any is."""
     context = TracingContext.try_get()
     return None if context is None else context.fake_mode
+
+
+@contextmanager
+def without_type_assertions() -> Iterator[None]:
+    """Keep the exporter from putting a check of dtype and device before each `to`."""
+    with private_names():
+        from torch._export import utils
+
+        before = utils._DISABLE_ATEN_TO_ASSERTION_PASS
+    utils._DISABLE_ATEN_TO_ASSERTION_PASS = True
+    try:
+        yield
+    finally:
+        utils._DISABLE_ATEN_TO_ASSERTION_PASS = before

@@ -10,6 +10,7 @@ from typing import Any
 import optree
 
 from exportkit._formats.layout import FieldName, step_to
+from exportkit._torch import private_names
 from exportkit._torch.trees.pytree import pytree
 
 LOCK = pytree._NODE_REGISTRY_LOCK
@@ -106,4 +107,17 @@ def add_node(cls: type, functions: NodeFunctions, name: str, aliases: Iterable[s
         )
     pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.update(dict.fromkeys(aliases, cls))
     # The cached structures hold the classes that had these names before.
+    pytree.treespec_loads.cache_clear()
+
+
+def remove_node(cls: type) -> None:
+    """Undo `add_node`, or torch's own registration. Raises `KeyError` if there is none."""
+    with private_names():
+        from torch.fx._pytree import SUPPORTED_NODES, _deregister_pytree_flatten_spec
+
+    pytree._deregister_pytree_node(cls)
+    if cls in SUPPORTED_NODES:
+        _deregister_pytree_flatten_spec(cls)
+    if _is_optree_node(cls):
+        optree.unregister_pytree_node(cls, namespace=_NAMESPACE)
     pytree.treespec_loads.cache_clear()
