@@ -61,6 +61,9 @@ from ._pytree.signatures import forward_signature as forward_signature
 from ._runtime.guards.api import guard as guard
 from ._runtime.guards.api import load as load
 from ._runtime.module import checked_module as checked_module
+from ._summarize.api import summarize as summarize
+from ._summarize.result import ModuleSummary as ModuleSummary
+from ._summarize.result import Summary as Summary
 from ._symbolic.intervals import DimRange as DimRange
 from ._verify.api import verify as verify
 from ._verify.result import Mismatch as Mismatch

@@ -68,6 +68,8 @@ _HOMES = {
     "Tolerance": "_tensors.compare.Tolerance",
     "Comparison": "_compare.result.Comparison",
     "ComparisonRow": "_compare.result.ComparisonRow",
+    "Summary": "_summarize.result.Summary",
+    "ModuleSummary": "_summarize.result.ModuleSummary",
     "Frame": "_draft.result.Frame",
     "Finding": "_draft.result.Finding",
     "DraftResult": "_draft.result.DraftResult",

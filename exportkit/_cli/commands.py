@@ -1,4 +1,4 @@
-"""The commands and their options. Only `check` imports torch."""
+"""The commands and their options. Only `check` and `summarize` import torch."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 import exportkit
+from exportkit._cli.dims import read_dims
 from exportkit._contract.contract import InputContract, plan_of, with_options
 from exportkit._contract.emit.c_header import emit_c
 from exportkit._contract.emit.json_schema import emit_json_schema
@@ -52,7 +53,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(exportkit.__version__, prog_name="exportkit")
 def main() -> None:
-    """Read, check and compare the contracts of programs saved by torch.export.
+    """Read, check and compare the contracts of programs saved by torch.export, and sum up costs.
 
     Exits with 0 if all is well, 1 if inputs are refused or a change breaks callers, and 2 for wrong
     usage or a bad file.
@@ -176,6 +177,30 @@ def config(kind: str, file: Path, values: bool, name: str | None) -> None:
     click.echo(text, nl=False)
     if omitted:
         click.echo("\n  ".join(["This does not express:", *omitted]), err=True)
+
+
+@main.command()
+@click.argument("file", type=_FILE)
+@click.argument("sizes", nargs=-1)
+@click.option("--depth", type=click.IntRange(min=0), help="How many levels of modules to show.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@_NAME
+def summarize(
+    file: Path, sizes: tuple[str, ...], depth: int | None, as_json: bool, name: str | None
+) -> None:
+    """Show the ops, FLOPs and memory of the program in FILE, a .pt2, without running it.
+
+    Each of SIZES is DIM=NUMBER. A dim that is left out is as in the example.
+
+    \b
+      exportkit summarize model.pt2 batch=8 seq=512
+    """
+    dims = read_dims(sizes)
+
+    from exportkit._summarize.api import summarize_file
+
+    result = summarize_file(file, dims, name)
+    click.echo(json.dumps(asdict(result), indent=2) if as_json else result.table(depth))
 
 
 def _as_data(violation: Violation) -> dict[str, object]:

@@ -7,6 +7,7 @@ rounding, such as the difference of two close numbers.
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,6 +22,7 @@ from exportkit._compare.replay import Replay, Seen, Tensors
 
 _TIMES_USUAL = 5
 _TIMES_SENSITIVITY = 3
+_EXACT_UP_TO = 128
 # Fewer errors than this may all be faults, so they cannot show that rounding is any coarser.
 _ENOUGH_SAMPLES, _COARSE_ROUNDING = 4, Distance(0.02, 0.005)
 
@@ -43,22 +45,22 @@ def find_culprit(reference: Replay, seen: Seen, errors: Mapping[Node, OwnError])
     suspects = {node: e.expected for node, e in errors.items() if e.expected is not None}
     if not suspects:
         return None
-    computing = [node for node in errors if not reference.is_view(node) and _floats(seen[node])]
-    precision = _precision([tensor for node in computing for tensor in _floats(seen[node])])
+    calls = (node for node in errors if not reference.is_view(node))
+    floats = {node: list(filter(_may_round, seen[node].values())) for node in calls}
+    computing = [node for node in floats if floats[node]]
+    precision = _precision([tensor for node in computing for tensor in floats[node]])
 
     @cache
     def sensitivities(noise: float) -> dict[Node, Distance]:
         return _sensitivities(reference, seen, suspects, noise)
 
     def first_above(usual_for: Callable[[Node], Distance]) -> Node | None:
-        for node in suspects:
-            own, usual = errors[node].distance, worst([usual_for(node), precision])
-            above = [mine > _TIMES_USUAL * most for mine, most in zip(own, usual, strict=True)]
-            if any(above):
-                # Rounded up, so that similar levels share one run.
-                moved = sensitivities(2.0 ** math.ceil(math.log2(2 * usual.rms)))[node]
-                triples = zip(above, own, moved, strict=True)
-                if any(high and mine > _TIMES_SENSITIVITY * most for high, mine, most in triples):
+        # An outlier among the operands can raise the peak alone, so that is the weaker sign.
+        for measure, node in itertools.product((_rms, _peak), suspects):
+            own, usual = measure(errors[node].distance), worst([usual_for(node), precision])
+            if own > _TIMES_USUAL * measure(usual):
+                noise = 2.0 ** math.ceil(math.log2(2 * usual.rms))  # Similar levels share a run.
+                if own > _TIMES_SENSITIVITY * measure(sensitivities(noise)[node]):
                     return node
         return None
 
@@ -79,8 +81,26 @@ def find_culprit(reference: Replay, seen: Seen, errors: Mapping[Node, OwnError])
     )
 
 
-def _floats(tensors: Tensors) -> list[torch.Tensor]:
-    return [tensor for tensor in tensors.values() if tensor.is_floating_point()]
+def _rms(error: Distance) -> float:
+    return error.rms
+
+
+def _peak(error: Distance) -> float:
+    return error.peak
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    """About a thousand of the elements, with 0 for those that are not finite."""
+    step = tensor.numel() // 1000 | 1  # An odd step does not stay in one column.
+    return tensor.to_dense().reshape(-1)[::step].cpu().double().nan_to_num(0, 0, 0)
+
+
+def _may_round(tensor: torch.Tensor) -> bool:
+    """False for small whole numbers, such as masks, which are exact in any precision."""
+    if not tensor.is_floating_point():
+        return False
+    sample = _sample(tensor)
+    return not torch.equal(sample, sample.round().clamp(-_EXACT_UP_TO, _EXACT_UP_TO))
 
 
 def _median(distances: Iterable[Distance]) -> Distance:
@@ -90,15 +110,12 @@ def _median(distances: Iterable[Distance]) -> Distance:
 
 def _precision(tensors: Sequence[torch.Tensor]) -> Distance:
     """The error of rounding to the narrowest type that holds most of the other side's tensors."""
+    samples = [_sample(tensor) for tensor in tensors]
 
-    def holds(dtype: torch.dtype, tensor: torch.Tensor) -> bool:
-        if tensor.itemsize <= dtype.itemsize:
-            return torch.finfo(tensor.dtype).eps >= torch.finfo(dtype).eps
-        sample = tensor.to_dense().reshape(-1)[:: tensor.numel() // 1000 + 1].nan_to_num(0, 0, 0)
-        return torch.equal(sample.to(dtype).to(sample.dtype), sample)
+    def holds_most(dtype: torch.dtype) -> bool:
+        return 2 * sum(torch.equal(x.to(dtype).double(), x) for x in samples) > len(samples)
 
-    dtypes = (torch.bfloat16, torch.float16, torch.float32)
-    fitting = (d for d in dtypes if 2 * sum(holds(d, each) for each in tensors) > len(tensors))
+    fitting = filter(holds_most, (torch.bfloat16, torch.float16, torch.float32))
     eps = torch.finfo(next(fitting, torch.float64)).eps
     return Distance(eps / 2, eps / 8)
 
@@ -111,12 +128,9 @@ def _sensitivities(
     moved = dict.fromkeys(expected, EQUAL)
 
     def disturb(tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_floating_point() or tensor.layout is not torch.strided:
+        if tensor.layout is not torch.strided or not _may_round(tensor):
             return tensor
-        wide = tensor.double() if tensor.itemsize > 4 else tensor.float()
-        # Small whole numbers, such as those of masks and positions, are never rounded.
-        if torch.equal(wide, wide.round()) and (wide.abs() * noise < 0.25).all():
-            return tensor
+        wide = tensor if tensor.itemsize >= 4 else tensor.float()
         draws = torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor.device)
         return (wide + wide.nan_to_num(0, 0, 0) * draws * noise).to(tensor.dtype)
 

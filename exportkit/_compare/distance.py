@@ -47,7 +47,7 @@ def distance(actual: torch.Tensor, expected: torch.Tensor, *, finite: bool = Fal
     got, wanted = _numbers(actual), _numbers(expected)
     if torch.equal(got, wanted):
         return EQUAL
-    if wanted.is_floating_point():
+    if wanted.is_floating_point() and not (got.abs() + wanted.abs()).max() < _AS_GOOD_AS_INFINITE:
         got, wanted = (
             x.where(~(x.abs() > _AS_GOOD_AS_INFINITE), x * math.inf) for x in (got, wanted)
         )

@@ -24,8 +24,12 @@ def stack_of(node: Node) -> Stack:
 
 def module_name(node: Node) -> str:
     """The qualified name of the innermost module that a node lies in. The root's is empty."""
-    paths = [path for path, _ in stack_of(node).values()]
-    return paths[-1] if paths else ""
+    return innermost(stack_of(node))
+
+
+def innermost(stack: Stack) -> str:
+    """The qualified name of the last module in a stack."""
+    return next((path for path, _ in reversed(stack.values())), "")
 
 
 def common_stack(nodes: Iterable[Node]) -> Stack:

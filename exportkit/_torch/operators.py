@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -77,6 +77,14 @@ def switches_mode(target: object) -> bool:
         torch.amp.autocast_mode._enter_autocast,
         torch.amp.autocast_mode._exit_autocast,
     )
+
+
+def flop_formula(target: object) -> Callable[..., int] | None:
+    """The formula that torch or a user registered for an op. It also takes `out_val=result`."""
+    with private_names():
+        from torch.utils.flop_counter import flop_registry
+
+    return flop_registry.get(target.overloadpacket) if isinstance(target, OpOverload) else None
 
 
 def is_guard_call(node: torch.fx.Node) -> bool:

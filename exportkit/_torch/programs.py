@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from torch.export import ExportedProgram
+from torch.export.graph_signature import ExportGraphSignature
+from torch.fx import GraphModule
 
 from exportkit._errors import GraphError
 from exportkit._torch import private_names
@@ -60,3 +62,19 @@ def load_archive(path: str) -> tuple[dict[str, ExportedProgram], dict[str, Any]]
 
     contents = load_pt2(path)
     return contents.exported_programs, contents.aoti_runners
+
+
+def saved_graph_module(model: Any) -> tuple[GraphModule, ExportGraphSignature]:
+    """The graph and signature in a saved program's JSON.
+
+    Unlike `torch.export.load`, this needs neither the weights nor the classes of the arguments.
+    """
+    with private_names():
+        from torch._export.serde import schema
+        from torch._export.serde.serialize import GraphModuleDeserializer, _dict_to_dataclass
+
+    saved = _dict_to_dataclass(
+        schema.GraphModule, model["graph_module"] | {"module_call_graph": []}
+    )
+    result = GraphModuleDeserializer().deserialize(saved, {}, {})
+    return result.graph_module, result.signature

@@ -91,7 +91,10 @@ def test_a_program_with_one_wrong_op(recipe, form, index):
     if result.ok:  # Nothing that the call returns or writes depends on the node.
         assert result.culprit is None
     else:
-        assert result.culprit is not None and result.culprit.name == node.name, str(result)
+        # Provenance cannot tell apart the nodes that one call of a torch function made.
+        call = node.meta["torch_fn"]
+        names = [each.name for each in program.graph.nodes if each.meta.get("torch_fn") == call]
+        assert result.culprit is not None and result.culprit.name in names, str(result)
 
 
 @examples(3)

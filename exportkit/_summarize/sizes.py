@@ -1,0 +1,123 @@
+"""From the dims that a user gives to a number for each size in a graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from exportkit._contract.check.explain_sizes import read_dims
+from exportkit._contract.plan import Plan
+from exportkit._contract.sample.calls import pins_of, shape_at
+from exportkit._contract.spec import NumberLeaf, TensorLeaf
+from exportkit._errors import UnsupportedValueError
+from exportkit._graph.types.recorded import symbolic_values
+from exportkit._graph.walk import all_nodes
+from exportkit._symbolic.expressions import evaluate
+from exportkit._torch.shapes.symbols import SYMBOLIC, example_of, expression, typical_size
+
+
+class UnknownSize(Exception):
+    """A size depends on the elements of a tensor. The arguments are the names of its symbols."""
+
+
+class ConcreteSizes:
+    """The sizes of one call of a graph.
+
+    Args:
+        inputs: The placeholders of the user inputs, in the order of `plan.inputs`.
+        sizes: What the user gave. Other dims stay as near to the example as conditions allow.
+
+    Attributes:
+        dims: The value of each dim, and of each size from data that was given.
+
+    Raises:
+        InputError: The program does not accept these sizes.
+    """
+
+    def __init__(
+        self,
+        module: GraphModule,
+        inputs: Sequence[Node],
+        plan: Plan,
+        sizes: Mapping[str, int] | None,
+    ) -> None:
+        pins = dict(pins_of(sizes))
+        values = [value for node in all_nodes(module) for value in symbolic_values(node)]
+        from_data = {s: pins.pop(s.name) for s in free_unbacked_symbols(values) if s.name in pins}
+        if negative := [symbol for symbol, size in from_data.items() if size < 0]:
+            raise UnsupportedValueError(f"sizes['{negative[0]}'] must be 0 or more")
+        dims = _valid_dims(plan, pins, _example_dims(plan, inputs))
+        self.dims = dims | {symbol.name: size for symbol, size in from_data.items()}
+        pairs = (
+            pair
+            for path, node in zip(plan.inputs, inputs, strict=True)
+            for pair in _sizes_of_input(node.meta.get("val"), plan.leaves[path], dims)
+        )
+        self._symbols = _solved(pairs) | {s: sympy.Integer(n) for s, n in from_data.items()}
+        self._known: dict[sympy.Basic, Any] = {}
+
+    def number(self, value: Any) -> Any:
+        """The number for a symbolic one. Anything else is returned as it is."""
+        if not isinstance(value, SYMBOLIC):
+            return value
+        formula = expression(value)
+        if formula not in self._known:
+            self._known[formula] = sympy.sympify(formula.xreplace(self._symbols))
+        if unknown := self._known[formula].free_symbols:
+            raise UnknownSize(*map(str, unknown))
+        kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)]
+        return kind(self._known[formula])
+
+    def numbers(self, values: Iterable[Any]) -> list[int]:
+        return [self.number(value) for value in values]
+
+    def strides(self, tensor: torch.Tensor, shape: Sequence[int]) -> Sequence[int]:
+        """The strides of a recorded tensor of this shape, or dense ones if they are unknown."""
+        try:
+            return self.numbers(tensor.stride())
+        except UnknownSize:  # An example that was a slice has strides with symbols of their own.
+            return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _example_dims(plan: Plan, inputs: Sequence[Node]) -> dict[str, int]:
+    """The dims in the example, as far as the graph records them."""
+    examples = {}
+    for path, node in zip(plan.inputs, inputs, strict=True):
+        value = node.meta.get("val")
+        if isinstance(value, torch.Tensor):
+            examples[path] = torch.empty(list(map(typical_size, value.shape)), device="meta")
+        else:
+            examples[path] = example_of(value)
+    return read_dims(plan, examples)
+
+
+def _valid_dims(plan: Plan, pins: dict[str, int], examples: Mapping[str, int]) -> dict[str, int]:
+    smallest = plan.search.pick(pins, lambda: 0, start=1)
+    others = {name: examples.get(name, size) for name, size in smallest.items() if name not in pins}
+    nearest = plan.search.nearest(pins | others)
+    return dict(nearest if nearest and pins.items() <= nearest.items() else smallest)
+
+
+def _sizes_of_input(value: Any, leaf: object, dims: dict[str, int]) -> list[tuple[Any, int]]:
+    """Each recorded size of an input, with the number that the contract gives it."""
+    if isinstance(leaf, TensorLeaf):
+        return list(zip(value.shape, shape_at(leaf, dims), strict=True))
+    if isinstance(leaf, NumberLeaf) and leaf.size is not None:
+        return [(value, int(evaluate(leaf.size, dims)))]
+    return []
+
+
+def _solved(pairs: Iterable[tuple[Any, int]]) -> dict[sympy.Symbol, sympy.Integer]:
+    """The value of each symbol. Some occur only in a size such as `2*n`."""
+    formulas = {expression(size): n for size, n in pairs if isinstance(size, torch.SymInt)}
+    known = {each: sympy.Integer(n) for each, n in formulas.items() if each.is_Symbol}
+    equations = [each.xreplace(known) - n for each, n in formulas.items()]
+    linear = [each for each in equations if each.free_symbols and each.is_polynomial()]
+    solutions = sympy.solve(linear, dict=True) if linear else []
+    return known | (solutions[0] if solutions else {})
