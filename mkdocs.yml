@@ -23,6 +23,7 @@ nav:
       - passes.md
       - deduplication.md
       - minify.md
+      - compare.md
       - migration.md
   - Reference:
       - api.md

@@ -54,6 +54,7 @@ FUNCTIONS = [
 ]
 # Any value is true or false, and torch itself reads its own options.
 TAKE_ANYTHING = {"strict", "values", "persistent", "progress", "channels_last", "release_weights"}
+TAKE_ANYTHING |= {"retype"}
 CASES = [
     *(
         (function, name)

@@ -32,9 +32,10 @@ from torch.export.graph_signature import (
 from torch.fx import GraphModule, Node
 
 from exportkit._errors import GraphError, require_type
-from exportkit._graph.types.recorded import symbolic_values
+from exportkit._graph.types.recorded import example_sizes, symbolic_values
 from exportkit._graph.types.retype import retyped
 from exportkit._graph.walk import graph_modules, outputs, placeholders, used_children
+from exportkit._text import type_of
 from exportkit._torch.programs import SpecViolationError, with_parts
 from exportkit._torch.shapes.environments import mend_loaded_
 from exportkit._torch.shapes.symbols import expression, range_of
@@ -76,17 +77,25 @@ def sync_signature_(program: ExportedProgram) -> None:
     finish_edit_(program, recheck=True)
 
 
-def finish_edit_(program: ExportedProgram, *, recheck: bool = False) -> None:
+def finish_edit_(
+    program: ExportedProgram,
+    *,
+    recheck: bool = False,
+    new_state: Mapping[Node, torch.Tensor] | None = None,
+) -> None:
     """Do the work of `sync_signature_`, and by default work out the types of new nodes only.
 
     Our own edits leave no recorded type out of date. A user's may, so `recheck` checks them all.
+    `new_state` has the tensor for each placeholder whose dtype or shape is about to change.
     """
     signature = program.graph_signature
     with _refusing_invalid():
         program.graph.lint()
     matches = _match_inputs(program)
     renamed = {spec.arg.name: node.name for node, spec in matches.items()}
-    with retyped(program.graph_module, recheck=recheck) as new_nodes:
+    with retyped(program.graph_module, recheck=recheck, inputs=new_state) as new_nodes:
+        if new_state:
+            _require_updates_fit(program, matches)
         inputs = [replace(spec, arg=_argument(node, spec.arg)) for node, spec in matches.items()]
         results = _output_specs(program, renamed)
         calls = _module_calls(program, renamed)
@@ -175,6 +184,22 @@ def _match_inputs(program: ExportedProgram) -> dict[Node, InputSpec]:
             "that is how the program is called. To change them, export again."
         )
     return matches
+
+
+def _require_updates_fit(program: ExportedProgram, inputs: Mapping[Node, InputSpec]) -> None:
+    """Each output that is written back to a weight or an input must have its shape."""
+    state = {spec.target: node for node, spec in inputs.items()}
+    given = {spec.arg.name: node for node, spec in inputs.items()}
+    specs = program.graph_signature.output_specs
+    for result, spec in zip(outputs(program.graph), specs, strict=False):
+        if spec.kind.name.endswith("MUTATION"):
+            node = (given if spec.kind is OutputKind.USER_INPUT_MUTATION else state)[spec.target]
+            old, new = node.meta["val"], result.meta["val"]
+            if example_sizes(old.shape) != example_sizes(new.shape):
+                raise GraphError(
+                    f"the graph would write {type_of(new)} to {spec.target!r}, which is "
+                    f"{type_of(old)}"
+                )
 
 
 def _user_inputs(specs: Iterable[InputSpec]) -> list[str]:

@@ -11,6 +11,9 @@ ASSERT_SCALAR_NAME = "aten._assert_scalar.default"
 READS_NO_DATA = ("aten.sym_size.int", "aten.sym_stride.int", "aten._assert_tensor_metadata.default")
 """The ops that take a tensor and see none of its values."""
 
+DTYPE_COMPLAINT = r"(?i)dtype|scalar ?type|(input|result|weight|bias) type|not implemented for '"
+"""Matches the messages with which torch's kernels refuse a dtype."""
+
 CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 DROPOUTS = {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"}

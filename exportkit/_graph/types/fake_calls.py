@@ -30,12 +30,14 @@ class FakeResult:
         required: Equations, such as `2*n == 8`, that the op checked and that fix a dynamic size.
         read: Equations for the dynamic sizes that the op's fake kernel turned into numbers. The
             real op may work for other sizes too.
+        conditions: Everything that the op assumed about dynamic sizes.
     """
 
     value: Any
     bindings: dict[sympy.Symbol, Any] = field(default_factory=dict)
     required: Sequence[sympy.Eq] = ()
     read: Sequence[sympy.Eq] = ()
+    conditions: Sequence[sympy.Basic] = ()
 
 
 def fake_call(node: Node, mode: FakeTensorMode, *, general: bool = False) -> FakeResult:
@@ -50,7 +52,7 @@ def fake_call(node: Node, mode: FakeTensorMode, *, general: bool = False) -> Fak
         value = call_node(node, _value)
         bindings = compute_unbacked_bindings(mode.shape_env, value) or {}
     required, read = (list(filter(_fixes_a_size, f)) for f in (assumed.conditions, assumed.reads))
-    return FakeResult(value, bindings, required, read)
+    return FakeResult(value, bindings, required, read, assumed.conditions)
 
 
 def autocast_to(value: torch.Tensor) -> AbstractContextManager[Any]:

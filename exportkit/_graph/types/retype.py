@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -15,22 +15,26 @@ from exportkit._graph.effects.memory import effects_of
 from exportkit._graph.types.data_sizes import with_known_sizes
 from exportkit._graph.types.fake import detect_fake_mode
 from exportkit._graph.types.fake_calls import LOW_PRECISION, FakeResult, autocast_to, fake_call
+from exportkit._graph.types.holds import CallChecks
 from exportkit._graph.types.recorded import exact_type, example_strides, rough_type
 from exportkit._graph.walk import all_nodes, arguments_of, flatten, outputs
 from exportkit._torch.operators import higher_order_name, schema_of, switches_mode
 from exportkit._torch.shapes.assumptions import NEEDS_REAL_VALUES
-from exportkit._torch.shapes.fake import FakeTensorMode
+from exportkit._torch.shapes.fake import FakeTensorMode, fake_like
 from exportkit._torch.transforms import is_type_assertion, nesting_change, without_autocast
 
 
 @contextmanager
-def retyped(root: GraphModule, *, recheck: bool) -> Iterator[list[Node]]:
+def retyped(
+    root: GraphModule, *, recheck: bool, inputs: Mapping[Node, torch.Tensor] | None = None
+) -> Iterator[list[Node]]:
     """Give new calls their types and update the types after them. Undo that if the block fails.
 
     Args:
         root: The edited module. Its bodies are updated too.
         recheck: Whether to check the other calls as well, because their ops or arguments may have
             been edited.
+        inputs: A real tensor of the new type, for each placeholder whose type is to change.
 
     Yields:
         The nodes whose type is new or has changed.
@@ -40,10 +44,11 @@ def retyped(root: GraphModule, *, recheck: bool) -> Iterator[list[Node]]:
     """
     with ExitStack() as undo:
         updated: list[Node] = []
-        if recheck or any(map(_lacks_value, all_nodes(root))):
+        if recheck or inputs or any(map(_lacks_value, all_nodes(root))):
             mode = detect_fake_mode(root) or FakeTensorMode()
             retyper = _Retyper(mode, undo, recheck)
             with without_autocast(), _autocast_of_trace(root, mode):
+                retyper.change_inputs_(inputs or {})
                 retyper.visit_(root)
             updated = list(retyper.updated)
         yield updated
@@ -64,7 +69,18 @@ class _Retyper:
         self._undo = undo
         self._recheck = recheck
         self._visited: set[GraphModule] = set()
+        self._checks = CallChecks(mode, dtypes=False, shapes=False)
         self.updated: dict[Node, bool] = {}
+
+    def change_inputs_(self, inputs: Mapping[Node, torch.Tensor]) -> None:
+        pairs = [(node.meta["val"], tensor) for node, tensor in inputs.items()]
+        self._checks = CallChecks(
+            self._mode,
+            dtypes=any(old.dtype != new.dtype for old, new in pairs),
+            shapes=any(old.shape != new.shape for old, new in pairs),
+        )
+        for node, tensor in inputs.items():
+            self._update_(node, FakeResult(fake_like(tensor, self._mode)))
 
     def visit_(self, module: GraphModule) -> None:
         self._visited.add(module)
@@ -84,6 +100,8 @@ class _Retyper:
             sources += [result for result in outputs(body.module.graph) if isinstance(result, Node)]
         updates = [self.updated[source] for source in sources if source in self.updated]
         input_changed = any(updates)
+        if updates and not transformed:
+            self._checks.require_dtypes(node)
         if _lacks_value(node):
             self._update_(node, self._run(node))
         elif node.meta.get("val") is None:
@@ -132,6 +150,7 @@ class _Retyper:
                 f"node '{node.name}' would make a dynamic size static: it needs {size} == {value}. "
                 + ("Read the size with aten.sym_size." if result.required else way_out)
             )
+        self._checks.require_sizes(node, result)
         return result
 
     def _update_(self, node: Node, result: FakeResult) -> None:

@@ -23,7 +23,7 @@ from exportkit._errors import GraphError, GraphTypeError, require_type
 from exportkit._graph.names import Namespace
 from exportkit._graph.types.fake import detect_fake_mode
 from exportkit._program.naming import lifted_name
-from exportkit._program.signature import forget_value_
+from exportkit._program.signature import finish_edit_, forget_value_
 from exportkit._program.state.lookup import KINDS, Kind, input_specs, named_state, values_of
 from exportkit._program.state.names import StateNames
 from exportkit._tensors.copy import TensorCopier
@@ -91,7 +91,7 @@ def add_state_(
     return node
 
 
-def set_state_(program: ExportedProgram, name: str, value: Any) -> None:
+def set_state_(program: ExportedProgram, name: str, value: Any, *, retype: bool = False) -> None:
     """Replace a value under its name, and under every name that is tied to it.
 
     The old tensor is not written, so other programs that share it are not affected.
@@ -101,21 +101,28 @@ def set_state_(program: ExportedProgram, name: str, value: Any) -> None:
         >>> ek.set_state_(program, "weight", torch.tensor([[2.0, 3.0]]))
         >>> program.module()(torch.ones(2)).item()
         5.0
+        >>> ek.set_state_(program, "weight", torch.ones(3, 2), retype=True)
+        >>> print(ek.InputContract.from_program(program).outputs["output"].shape)
+        (3,)
 
     Args:
         program: The program to edit.
         name: The qualified name of a parameter, buffer, constant or custom object.
         value: A tensor of the same shape, dtype and device, or an object of the same class. A
             tensor with other strides is copied, because the graph may rely on the old ones.
+        retype: Whether the tensor may have another dtype or shape. The recorded types after it are
+            then updated, as by `sync_signature_`. Add any nodes that the new type needs first, such
+            as those that dequantize it. Numbers that export took from the old shape do not change.
 
     Raises:
-        GraphError: There is no such state, or the value differs in more than its contents.
+        GraphError: There is no such state, or the value differs in more than it may. With `retype`,
+            a node cannot take the new type, or could do so for only some of the program's sizes.
     """
     require_type("name", name, str, error=GraphTypeError)
-    input_specs(program)  # Raises if the signature does not match the graph.
+    specs = input_specs(program)  # Raises if the signature does not match the graph.
     _require_state(program, [name])
     held = values_of(program)
-    old, new = held[name], _replacement(name, held[name], value)
+    old, new = held[name], _replacement(name, held[name], value, retype)
     sharing = [other for other in held if storage_key(held[other]) == storage_key(old)]
     tied = {other: held[other] for other in sharing if view_key(held[other]) == view_key(old)}
     if len(tied) < len(sharing) and storage_key(old) in _written_storages(program):
@@ -123,7 +130,14 @@ def set_state_(program: ExportedProgram, name: str, value: Any) -> None:
             f"{sharing} are views of one tensor that the program mutates, and replacing "
             f"{name!r} would part them. Copy into its value in place instead."
         )
-    _replace_values_(program, _for_tied_names(new, tied))
+    values = _for_tied_names(new, tied)
+    if type_of(new) != type_of(old):
+        changed = {node: values[str(s.target)] for node, s in specs.items() if s.target in values}
+        try:
+            finish_edit_(program, recheck=True, new_state=changed)
+        except GraphError as error:
+            raise GraphError(f"{name!r} cannot become {type_of(new)}: {error}") from error
+    _replace_values_(program, values)
     mend_loaded_(program.graph_module)
 
 
@@ -265,10 +279,11 @@ def _converted(value: Any, *, parameter: bool, requires_grad: bool = False) -> A
 def _for_tied_names(new: Any, olds: dict[str, Any]) -> dict[str, Any]:
     """The new value of each tied name. The names that held a parameter share one new parameter."""
     forms = {}
+    can_learn = torch.is_tensor(new) and (new.is_floating_point() or new.is_complex())
     for old in olds.values():
         parameter = isinstance(old, nn.Parameter)
         forms[parameter] = _converted(
-            new, parameter=parameter, requires_grad=parameter and old.requires_grad
+            new, parameter=parameter, requires_grad=parameter and old.requires_grad and can_learn
         )
     return {name: forms[isinstance(old, nn.Parameter)] for name, old in olds.items()}
 
@@ -301,15 +316,18 @@ def _summary(value: Any) -> str:
     return f"{type_of(value)} on {value.device}{layout}"
 
 
-def _replacement(name: str, old: Any, new: Any) -> Any:
+def _replacement(name: str, old: Any, new: Any, retype: bool) -> Any:
     """Check that `new` can replace `old`, and return it or a copy with the strides of `old`."""
-    if _summary(new) != _summary(old):
+    tensors = torch.is_tensor(old) and torch.is_tensor(new)
+    can_retype = tensors and (old.device, old.layout) == (new.device, new.layout)
+    if _summary(new) != _summary(old) and not (retype and can_retype):
         error = GraphError if torch.is_tensor(new) == torch.is_tensor(old) else GraphTypeError
+        way_out = "add it under another name with add_state_, and rewrite the nodes that use it"
         raise error(
             f"{name!r} is {_summary(old)}, but the new value is {_summary(new)}. To change that, "
-            "add it under another name with add_state_, and rewrite the nodes that use it."
+            f"{'pass retype=True' if can_retype else way_out}."
         )
-    strided = isinstance(old, torch.Tensor) and old.layout is torch.strided
+    strided = tensors and old.layout is torch.strided and old.shape == new.shape
     if not strided or new.stride() == old.stride():
         return new
     if may_overlap_itself(zip(old.stride(), old.shape, strict=True)):

@@ -67,6 +67,14 @@ def assuming(mode: FakeTensorMode, *, general: bool) -> Iterator[Assumptions]:
         yield assumed
 
 
+def always_holds(mode: FakeTensorMode, fact: sympy.Basic) -> bool:
+    """Whether a fact about sizes follows from their ranges and from the guards of the trace."""
+    if not fact.free_symbols or mode.shape_env is None:
+        return True
+    axioms = tuple(mode.shape_env.axioms.items())
+    return bool(mode.shape_env._maybe_evaluate_static(fact, axioms=axioms) == sympy.true)
+
+
 @contextmanager
 def _intercepting(env: ShapeEnv, assumed: Assumptions) -> Iterator[None]:
     """Override the two methods through which guards are added, in this one environment."""
