@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from types import NoneType
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch.fx import Node
 
 from exportkit._compare.backend import backend_outcome, backend_values
 from exportkit._compare.blame import find_culprit
+from exportkit._compare.bodies import body_programs
 from exportkit._compare.matching import matched_values
 from exportkit._compare.replay import CallOutcome, Replay, Seen
 from exportkit._compare.result import Comparison
@@ -93,7 +96,9 @@ def compare(
         # Returning a value keeps a compiler from fusing it away, and so can hide a fault.
         outcome = backend_outcome(other, program, reference.inputs)
         seen, observed = backend_values(other, reference)
-        return _judge(reference, seen, outcome, tolerance, observed)
+        result = _judge(reference, seen, outcome, tolerance, observed)
+        inside = _fault_inside(result, reference, seen, other, tolerance)
+        return replace(result, notes=(*result.notes, *inside))
 
 
 def _require_other(other: object) -> None:
@@ -165,6 +170,22 @@ def _judge(
         unmatched=tuple(node.name for node in unmatched),
         notes=tuple(notes),
     )
+
+
+def _fault_inside(
+    result: Comparison, reference: Replay, seen: Seen, backend: Backend, tolerance: Tolerance
+) -> list[str]:
+    """A note on the op that is wrong in the culprit's body, if it is wrong there on its own too."""
+    if result.culprit is None:
+        return []
+    (call,) = [node for node in seen if node.name == result.culprit.name]
+    # The culprit is known, so a body that cannot be exported or compiled alone is no failure.
+    with suppress(Exception):
+        for body in body_programs(reference, seen, call):
+            inner = compare(body, backend, rtol=tolerance.rtol, atol=tolerance.atol)
+            if (row := inner.culprit) is not None:
+                return [f"Inside {call.name}, the culprit is {row.name} ({row.op}).", *inner.notes]
+    return []
 
 
 def _shared_blame(culprit: Node, unmatched: Sequence[Node]) -> Iterator[str]:

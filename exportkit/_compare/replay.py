@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -141,6 +141,24 @@ class Replay:
         Args:
             disturb: Returns what to use in place of each of those tensors, and of each input.
         """
+        with restoring_generators(), torch.no_grad():
+            for _ in self._forced_values(observe, seen, disturb):
+                pass
+
+    def operands_of(self, call: Node, seen: Seen) -> dict[Node, Any]:
+        """The value of each input of a call, when a forced run reaches it."""
+        operands = {}
+        with restoring_generators(), torch.no_grad():
+            for node, value in self._forced_values(lambda node, tensors: None, seen, None):
+                if call in node.users:
+                    operands[node] = value
+                if node.next is call:
+                    break
+        return operands
+
+    def _forced_values(
+        self, observe: Observer, seen: Seen, disturb: Callable[[torch.Tensor], torch.Tensor] | None
+    ) -> Iterator[tuple[Node, Any]]:
         start = self._fresh_start()
 
         def operand(node: Node, values: dict[Node, Any]) -> Any:
@@ -162,9 +180,7 @@ class Replay:
             observe(node, self._tensors_of(node, value, values))
             return self._force(node, value, values, forced)
 
-        with restoring_generators(), torch.no_grad():
-            for _ in run_nodes(list(self.program.graph.nodes), step):
-                pass
+        return run_nodes(list(self.program.graph.nodes), step)
 
     def _slots_of(self, node: Node, tensors: set[Node]) -> dict[Slot, Node]:
         effects = self.memory.effects[node]

@@ -72,9 +72,17 @@ def saved_graph_module(model: Any) -> tuple[GraphModule, ExportGraphSignature]:
     with private_names():
         from torch._export.serde import schema
         from torch._export.serde.serialize import GraphModuleDeserializer, _dict_to_dataclass
+        from torch.utils._sympy.numbers import int_oo
+        from torch.utils._sympy.value_ranges import ValueRanges
 
-    saved = _dict_to_dataclass(
-        schema.GraphModule, model["graph_module"] | {"module_call_graph": []}
-    )
-    result = GraphModuleDeserializer().deserialize(saved, {}, {})
+    ranges = {
+        size: ValueRanges(
+            -int_oo if ends["min_val"] is None else ends["min_val"],
+            int_oo if ends["max_val"] is None else ends["max_val"],
+        )
+        for size, ends in model["range_constraints"].items()
+    }
+    data = model["graph_module"] | {"module_call_graph": []}
+    saved = _dict_to_dataclass(schema.GraphModule, data)
+    result = GraphModuleDeserializer().deserialize(saved, {}, {}, None, ranges)
     return result.graph_module, result.signature

@@ -9,6 +9,7 @@ from torch import nn
 
 import exportkit as ek
 from tests.compare.support import aten, backend, noisy, perceptron, to_bfloat16
+from tests.support.generated import Recipe, Step
 from tests.support.programs import module_of, reloaded
 
 GELU = aten.gelu.default
@@ -263,3 +264,25 @@ def test_refusals(program):
     with pytest.raises(ek.UnsupportedError, match="weight is a meta or fake tensor"):
         on_meta = torch.export.export(nn.Linear(8, 8, device="meta"), (X.to("meta"),))
         ek.compare(on_meta, on_meta)
+
+
+@pytest.mark.parametrize(
+    ("step", "op", "seed"),
+    [("cond", "exp", 0), ("cond", "flip", 1), ("while", "tanh", 0), ("map", "sqrt", 0)],
+)
+def test_a_fault_inside_control_flow(step, op, seed):
+    def wrong(program, args):
+        for module in program.graph_module.modules():
+            for node in module.graph.find_nodes(
+                op="call_function", target=getattr(aten, op).default
+            ):
+                node.target, node.args = aten.cos.default, node.args[:1]
+            module.recompile()
+        return program.module()
+
+    recipe = Recipe((Step("halve_"), Step(step), Step("sin")))
+    result = ek.compare(recipe.export(), wrong, recipe.inputs(seed=seed))
+    assert result.culprit.module == "steps.1"
+    assert result.notes == (
+        f"Inside {result.culprit.name}, the culprit is {op} (aten.{op}.default).",
+    )

@@ -38,7 +38,7 @@ from exportkit._torch.shapes.fake import (
     fake_mode_of,
     unset_fake_temporarily,
 )
-from exportkit._torch.storage import storage_key, view_key
+from exportkit._torch.storage import is_tied, storage_key, view_key
 
 _INPUT_KINDS = {kind: input_kind for input_kind, kind in KINDS.items()}
 # The order of the placeholders in a graph.
@@ -123,7 +123,8 @@ def set_state_(program: ExportedProgram, name: str, value: Any, *, retype: bool 
     _require_state(program, [name])
     held = values_of(program)
     old, new = held[name], _replacement(name, held[name], value, retype)
-    sharing = [other for other in held if storage_key(held[other]) == storage_key(old)]
+    others = held if is_tied(old, held.values()) else [name]
+    sharing = [other for other in others if storage_key(held[other]) == storage_key(old)]
     tied = {other: held[other] for other in sharing if view_key(held[other]) == view_key(old)}
     if len(tied) < len(sharing) and storage_key(old) in _written_storages(program):
         raise GraphError(
