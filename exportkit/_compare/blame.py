@@ -65,14 +65,15 @@ def find_culprit(reference: Replay, seen: Seen, errors: Mapping[Node, OwnError])
         return None
 
     # First, an op that is worse than the others that are off, such as one badly quantized layer.
-    among_suspects = _median(errors[node].distance for node in suspects)
+    among_suspects = _median((errors[node].distance for node in suspects), statistics.median_low)
     if len(suspects) < _ENOUGH_SAMPLES:
         among_suspects = Distance(*map(min, among_suspects, _COARSE_ROUNDING))
 
     # Failing that, a kind of op that is wrong wherever it occurs, and so sets that median itself.
     @cache
     def among_other_kinds(target: object) -> Distance:
-        usual = _median(errors[node].distance for node in computing if node.target != target)
+        others = (errors[node].distance for node in computing if node.target != target)
+        usual = _median(others, statistics.median_high)
         few = len(suspects) < _ENOUGH_SAMPLES
         return Distance(*map(min, usual, _COARSE_ROUNDING)) if few else usual
 
@@ -103,19 +104,21 @@ def _may_round(tensor: torch.Tensor) -> bool:
     return not torch.equal(sample, sample.round().clamp(-_EXACT_UP_TO, _EXACT_UP_TO))
 
 
-def _median(distances: Iterable[Distance]) -> Distance:
+def _median(distances: Iterable[Distance], pick: Callable[[Iterable[float]], float]) -> Distance:
     finite = [each for each in distances if math.isfinite(each.peak)]
-    return Distance(*map(statistics.median_low, zip(*finite, strict=True))) if finite else EQUAL
+    return Distance(*map(pick, zip(*finite, strict=True))) if finite else EQUAL
 
 
 def _precision(tensors: Sequence[torch.Tensor]) -> Distance:
-    """The error of rounding to the narrowest type that holds most of the other side's tensors."""
+    """The error of rounding to the narrowest type that holds half of these tensors."""
     samples = [_sample(tensor) for tensor in tensors]
 
-    def holds_most(dtype: torch.dtype) -> bool:
-        return 2 * sum(torch.equal(x.to(dtype).double(), x) for x in samples) > len(samples)
+    def holds_half(dtype: torch.dtype) -> bool:
+        return 2 * sum(torch.equal(x.to(dtype).double(), x) for x in samples) >= max(
+            len(samples), 1
+        )
 
-    fitting = filter(holds_most, (torch.bfloat16, torch.float16, torch.float32))
+    fitting = filter(holds_half, (torch.bfloat16, torch.float16, torch.float32))
     eps = torch.finfo(next(fitting, torch.float64)).eps
     return Distance(eps / 2, eps / 8)
 

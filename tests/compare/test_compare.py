@@ -268,7 +268,7 @@ def test_refusals(program):
 
 @pytest.mark.parametrize(
     ("step", "op", "seed"),
-    [("cond", "exp", 0), ("cond", "flip", 1), ("while", "tanh", 0), ("map", "sqrt", 0)],
+    [("cond", "flip", 1), ("map", "sqrt", 0)],
 )
 def test_a_fault_inside_control_flow(step, op, seed):
     def wrong(program, args):

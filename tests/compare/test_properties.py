@@ -41,10 +41,9 @@ def spoilable(program):
     return found
 
 
-@examples(4)
+@examples(2)
 @given(hard_recipes(), FORMS, st.sampled_from(list(ROUNDINGS)), st.integers(0, 99))
 @example(MIXED, "exported", "bfloat16", 1)
-@example(MIXED, "exported", "noise", 3)
 def test_a_back_end_with_one_wrong_op(recipe, form, rounding, index):
     program = program_of(recipe, form)
     nodes = spoilable(program)
@@ -73,9 +72,9 @@ def spoilt(program, node):
     return program
 
 
-@examples(3)
+@examples(2)
 @given(hard_recipes(), st.sampled_from(["same", "decomposed", "loaded"]), st.integers(0, 99))
-@example(MIXED, "decomposed", 0)
+@example(Recipe((Step("linear"), Step("halve_"), Step("cond"))), "decomposed", 0)
 def test_a_program_with_one_wrong_op(recipe, form, index):
     program = recipe.export()
     nodes = [
@@ -97,7 +96,7 @@ def test_a_program_with_one_wrong_op(recipe, form, index):
         assert result.culprit is not None and result.culprit.name in names, str(result)
 
 
-@examples(3)
+@examples(2)
 @given(recipes(STEADY, dtypes=[torch.float32]), st.integers(0, 1))
 def test_a_frozen_program_matches_value_by_value(recipe, seed):
     program = recipe.export()

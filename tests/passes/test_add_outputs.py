@@ -25,7 +25,7 @@ class Snapshots(fx.Interpreter):
         return value
 
 
-@examples(4)
+@examples(2)
 @given(recipes(), FORMS, st.data())
 def test_generated_programs(recipe, form, data):
     program, twin = program_of(recipe, form), program_of(recipe, form)

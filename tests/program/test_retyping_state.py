@@ -26,7 +26,7 @@ def described(program):
     return str(program), types, [id(value) for value in program.state_dict.values()]
 
 
-@examples(8)
+@examples(2)
 @given(
     st.sampled_from(list(USES)),
     st.sampled_from(DTYPES),

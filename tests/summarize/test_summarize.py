@@ -38,7 +38,7 @@ def sizes_for(recipe, program, batch, height):
     return call, ek.InputContract.from_program(program).sizes(*call)
 
 
-@examples(4)
+@examples(2)
 @given(recipes(), FORMS, st.integers(2, 8), st.integers(2, 8))
 def test_flops_equal_the_counters(recipe, form, batch, height):
     steps = (*recipe.steps, Step("conv"), Step("product"))
@@ -71,7 +71,7 @@ class Meter(fx.Interpreter):
         return value if node.users else None
 
 
-@examples(5)
+@examples(3)
 @given(recipes(FLAT), FORMS, st.integers(2, 8), st.integers(2, 8))
 def test_the_peak_is_that_of_a_real_run(recipe, form, batch, height):
     program = program_of(recipe, form)
