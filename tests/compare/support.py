@@ -26,7 +26,7 @@ def noisy(size):
 def is_view(node):
     results = getattr(getattr(node.target, "_schema", None), "returns", ())
     aliases = [result.alias_info for result in results if result.alias_info]
-    maybe = (operator.getitem, aten.dropout.default)
+    maybe = (operator.getitem, aten.dropout.default, aten.detach_.default)
     return node.target in maybe or any(not alias.is_write for alias in aliases)
 
 
