@@ -35,6 +35,8 @@ def spoilable(program):
         if node.op != "call_function" or is_view(node) or "set_grad" in str(node.target):
             continue
         items = [user for user in node.users if user.target is operator.getitem and user.users]
+        if node.target is aten.index.Tensor:  # It may pick no element, and then shows no fault.
+            continue
         values = [each.meta.get("val") for each in (node, *items)]
         if any(torch.is_tensor(value) and value.is_floating_point() for value in values):
             found.append(node)
