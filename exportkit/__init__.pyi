@@ -1,3 +1,6 @@
+from ._compare.api import compare as compare
+from ._compare.result import Comparison as Comparison
+from ._compare.result import ComparisonRow as ComparisonRow
 from ._contract.contract import InputContract as InputContract
 from ._contract.diff.api import diff as diff
 from ._contract.diff.result import Change as Change
@@ -30,6 +33,7 @@ from ._minify.result import MinifyResult as MinifyResult
 from ._observe.api import Observed as Observed
 from ._observe.api import observe as observe
 from ._partition.api import split_program as split_program
+from ._passes.add_outputs import add_outputs as add_outputs
 from ._passes.batch_norm import fold_batch_norm as fold_batch_norm
 from ._passes.constants import fold_constants as fold_constants
 from ._passes.deduplicate.api import deduplicate_subgraphs as deduplicate_subgraphs
@@ -57,6 +61,9 @@ from ._pytree.signatures import forward_signature as forward_signature
 from ._runtime.guards.api import guard as guard
 from ._runtime.guards.api import load as load
 from ._runtime.module import checked_module as checked_module
+from ._summarize.api import summarize as summarize
+from ._summarize.result import ModuleSummary as ModuleSummary
+from ._summarize.result import Summary as Summary
 from ._symbolic.intervals import DimRange as DimRange
 from ._verify.api import verify as verify
 from ._verify.result import Mismatch as Mismatch

@@ -22,6 +22,16 @@ def stack_of(node: Node) -> Stack:
     return node.meta.get("nn_module_stack") or {}
 
 
+def module_name(node: Node) -> str:
+    """The qualified name of the innermost module that a node lies in. The root's is empty."""
+    return innermost(stack_of(node))
+
+
+def innermost(stack: Stack) -> str:
+    """The qualified name of the last module in a stack."""
+    return next((path for path, _ in reversed(stack.values())), "")
+
+
 def common_stack(nodes: Iterable[Node]) -> Stack:
     """The module calls that all these nodes lie in."""
     levels = zip(*(stack_of(node).items() for node in nodes), strict=False)

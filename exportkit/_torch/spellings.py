@@ -18,6 +18,11 @@ VIEW_OR_COPY = {
 
 BY_ADDRESS = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
 
+DTYPE_COMPLAINT = r"(?i)dtype|scalar ?type|(input|result|weight|bias) type|not implemented for '"
+"""Matches the messages with which torch's kernels refuse a dtype."""
+
+CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+
 DROPOUTS = {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"}
 
 UPDATES_STATISTICS = {

@@ -1,0 +1,148 @@
+"""Deciding which op's own error is a fault, and which is rounding.
+
+An own error *stands out* if it is several times the usual one, and well above what the op would
+make of errors of the usual size in its operands. The second test clears an op that only magnifies
+rounding, such as the difference of two close numbers.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch.fx import Node
+
+from exportkit._compare.distance import EQUAL, Distance, distance, worst
+from exportkit._compare.replay import Replay, Seen, Tensors
+
+_TIMES_USUAL = 5
+_TIMES_SENSITIVITY = 3
+_EXACT_UP_TO = 128
+# Fewer errors than this may all be faults, so they cannot show that rounding is any coarser.
+_ENOUGH_SAMPLES, _COARSE_ROUNDING = 4, Distance(0.02, 0.005)
+
+
+@dataclass(frozen=True)
+class OwnError:
+    """How an op's tensors differ from what it should have made of the operands that it was given.
+
+    Attributes:
+        distance: How far they are off.
+        expected: What it should have made. It is kept only if that is out of tolerance.
+    """
+
+    distance: Distance
+    expected: Tensors | None
+
+
+def find_culprit(reference: Replay, seen: Seen, errors: Mapping[Node, OwnError]) -> Node | None:
+    """The first op whose own error stands out."""
+    suspects = {node: e.expected for node, e in errors.items() if e.expected is not None}
+    if not suspects:
+        return None
+    calls = (node for node in errors if not reference.is_view(node))
+    floats = {node: list(filter(_may_round, seen[node].values())) for node in calls}
+    computing = [node for node in floats if floats[node]]
+    precision = _precision([tensor for node in computing for tensor in floats[node]])
+
+    @cache
+    def sensitivities(noise: float) -> dict[Node, Distance]:
+        return _sensitivities(reference, seen, suspects, noise)
+
+    def first_above(usual_for: Callable[[Node], Distance]) -> Node | None:
+        # An outlier among the operands can raise the peak alone, so that is the weaker sign.
+        for measure, node in itertools.product((_rms, _peak), suspects):
+            own, usual = measure(errors[node].distance), worst([usual_for(node), precision])
+            if own > _TIMES_USUAL * measure(usual):
+                noise = 2.0 ** math.ceil(math.log2(2 * usual.rms))  # Similar levels share a run.
+                if own > _TIMES_SENSITIVITY * measure(sensitivities(noise)[node]):
+                    return node
+        return None
+
+    # First, an op that is worse than the others that are off, such as one badly quantized layer.
+    among_suspects = _median((errors[node].distance for node in suspects), statistics.median_low)
+    if len(suspects) < _ENOUGH_SAMPLES:
+        among_suspects = Distance(*map(min, among_suspects, _COARSE_ROUNDING))
+
+    # Failing that, a kind of op that is wrong wherever it occurs, and so sets that median itself.
+    @cache
+    def among_other_kinds(target: object) -> Distance:
+        others = (errors[node].distance for node in computing if node.target != target)
+        usual = _median(others, statistics.median_high)
+        few = len(suspects) < _ENOUGH_SAMPLES
+        return Distance(*map(min, usual, _COARSE_ROUNDING)) if few else usual
+
+    return first_above(lambda _: among_suspects) or first_above(
+        lambda node: among_other_kinds(node.target)
+    )
+
+
+def _rms(error: Distance) -> float:
+    return error.rms
+
+
+def _peak(error: Distance) -> float:
+    return error.peak
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    """About a thousand of the elements, with 0 for those that are not finite."""
+    step = tensor.numel() // 1000 | 1  # An odd step does not stay in one column.
+    return tensor.to_dense().reshape(-1)[::step].cpu().double().nan_to_num(0, 0, 0)
+
+
+def _may_round(tensor: torch.Tensor) -> bool:
+    """False for small whole numbers, such as masks, which are exact in any precision."""
+    if not tensor.is_floating_point():
+        return False
+    sample = _sample(tensor)
+    return not torch.equal(sample, sample.round().clamp(-_EXACT_UP_TO, _EXACT_UP_TO))
+
+
+def _median(distances: Iterable[Distance], pick: Callable[[Iterable[float]], float]) -> Distance:
+    finite = [each for each in distances if math.isfinite(each.peak)]
+    return Distance(*map(pick, zip(*finite, strict=True))) if finite else EQUAL
+
+
+def _precision(tensors: Sequence[torch.Tensor]) -> Distance:
+    """The error of rounding to the narrowest type that holds half of these tensors."""
+    samples = [_sample(tensor) for tensor in tensors]
+
+    def holds_half(dtype: torch.dtype) -> bool:
+        return 2 * sum(torch.equal(x.to(dtype).double(), x) for x in samples) >= max(
+            len(samples), 1
+        )
+
+    fitting = filter(holds_half, (torch.bfloat16, torch.float16, torch.float32))
+    eps = torch.finfo(next(fitting, torch.float64)).eps
+    return Distance(eps / 2, eps / 8)
+
+
+def _sensitivities(
+    reference: Replay, seen: Seen, expected: Mapping[Node, Tensors], noise: float
+) -> dict[Node, Distance]:
+    """How far each of these ops' results move when its operands have this much relative noise."""
+    generator = torch.Generator().manual_seed(0)
+    moved = dict.fromkeys(expected, EQUAL)
+
+    def disturb(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout is not torch.strided or not _may_round(tensor):
+            return tensor
+        wide = tensor if tensor.itemsize >= 4 else tensor.float()
+        draws = torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor.device)
+        return (wide + wide.nan_to_num(0, 0, 0) * draws * noise).to(tensor.dtype)
+
+    def measure(node: Node, tensors: Tensors) -> None:
+        wanted = expected.get(node, {})
+        found = [distance(tensors[slot], wanted[slot], finite=True) for slot in wanted]
+        if found:
+            moved[node] = worst([moved[node], *(d for d in found if math.isfinite(d.peak))])
+
+    for _ in range(2):  # One draw may happen to leave a small tensor as it was.
+        reference.run_forced(measure, seen, disturb)
+    return moved
