@@ -164,15 +164,17 @@ def test_a_derived_dim_works_at_one(size):
 
 
 @pytest.mark.filterwarnings("ignore:The tensor attributes", "ignore:LSTM with projections")
-@examples(2)
-@given(
-    st.sampled_from([nn.LSTM, nn.GRU, nn.RNN, functools.partial(nn.LSTM, proj_size=2)]),
-    st.fixed_dictionaries(dict.fromkeys(["bias", "batch_first", "bidirectional"], st.booleans())),
-    st.integers(1, 2),
+@pytest.mark.parametrize(
+    ("layer", "options"),
+    [
+        (nn.LSTM, {"proj_size": 2, "bias": False, "batch_first": True}),
+        (nn.GRU, {"bidirectional": True}),
+        (nn.RNN, {"num_layers": 2, "nonlinearity": "relu"}),
+    ],
 )
-def test_a_recurrent_layer_keeps_a_dynamic_length(layer, options, layers):
-    model = layer(4, 3, layers, **options).eval()
-    shapes = ["batch time _" if options["batch_first"] else "time batch _"]
+def test_a_recurrent_layer_keeps_a_dynamic_length(layer, options):
+    model = layer(4, 3, **options).eval()
+    shapes = ["batch time _" if model.batch_first else "time batch _"]
     program = ek.export(
         model, (torch.randn(5, 6, 4),), dynamic_shapes=shapes, dims={"time": (1, 50)}
     )
