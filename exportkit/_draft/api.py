@@ -1,8 +1,8 @@
-"""`draft_export`: trace, correct the dynamic shapes if need be, and check the program."""
+"""`draft_export`: make a draft, and check its program on the example."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,18 +11,14 @@ import torch
 from torch.export import AdditionalInputs
 
 from exportkit._draft import untraceable
-from exportkit._draft.dims.corrections import corrections
-from exportkit._draft.dims.narrowings import Narrowing, narrow, narrowing_findings
+from exportkit._draft.drafting import draft
+from exportkit._draft.patch.search import patch
 from exportkit._draft.places import forward_definition
 from exportkit._draft.replay import disagreement
-from exportkit._draft.result import DraftResult, Finding
-from exportkit._draft.trace import Trace
+from exportkit._draft.result import DraftResult, with_patcher
 from exportkit._errors import UnsupportedError
-from exportkit._export.api import Range, finish_export_, other_approaches
-from exportkit._export.prepare import Approach, ExportRequest
-from exportkit._export.small_sizes import SmallSizes
-from exportkit._pytree.signatures import as_call
-from exportkit._torch.shapes.declared_dims import DeclaredAxis, declared_axes
+from exportkit._export.api import Range
+from exportkit._export.prepare import ExportRequest
 
 
 def draft_export(
@@ -69,71 +65,18 @@ def draft_export(
     if torch_options.get("strict"):
         raise UnsupportedError("a draft runs the model's Python with real values; drop strict=True")
     request = ExportRequest(model, args, kwargs, dynamic_shapes, dims)
-    result = _draft(request, torch_options)
-    if result.program is None:
-        return result
-    SmallSizes(result.program, request).widen_ranges_()
-    finish_export_(result.program, request)
-    if found := disagreement(model, result.program, *as_call(args, kwargs)):
-        wrong = untraceable.of_wrong_result(str(found.difference), forward_definition(model))
-        program = None if found.in_result else result.program
-        return replace(result, program=program, findings=(*result.findings, wrong))
-    if isinstance(dynamic_shapes, AdditionalInputs):
+    result = _checked(draft(request, torch_options).result, request)
+    if result.program is not None and isinstance(dynamic_shapes, AdditionalInputs):
         dynamic_shapes.verify(result.program)
-    return result
+    return with_patcher(result, partial(patch, request=request, options=torch_options))
 
 
-def _draft(request: ExportRequest, options: Mapping[str, Any]) -> DraftResult:
-    model = request.model
-
-    def trace(approach: Approach, shapes: Any = None) -> tuple[Trace, Any]:
-        result = Trace(model)
-        with request.prepared(approach) as call, request.tracing(call, approach, strict=False):
-            shapes = call.dynamic_shapes if shapes is None else shapes
-            export = partial(torch.export.export, model, call.args, call.kwargs, **options)
-            result.run(partial(export, dynamic_shapes=shapes))
-        return result, shapes
-
-    first, shapes = trace(Approach())
-    # What `export` would put right by itself is no finding.
-    for approach in other_approaches(request, Approach(), True) if first.violation else ():
-        if (other := trace(approach))[0].program is not None:
-            first, shapes = other
-            break
-    last, narrowed = first, list[Finding]()
-    if first.program is None:
-        with request.prepared(Approach()) as call:
-            axes = declared_axes(model, call.args, call.kwargs, shapes, first.env)
-        last, shapes, narrowed = _with_corrected_shapes(
-            model, axes, shapes, first, lambda shapes: trace(Approach(), shapes)[0]
-        )
-    findings = sorted(first.findings() + narrowed, key=first.locator.order)
-    if last.stop:
-        findings.append(last.stop)
-    elif last.violation:
-        findings.append(untraceable.of_violation(last.violation, forward_definition(model)))
-    return DraftResult(program=last.program, findings=tuple(findings), dynamic_shapes=shapes)
-
-
-def _with_corrected_shapes(
-    model: torch.nn.Module,
-    axes: list[DeclaredAxis],
-    shapes: Any,
-    first: Trace,
-    trace: Callable[[Any], Trace],
-) -> tuple[Trace, Any, list[Finding]]:
-    """Trace again with dims that the code accepts, which proves that the fix works.
-
-    Returns:
-        The last trace, the dynamic shapes that it had, and the findings that explain them.
-    """
-    definition = forward_definition(model)
-    narrowings, forms = narrow(axes, first.guards, definition)
-    if not axes or not (narrowings or first.violation):
-        return first, shapes, []
-    for correction in corrections(shapes, forms):
-        last = first if first.stop else trace(correction.dynamic_shapes)
-        if last.stop or last.program:
-            break
-    narrowings = narrowings or [Narrowing(definition, str(first.violation))]
-    return last, correction.dynamic_shapes, narrowing_findings(narrowings, correction.source)
+def _checked(result: DraftResult, request: ExportRequest) -> DraftResult:
+    """The result, with a finding added if its program is wrong on the example."""
+    model, program = request.model, result.program
+    found = program and disagreement(model, program, request.args, request.kwargs)
+    if not found:
+        return result
+    wrong = untraceable.of_wrong_result(str(found.difference), forward_definition(model))
+    program = None if found.in_result else program
+    return replace(result, program=program, findings=(*result.findings, wrong))

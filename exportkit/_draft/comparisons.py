@@ -49,3 +49,9 @@ def as_tensor(node: ast.expr | None) -> ast.expr | None:
             function = ast.Attribute(owner, "eq" if name == "equal" else "isclose")
             return ast.Call(ast.Attribute(ast.Call(function, args, keywords), "all"), [], [])
     return None
+
+
+def links(chain: ast.Compare) -> list[ast.expr]:
+    """The comparisons that make up a chain: `0 < x` and `x < 5` for `0 < x < 5`."""
+    triples = zip([chain.left, *chain.comparators], chain.ops, chain.comparators, strict=False)
+    return [ast.Compare(left, [operator], [right]) for left, operator, right in triples]

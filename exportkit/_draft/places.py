@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import linecache
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,7 +16,9 @@ import torch
 
 from exportkit._draft.describe import describe
 from exportkit._draft.result import Finding, Frame, Kind
+from exportkit._draft.rewrite.sorts import Sort, sorts_in
 from exportkit._draft.source import Instruction, file_lines, instruction_in
+from exportkit._torch.tracing.control_flow import frames_in_body, is_guard_of_a_body
 from exportkit._torch.tracing.real_tracing import is_op_boundary
 
 _LIBRARIES = {"torch", "exportkit", "sympy", "numpy", "typing_extensions", *sys.stdlib_module_names}
@@ -34,12 +37,14 @@ class CodePlace:
         library_calls: The calls of library code that the instruction was in. They tell apart the
             events that one instruction causes.
         shapes: A description of each tensor and size that the statement reads, by name.
+        sorts: What each variable held.
     """
 
     stack: tuple[Frame, ...]
     instruction: Instruction
     library_calls: tuple[tuple[CodeType, int], ...] = ()
     shapes: dict[str, str] = field(default_factory=dict)
+    sorts: dict[str, Sort] = field(default_factory=dict)
 
     @property
     def line(self) -> tuple[str, int]:
@@ -86,7 +91,21 @@ class Locator:
         return place
 
     def of_error(self, error: BaseException) -> CodePlace:
-        return self._place(list(walk_tb(error.__traceback__)))
+        place = self._place(list(walk_tb(error.__traceback__)))
+        # The function of a `torch.cond` is read and not run, so it has no frame in the traceback.
+        inner = [
+            Frame(
+                f.filename,
+                f.lineno or 0,
+                f.name,
+                linecache.getline(f.filename, f.lineno or 0).strip(),
+            )
+            for f in frames_in_body(error)
+        ]
+        if not inner:
+            return place
+        instruction = Instruction(place.instruction.code, 0, inner[-1].lineno)
+        return CodePlace((*place.stack, *inner), instruction, sorts=place.sorts)
 
     def order(self, finding: Finding) -> int:
         """A key that sorts findings by when `here` first saw their line."""
@@ -107,6 +126,7 @@ class Locator:
             instruction=instruction,
             library_calls=tuple((f.f_code, line) for f, line in library),
             shapes=_described(instruction.names(), frame.f_locals),
+            sorts=sorts_in(frame.f_locals),
         )
 
 
@@ -123,13 +143,16 @@ def forward_definition(model: torch.nn.Module) -> CodePlace:
 def _split(frames: _Frames) -> tuple[_Frames, _Frames]:
     """The model's own frames, and the frames that the last of them has called."""
     end = next((i for i, (f, _) in enumerate(frames) if is_op_boundary(f)), len(frames))
-    own = [i for i in range(end) if _is_own(frames[i][0])]
+    own = [i for i in range(end) if is_own(frames[i][0])]
     # A model may be made of torch's layers alone. Their `forward`s then count as its code.
     own = own or [i for i in range(end) if _is_layer(frames[i][0])]
     return [frames[i] for i in own], frames[own[-1] + 1 :] if own else []
 
 
-def _is_own(frame: FrameType) -> bool:
+def is_own(frame: FrameType) -> bool:
+    """Whether a frame runs the model's code, and not that of torch or of Python."""
+    if is_guard_of_a_body(frame):
+        return False
     if "__name__" not in frame.f_globals:  # torch.fx calls `forward` through a generated lambda.
         return frame.f_code.co_name != "<lambda>"
     return frame.f_globals["__name__"].partition(".")[0] not in _LIBRARIES

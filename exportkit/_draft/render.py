@@ -34,9 +34,20 @@ def outlook(result: DraftResult) -> str:
     return "The draft program checks what it assumed, and refuses other inputs."
 
 
-def result_text(result: DraftResult) -> str:
+def patch_outlook(result: DraftResult, diff: str) -> str:
+    if not result.left_out:
+        return "With the patch, the model exports."
+    remain = counted(len(result.left_out), "problem")
+    return f"The patch leaves {remain}." if diff else f"Nothing could be patched, of {remain}."
+
+
+def result_text(result: DraftResult, diff: str | None) -> str:
     parts = [f"Draft export: {headline(result)}. {outlook(result)}"]
     parts += [f"{number}. {finding}" for number, finding in enumerate(result.findings, 1)]
+    if diff is not None:
+        reasons = [f"{f.filename}:{f.lineno}: {f.message}" for f in result.left_out]
+        lines = [patch_outlook(result, diff), *_wrapped("\n".join(reasons))]
+        parts.append(_printable("\n   ".join(lines)))
     return "\n\n".join(parts)
 
 
@@ -52,8 +63,11 @@ def finding_text(finding: Finding) -> str:
         body += [f"  {f.filename}:{f.lineno}, in {f.function}" for f in reversed(finding.stack)]
     fix = "\n".join(_wrapped(finding.fix)) if finding.kind == "untraceable" else finding.fix
     body += ["Fix:", textwrap.indent(fix, "  ")]
-    text = title + "\n" + textwrap.indent("\n".join(body), "   ")
-    # Control characters in an error's text are escaped, so that the terminal does not obey them.
+    return _printable(title + "\n" + textwrap.indent("\n".join(body), "   "))
+
+
+def _printable(text: str) -> str:
+    """Escape the control characters of an error's text, so that the terminal does not obey them."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
@@ -62,12 +76,17 @@ def _wrapped(text: str) -> list[str]:
     return [part for line in text.splitlines() for part in wrapper.wrap(line)]
 
 
-def page(result: DraftResult) -> str:
+def page(result: DraftResult, diff: str | None) -> str:
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["basename"] = os.path.basename
     return environment.from_string(template).render(
-        findings=result.findings, headline=headline(result), outlook=outlook(result)
+        findings=result.findings,
+        headline=headline(result),
+        outlook=outlook(result),
+        diff=diff,
+        left_out=result.left_out,
+        patch_outlook=patch_outlook(result, diff or ""),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +13,7 @@ from typing import Any, Literal
 from torch.export import ExportedProgram
 
 from exportkit._draft import render
+from exportkit._errors import UnsupportedError, require_type
 from exportkit._stored import stored
 
 Kind = Literal[
@@ -44,7 +45,8 @@ class Finding:
         filename: The file of the model's own code where it first happened.
         lineno: The line in that file. For an op, it is the line that calls the op.
         message: The problem in a sentence or two. Its wording may improve between releases.
-        fix: Python to paste, with comments that say where; for `untraceable`, what to try.
+        fix: Python to paste, with comments that say where; for `untraceable`, what to try. If it
+            has two choices, an empty line parts them, and the one that narrows the model is last.
         count: How often it happened.
         function: The function that holds the line.
         source: The text of the line, or `""` when Python has no source for it.
@@ -78,8 +80,8 @@ class DraftResult:
 
     Attributes:
         program: A program that gives eager's result on the example, and raises on inputs that
-            break what was assumed. None when there is an `untraceable` finding, unless that
-            finding is only about what the call leaves in its arguments or in the model.
+            break what was assumed. None if tracing stopped, as it does at an `untraceable` finding
+            and at a problem inside `torch.cond`, or if its result is wrong.
         findings: The problems, in the order in which the model met them.
         dynamic_shapes: Those that the program was exported with, in a form that plain
             `torch.export.export` takes: yours, corrected if there is a `guard_added` finding.
@@ -94,8 +96,59 @@ class DraftResult:
         """Whether there are no findings."""
         return not self.findings
 
+    @property
+    def left_out(self) -> tuple[Finding, ...]:
+        """The problems that remain after the last `patch`. Each message starts with the reason.
+
+        It is empty if the patched model exports. Before the first `patch`, it is all the findings.
+        """
+        left_out: tuple[Finding, ...] = vars(self).get("left_out", self.findings)
+        return left_out
+
+    def patch(self, root: str | os.PathLike[str] = ".") -> str:
+        """A unified diff that makes the model export and keeps what it does. No file is written.
+
+        Examples:
+            >>> result = ek.draft_export(torch.nn.ReLU(), (torch.ones(2),))
+            >>> result.patch(), result.left_out
+            ('', ())
+
+        It rewrites the model's code until that exports, and compares it with the original on the
+        example and on other inputs and sizes. A fix that fails is left out. Afterwards, `left_out`
+        has the problems that remain, and `to_html` shows the diff. The model runs some dozens of
+        times and is traced several times, and is left as it was.
+
+        Args:
+            root: The folder in which `patch -p1` or `git apply` will run. Files outside it, and
+                installed packages, are not patched.
+
+        Returns:
+            The diff, below a few comment lines on how it was checked, or `""` if nothing changes.
+            Write it with `newline=""`, since it has the line endings of your files.
+
+        Raises:
+            UnsupportedError: `root` is no folder, the model cannot run eagerly on its example, or
+                this result is a copy, which does not hold the model.
+        """
+        require_type("root", root, str, os.PathLike)
+        if not Path(root).is_dir():
+            raise UnsupportedError(f"root must be a folder, but {os.fspath(root)!r} is not")
+        if self.ok:
+            return ""
+        if "patcher" not in vars(self):
+            raise UnsupportedError(
+                "a pickled or copied result does not hold its model; call patch on the result that "
+                "draft_export returned"
+            )
+        diff, left_out = vars(self)["patcher"](self, Path(root).resolve())
+        vars(self).update(diff=diff, left_out=left_out)
+        return str(diff)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "patcher"}
+
     def __str__(self) -> str:
-        return render.result_text(self)
+        return render.result_text(self, vars(self).get("diff"))
 
     def __repr__(self) -> str:
         return f"<DraftResult: {render.headline(self)}>"
@@ -121,7 +174,7 @@ class DraftResult:
         return json.dumps(report, indent=2)
 
     def to_html(self) -> str:
-        """The findings as an HTML page.
+        """The findings as an HTML page, with the diff of the last `patch` if there was one.
 
         Examples:
             >>> result = ek.draft_export(torch.nn.ReLU(), (torch.ones(2),))
@@ -131,7 +184,7 @@ class DraftResult:
         Returns:
             A whole page, which has no script and loads nothing.
         """
-        return render.page(self)
+        return render.page(self, vars(self).get("diff"))
 
     def write_json(self, path: str | os.PathLike[str]) -> None:
         """Write `to_json()` to a file, as UTF-8.
@@ -162,3 +215,12 @@ class DraftResult:
             OSError: The file cannot be written.
         """
         Path(path).write_bytes(self.to_html().encode(errors="backslashreplace"))
+
+
+def with_patcher(
+    result: DraftResult, patcher: Callable[[DraftResult, Path], tuple[str, tuple[Finding, ...]]]
+) -> DraftResult:
+    """Give a new result the function behind its `patch`, which holds the model and the example."""
+    if not result.ok:
+        vars(result)["patcher"] = patcher
+    return result

@@ -33,18 +33,29 @@ class Statement:
     source: executing.Source
 
     @property
-    def following(self) -> list[ast.stmt]:
-        """The statements after this one in its block."""
-        fields = (value for _, value in ast.iter_fields(vars(self.node)["parent"]))
-        block = next(value for value in fields if isinstance(value, list) and self.node in value)
-        return block[block.index(self.node) + 1 :]
+    def on_its_line(self) -> tuple[list[ast.stmt], list[ast.stmt]]:
+        """The statements that `;` joins to this one: those before it, and those after it."""
+        block = _block_of(self.node)
+        start = end = index = block.index(self.node)
+        while start and block[start - 1].end_lineno == block[start].lineno:
+            start -= 1
+        while end + 1 < len(block) and block[end].end_lineno == block[end + 1].lineno:
+            end += 1
+        return block[start:index], block[index + 1 : end + 1]
+
+    @property
+    def lines_of_head(self) -> tuple[int, int]:
+        """The first and last line of the head, with whatever else is on those lines."""
+        before, after = self.on_its_line
+        last = after[-1].end_lineno if after else None
+        return [*before, self.node][0].lineno, last or self._last_line_of_head
 
     @property
     def is_elif(self) -> bool:
         return bool(re.match(r"\s*elif\b", self.source.lines[self.node.lineno - 1]))
 
     @property
-    def last_line_of_head(self) -> int:
+    def _last_line_of_head(self) -> int:
         if not hasattr(self.node, "body") or self._body_on_head:
             return int(getattr(self.node, "body", [self.node])[-1].end_lineno)
         last = max((node.end_lineno or 0 for node in self.expressions()), default=self.node.lineno)
@@ -101,6 +112,7 @@ class Instruction:
         computed: The expression in the statement's head whose value the instruction computes.
         takes_truth: Whether it is the test of an `if`, `while`, `and`, `or` or `not`.
         tested: If it is such a test, the expression whose truth it takes.
+        chain: If that is one link of a comparison such as `0 < x < 5`, the whole comparison.
     """
 
     code: CodeType
@@ -110,6 +122,7 @@ class Instruction:
     computed: ast.expr | None = None
     takes_truth: bool = False
     tested: ast.expr | None = None
+    chain: ast.Compare | None = None
 
     def names(self) -> list[str]:
         """The names that the statement reads. Without source, the line's bytecode gives them."""
@@ -130,22 +143,31 @@ def instruction_in(frame: FrameType, lineno: int) -> Instruction:
         current = bytecode[len(earlier) + 1]
     takes_truth = "JUMP_" in current.opname or current.opname in ("UNARY_NOT", "TO_BOOL")
     source = _FunctionSource.executing(frame).source
-    # A line may hold several statements. In `if a: b`, the first is the likelier cause.
-    node: Any = min(source.statements_at_line(lineno), key=_span, default=None)
-    if node is None:
-        return Instruction(code, offset, lineno, takes_truth=takes_truth)
-    statement = Statement(node, source)
 
-    def result_of(instruction: dis.Instruction) -> ast.expr | None:
+    def node_of(instruction: dis.Instruction) -> Any:
         # `executing` takes a traceback in place of a frame, and one can point at any instruction.
-        pointer = TracebackType(None, frame, instruction.offset, lineno)
-        found: Any = _FunctionSource.executing(pointer).node
-        return found if found in statement.expressions() and _stands_alone(found) else None
+        return _FunctionSource.executing(
+            TracebackType(None, frame, instruction.offset, lineno)
+        ).node
 
-    tested = None
-    if takes_truth:
-        tested = result_of(next(i for i in reversed(earlier) if i.opname not in _BOOKKEEPING))
-    return Instruction(code, offset, lineno, statement, result_of(current), takes_truth, tested)
+    previous = (each for each in reversed(earlier) if each.opname not in _BOOKKEEPING)
+    computed, tested = node_of(current), node_of(next(previous)) if takes_truth else None
+    # A line may hold several statements. In `if a: b`, the first is the likelier cause.
+    on_line: list[Any] = sorted(source.statements_at_line(lineno), key=_span)
+    if not on_line:
+        return Instruction(code, offset, lineno, takes_truth=takes_truth)
+    statements = [Statement(node, source) for node in on_line if node in _block_of(on_line[0])]
+    holders = (s for s in statements if not {computed, tested}.isdisjoint(s.expressions()))
+    statement = next(holders, statements[0])
+    own = list(statement.expressions())
+    chain = tested if tested in own and len(getattr(tested, "ops", ())) > 1 else None
+    computed, tested = (n if n in own and _stands_alone(n) else None for n in (computed, tested))
+    return Instruction(code, offset, lineno, statement, computed, takes_truth, tested, chain)
+
+
+def _block_of(node: ast.stmt) -> list[ast.stmt]:
+    fields = (value for _, value in ast.iter_fields(vars(node)["parent"]))
+    return next(value for value in fields if isinstance(value, list) and node in value)
 
 
 def file_lines(code: CodeType) -> list[str]:

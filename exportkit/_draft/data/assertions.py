@@ -15,6 +15,11 @@ from exportkit._torch.tracing.messages import data_symbols_in
 _NOTE = "This draft assumes that the data behaves like its example"
 
 
+def is_about_an_assumption(error: BaseException) -> bool:
+    """Whether a draft program raised this for data that is not like its example."""
+    return _NOTE in str(error)
+
+
 def explain_assertions_(
     program: ExportedProgram, assumptions: Sequence[Assumption]
 ) -> list[Assumption]:

@@ -49,8 +49,11 @@ class Assumption:
     condition: sympy.Basic
     place: CodePlace
     names: Names
-    is_tensor: dict[str, bool]
-    """For each local variable that was set at that place, whether it held a tensor."""
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the model has a variable for some number in the condition."""
+        return any(self.condition.has(expr) for expr in self.names)
 
     @property
     def fixes_a_symbol(self) -> bool:
@@ -71,8 +74,7 @@ def assumption(
         for text, value in _numbers(variable, variables[variable]):
             if isinstance(value, SYMBOLIC) and as_sympy(value).free_symbols:
                 names.setdefault(as_sympy(value), text)
-    is_tensor = {name: isinstance(value, torch.Tensor) for name, value in variables.items()}
-    return Assumption(condition, place, names, is_tensor)
+    return Assumption(condition, place, names)
 
 
 def _numbers(text: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:

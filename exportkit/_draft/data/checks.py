@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import sympy
 
@@ -13,6 +15,8 @@ from exportkit._draft import comparisons
 from exportkit._draft.data.assumptions import Assumption, Names, Origin
 from exportkit._draft.source import Instruction, line_range
 from exportkit._torch.tracing.printing import python_source
+
+_GIVES_UP = "# This gives up all other inputs: the program will raise for them."
 
 
 @dataclass(frozen=True)
@@ -48,23 +52,36 @@ class _Extraction:
 class CheckWriter:
     """Writes the checks for one statement."""
 
-    def __init__(self, instruction: Instruction, origins: Mapping[sympy.Symbol, Origin]) -> None:
+    def __init__(
+        self, instruction: Instruction, origins: Mapping[sympy.Symbol, Origin], taken: set[str]
+    ) -> None:
+        self._taken = taken
+        self._by_hand: dict[Any, tuple[str, str]] = {}
         self._statement = instruction.statement
         self._code = instruction.code
         self._origins = origins
         self._variables: dict[ast.expr, tuple[str, ast.expr]] = {}
+
+    @property
+    def adds_variables(self) -> bool:
+        return bool(self._variables)
 
     def check(self, assumed: Assumption) -> Check:
         names, meanings, unnamed = dict(assumed.names), dict(assumed.names), []
         for symbol in sorted(_unnamed(assumed.condition, names), key=str):
             origin = self._origins.get(symbol)
             if origin and (value := self._extraction(origin, assumed)):
-                new = (self._new_name(), value.assigned)
-                name = self._variables.setdefault(value.part, new)[0] + value.suffix
+                if value.part not in self._variables:
+                    self._variables[value.part] = (self._new_name(), value.assigned)
+                name = self._variables[value.part][0] + value.suffix
                 meaning = ast.unparse(_without_not(value.part)) + value.suffix
             else:
                 unnamed.append(origin)
-                name = "value" if len(unnamed) == 1 else f"value_{len(unnamed)}"
+                # Each run of an instruction makes a new symbol, but they share one variable.
+                key = (origin and (origin.instruction, origin.axis), len(unnamed))
+                if key not in self._by_hand:
+                    self._by_hand[key] = (self._new_name(), str(origin or "the value"))
+                name = self._by_hand[key][0]
                 meaning = f"<{origin or 'a value'}>"
             part = origin.expr if origin else symbol
             names[part], meanings[part] = name, meaning
@@ -72,20 +89,29 @@ class CheckWriter:
         return Check(code, meaning.replace("torch.sym_not(", "not ("), tuple(unnamed))
 
     def fix(self, checks: Sequence[Check]) -> str:
+        statement = self._statement
         lines = [f"{name} = {ast.unparse(value)}" for name, value in self._variables.values()]
-        lines += [f"torch._check({check.code})" for check in checks]
-        if self._statement and self._variables:
+        lines += dict.fromkeys(f"torch._check({check.code})" for check in checks)
+        if statement and self._replaces_line:
             names = {part: _use(name, part) for part, (name, _) in self._variables.items()}
-            lines += ["# and write the `elif` as:"] * self._statement.is_elif
-            lines.append(self._statement.head_with(names))
-        return "\n".join([f"# If this holds for every input, {self._where(checks)}:", *lines])
+            before, after = (list(map(ast.unparse, each)) for each in statement.on_its_line)
+            lines += ["# and write the `elif` as:"] * statement.is_elif
+            lines = [*before, *lines, statement.head_with(names), *after]
+        heading = f"# If this holds for every input, {self._where()}:"
+        return "\n".join([heading, *lines, _GIVES_UP])
 
-    def _where(self, checks: Sequence[Check]) -> str:
+    @property
+    def _replaces_line(self) -> bool:
+        return bool(self._variables or (self._statement and self._statement.on_its_line[0]))
+
+    def _where(self) -> str:
         """The words that tell the user where to put the fix."""
         statement = self._statement
-        if origins := [origin for check in checks for origin in check.unnamed]:
-            what = origins[0] or "the value"
-            return f"put {what}\n# in a variable, `value`, and before it is used add"
+        if self._by_hand:
+            places = [
+                f"{what}\n# in a variable, `{name}`," for name, what in self._by_hand.values()
+            ]
+            return f"put {' and '.join(places)} and before it is used add"
         if statement is None:
             is_inline = self._code.co_name.startswith("<")
             return (
@@ -93,16 +119,17 @@ class CheckWriter:
             )
         if statement.is_elif:
             return "insert above the `if` of this `elif`"
-        if self._variables:
-            return f"replace {line_range(statement.node.lineno, statement.last_line_of_head)} with"
+        if self._replaces_line:
+            return f"replace {line_range(*statement.lines_of_head)} with"
         return f"insert above line {statement.node.lineno}"
 
     def _new_name(self) -> str:
         code = self._code
         taken = {*code.co_varnames, *code.co_names, *code.co_freevars, *code.co_cellvars}
-        taken |= {name for name, _ in self._variables.values()}
         candidates = itertools.chain(["value"], (f"value_{n}" for n in itertools.count(2)))
-        return next(name for name in candidates if name not in taken)
+        name = next(name for name in candidates if name not in taken | self._taken)
+        self._taken.add(name)
+        return name
 
     def _extraction(self, origin: Origin, assumed: Assumption) -> _Extraction | None:
         """How to get a symbol into a variable, if this statement is the one that computes it."""
@@ -113,6 +140,10 @@ class CheckWriter:
                 return _Extraction(tensor, tensor, ".shape[0]")
         if origin.instruction.statement != self._statement:
             return None
+        if chain := origin.instruction.chain:
+            links = comparisons.links(chain)
+            both = functools.reduce(lambda a, b: ast.BinOp(a, ast.BitAnd(), b), links)
+            return _Extraction(chain, _method(both, "item"))
         node = origin.instruction.computed
         value = _extract_truth(origin.instruction.tested, node)
         if value is None:

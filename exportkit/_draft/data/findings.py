@@ -11,19 +11,27 @@ import sympy
 
 from exportkit._draft import comparisons
 from exportkit._draft.data.assumptions import Assumption, Origin
-from exportkit._draft.data.branches import as_cond
 from exportkit._draft.data.checks import Check, CheckWriter
+from exportkit._draft.data.general import GeneralFix
+from exportkit._draft.places import CodePlace
 from exportkit._draft.result import Finding
-from exportkit._draft.source import Instruction, Statement, line_range
+from exportkit._draft.source import Instruction, Statement
 
 
 def data_dependent_finding(
-    assumptions: Sequence[Assumption], origins: Mapping[sympy.Symbol, Origin]
+    assumptions: Sequence[Assumption],
+    origins: Mapping[sympy.Symbol, Origin],
+    general: GeneralFix,
+    taken: set[str],
 ) -> Finding:
-    """The one finding for all that was assumed in a statement."""
+    """The one finding for all that was assumed in a statement.
+
+    Args:
+        taken: The variables that other findings' checks add. This one's are added to it.
+    """
     place = assumptions[0].place
     statement = place.instruction.statement
-    writer = CheckWriter(place.instruction, origins)
+    writer = CheckWriter(place.instruction, origins, taken)
     # A statement may assume several things each time that it runs. A series has the checks for one
     # of those things, over all the runs. Python compiles the test of a `while` twice, so there the
     # offset of the instruction does not tell series apart.
@@ -42,8 +50,15 @@ def data_dependent_finding(
         if varies
         else f"{' and '.join(shown)}, as on the example."
     )
-    options = [] if varies or any(map(_fixes_a_float, assumptions)) else [writer.fix(checks)]
-    options += [_rewrite_fix(statement, assumptions)]
+    options = [general.text or _advice(statement, assumptions) + _because(general.reason)]
+    # A number that only goes into a variable need not be fixed: a later line will say if it must.
+    is_freed = general.text and isinstance(statement and statement.node, ast.Assign)
+    is_freed = is_freed and all(
+        each.fixes_a_symbol and not _is_branch(each.place.instruction)
+        for each in _strongest(assumptions)
+    )
+    if not (varies or is_freed or any(map(_fixes_a_float, assumptions))):
+        options.append(writer.fix(checks))
     count = max(map(len, series.values()))
     return place.finding("data_dependent", message, "\n\n".join(options), count)
 
@@ -55,7 +70,15 @@ def _strongest(assumptions: Sequence[Assumption]) -> list[Assumption]:
         return assumed.place.instruction.offset, frozenset(assumed.condition.free_symbols)
 
     fixed = {subject(a): a for a in assumptions if a.fixes_a_symbol}
-    return [a for a in assumptions if fixed.get(subject(a), a) is a]
+    strongest = [a for a in assumptions if fixed.get(subject(a), a) is a]
+    # `0 < x < 5` goes into one variable. Its truth is that of the last link that was tested.
+    chained = [a for a in strongest if a.place.instruction.chain and not a.is_named]
+    last = {a.place.instruction.chain: a.place.instruction.offset for a in chained}
+    return [
+        a
+        for a in strongest
+        if a not in chained or last[a.place.instruction.chain] == a.place.instruction.offset
+    ]
 
 
 def _fixes_a_float(assumed: Assumption) -> bool:
@@ -64,8 +87,36 @@ def _fixes_a_float(assumed: Assumption) -> bool:
     return is_float and isinstance(assumed.condition, sympy.Eq)
 
 
-def _rewrite_fix(statement: Statement | None, assumptions: Sequence[Assumption]) -> str:
-    """The fix that makes the program right for all inputs, where a check only refuses some."""
+def needed_checks(
+    assumptions: Sequence[Assumption], origins: Mapping[sympy.Symbol, Origin]
+) -> tuple[str, ...]:
+    """The conditions of a statement, if they are only limits that ops put on numbers with names."""
+    writer = CheckWriter(assumptions[0].place.instruction, origins, set())
+    checks = [writer.check(each) for each in assumptions]
+    is_limit = all(
+        not isinstance(each.condition, sympy.Eq) and not _is_branch(each.place.instruction)
+        for each in assumptions
+    )
+    is_named = not writer.adds_variables and not any(check.unnamed for check in checks)
+    return tuple(dict.fromkeys(check.code for check in checks)) if is_limit and is_named else ()
+
+
+def inner_finding(place: CodePlace, general: GeneralFix) -> Finding:
+    """The finding for a line inside `torch.cond` or a like op, at which tracing stopped."""
+    message = (
+        "This line depends on the values in a tensor. It is inside torch.cond or a like op, where "
+        "a draft has no values to go on with."
+    )
+    advice = f"{_BRANCH_ADVICE}\n{_NUMBER_ADVICE}{_because(general.reason)}"
+    return place.finding("data_dependent", message, general.text or advice)
+
+
+def _because(reason: str) -> str:
+    return f"\n# No code is offered, because {reason}." if reason else ""
+
+
+def _advice(statement: Statement | None, assumptions: Sequence[Assumption]) -> str:
+    """How to make the program right for all inputs, where no code for that could be written."""
     is_branch = all(_is_branch(each.place.instruction) for each in assumptions)
     match statement and statement.node:
         case ast.Assert() | ast.If(body=[ast.Raise()]):
@@ -74,9 +125,6 @@ def _rewrite_fix(statement: Statement | None, assumptions: Sequence[Assumption])
             return _FOR_ADVICE
         case ast.While() if is_branch:
             return _WHILE_ADVICE
-    if statement and is_branch and (cond := as_cond(statement, assumptions[0].is_tensor)):
-        lines = line_range(statement.node.lineno, cond[0])
-        return f"# To keep both branches, replace {lines} with:\n{cond[1]}"
     return _BRANCH_ADVICE if is_branch else _NUMBER_ADVICE
 
 

@@ -88,7 +88,7 @@ def narrowing_findings(narrowings: Sequence[Narrowing], corrected: str) -> list[
     lines: dict[tuple[str, int], list[Narrowing]] = {}
     for narrowing in narrowings:
         lines.setdefault(narrowing.place.line, []).append(narrowing)
-    fix = f"# Export with these, which are also result.dynamic_shapes:\n{corrected}"
+    fix = f"# To give up the other sizes, export with result.dynamic_shapes, which is:\n{corrected}"
     return [_finding(group, fix) for group in lines.values()]
 
 

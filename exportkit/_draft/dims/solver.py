@@ -133,7 +133,12 @@ class DimSolver:
         if not holds(start, high):
             above = range(root.example + 1, (high or _LARGEST) + 1)
             end = root.example + bisect.bisect(above, False, key=lambda n: not holds(start, n))
-        self._limit(symbol, start, end)
+        # Interval arithmetic cannot prove `n // 10 <= n` for all `n`, so its limits may be false.
+        least = _true_limit(condition, symbol, start, low)
+        most = end if end is None else _true_limit(condition, symbol, end, high or _LARGEST)
+        if (least, most) != (start, end):
+            self._loosen([symbol])
+        self._limit(symbol, least, None if most == _LARGEST else most)
 
     def _trim(self, condition: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> None:
         """For a guard such as `m < n`, drop the values of each root that can never pass.
@@ -203,6 +208,20 @@ class DimSolver:
         self._sizes = {
             axis: size.subs(symbol, value).expand() for axis, size in self._sizes.items()
         }
+
+
+def _true_limit(condition: sympy.Basic, symbol: sympy.Symbol, proved: int, edge: int) -> int:
+    """How far from `proved` towards `edge` the condition holds, judging by single values."""
+
+    def fails(value: int) -> bool:
+        return condition.subs(symbol, value) is not sympy.true
+
+    values = range(proved, edge + 1) if proved <= edge else range(proved, edge - 1, -1)
+    steps = (min(2**power, len(values) - 1) for power in range(len(values).bit_length() + 1))
+    failing = next((step for step in steps if fails(values[step])), None)
+    if failing is None:
+        return edge
+    return values[max(bisect.bisect(values[: failing + 1], False, key=fails) - 1, 0)]
 
 
 def _symbol(name: str) -> sympy.Symbol:

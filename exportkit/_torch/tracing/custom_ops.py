@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import keyword
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -13,8 +16,10 @@ from exportkit._torch import private_names
 from exportkit._torch.tracing.real_values import as_sympy, eager, example_value
 
 with private_names():
+    from torch._library.custom_ops import OPDEFS
     from torch._library.fake_impl import allocate_size
-    from torch._library.utils import has_fake_kernel
+    from torch._library.simple_registry import singleton
+    from torch._library.utils import Kernel, has_fake_kernel
 
 _Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -98,6 +103,27 @@ class OpCall:
     def forget_new_sizes(self) -> None:
         """Drop the data-dependent sizes made by a fake kernel whose result is not used."""
         self.mode.shape_env.pending_fresh_unbacked_symbols.clear()
+
+
+def python_kernels_of(name: str) -> tuple[CodeType | None, CodeType | None]:
+    """The function that `custom_op` made an op of, and its fake kernel, where there are such."""
+    if definition := OPDEFS.get(name):
+        functions = definition._init_fn, definition._abstract_fn
+    else:
+        functions = None, getattr(singleton.find(name).fake_impl.kernel, "func", None)
+    real, fake = (getattr(each and inspect.unwrap(each), "__code__", None) for each in functions)
+    return real, fake
+
+
+@contextmanager
+def with_fake_kernel(name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Have traces in this block use `function` as the fake kernel of an op."""
+    kernels, kernel = singleton.find(name).fake_impl.kernels, Kernel(function, "a draft's patch")
+    kernels.append(kernel)
+    try:
+        yield
+    finally:
+        kernels.remove(kernel)
 
 
 def _identifier(name: str) -> str:

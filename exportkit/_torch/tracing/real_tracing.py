@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
 from torch.overrides import BaseTorchFunctionMode
 
 from exportkit._torch import private_names
+from exportkit._torch.tracing.control_flow import forget_compiled_bodies
 from exportkit._torch.tracing.custom_ops import OpCall
 from exportkit._torch.tracing.real_values import NoValueError, RealValues, eager, example_value
 from exportkit._torch.trees.pytree import pytree
@@ -81,12 +82,14 @@ def tracing_with_real_values(observer: Observer) -> Iterator[None]:
         modes.append(_RealValueMode(observer, **options))
         return modes[0]
 
+    forget_compiled_bodies()
     try:
         with mock.patch.object(non_strict_utils, "FakeTensorMode", make_mode):
             yield
     finally:
         for mode in modes:
             mode.retire()
+        forget_compiled_bodies()
 
 
 @contextmanager

@@ -1,0 +1,258 @@
+"""The loop that adds and revises fixes until the model exports or nothing is left to try."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from exportkit._draft.drafting import draft
+from exportkit._draft.patch.files import SourceFile
+from exportkit._draft.patch.kernels import KernelFix, kernel_fix, op_of
+from exportkit._draft.patch.revision import FixError, LineFix, Revision, Spot
+from exportkit._draft.patch.running import original_spot, running
+from exportkit._draft.patch.trials import Trials
+from exportkit._draft.result import DraftResult, Finding
+from exportkit._draft.rewrite.api import Depth
+from exportkit._draft.rewrite.editor import NoRewriteError
+from exportkit._export.prepare import ExportRequest
+from exportkit._text import clipped, counted, error_summary
+from exportkit._torch.tracing.control_flow import quietly
+
+_KERNELS = ("missing_fake_kernel", "mismatched_fake_kernel")
+_NO_REWRITE = "no rewrite of it is known that holds for every input"
+_DRAFT_AGAIN = "# Apply the patch and draft again to see what can be done here."
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """What became of one revision. The places in its findings are those of the original files.
+
+    Attributes:
+        stop: The last finding, if there is no program because of it.
+        problem: How the patched code differs from the original, if it does.
+    """
+
+    findings: tuple[Finding, ...] = ()
+    checks: Mapping[Spot, tuple[str, ...]] = field(default_factory=dict)
+    stop: Finding | None = None
+    problem: str | None = None
+
+
+def patch(
+    result: DraftResult, root: Path, request: ExportRequest, options: Mapping[str, Any]
+) -> tuple[str, tuple[Finding, ...]]:
+    """The diff with its notes, and the findings that it leaves, each with the reason."""
+    with quietly():
+        return _PatchSearch(result, request, options, root).run()
+
+
+class _PatchSearch:
+    def __init__(
+        self, result: DraftResult, request: ExportRequest, options: Mapping[str, Any], root: Path
+    ) -> None:
+        self._request, self._options, self._first = request, options, result
+        self._open = cache(partial(SourceFile, root=root))
+        self._trials = Trials(request, result.program)
+        self._fixes: dict[Spot, LineFix] = {}
+        self._kernels: dict[str, KernelFix] = {}
+        self._kernel_reasons: dict[str | None, str] = {}
+        self._attempts: dict[str, _Attempt] = {}
+        self._has_drafted_other_calls = False
+
+    def run(self) -> tuple[str, tuple[Finding, ...]]:
+        # Each round adds a fix, deepens one or moves one to its next style, so the rounds end.
+        while True:
+            revision = self._revision(self._fixes)
+            attempt = self._attempt(revision)
+            if not self._improve(revision, attempt):
+                break
+        # Without a diff, the first draft also knows whether its program is wrong on the example.
+        remaining = attempt.findings if revision.files else self._first.findings
+        left_out = tuple(map(self._left_out, remaining))
+        diff = revision.diff()
+        return diff and self._notes(revision, left_out) + diff, left_out
+
+    def _revision(self, fixes: Mapping[Spot, LineFix]) -> Revision:
+        while True:
+            try:
+                return Revision(fixes, self._kernels.values(), self._trials.watch, self._open)
+            except FixError as error:
+                self._fail(error.spot, error.reason)
+                fixes = {**fixes, error.spot: self._fixes[error.spot]}
+
+    def _fail(self, spot: Spot, reason: str) -> None:
+        self._fixes.setdefault(spot, LineFix(None, Depth.DATA)).fail(reason)
+
+    def _attempt(self, revision: Revision) -> _Attempt:
+        if (diff := revision.diff()) not in self._attempts:
+            try:
+                with running(revision):
+                    self._attempts[diff] = self._try_out(revision)
+            except Exception as error:
+                if not diff:
+                    raise
+                self._attempts[diff] = _Attempt(problem=f"raises {error_summary(error)}")
+        return self._attempts[diff]
+
+    def _try_out(self, revision: Revision) -> _Attempt:
+        if revision.extents and (problem := self._trials.eager_problem()):
+            return _Attempt(problem=problem)
+        drafted = draft(self._request, self._options)
+        findings = tuple(self._at_original(revision, each) for each in drafted.result.findings)
+        checks = {original_spot(revision, *at): each for at, each in drafted.checks.items()}
+        if (program := drafted.result.program) is None:
+            return _Attempt(findings, checks, stop=findings[-1])
+        problem = self._trials.program_problem(program) if revision.files else None
+        return _Attempt(findings, checks, problem=problem)
+
+    def _at_original(self, revision: Revision, finding: Finding) -> Finding:
+        def moved(place: Any) -> Any:
+            filename, lineno = original_spot(revision, place.filename, place.lineno)
+            if filename == place.filename:
+                return place
+            source = revision.files[filename].source.lines[lineno - 1].strip()
+            return replace(place, filename=filename, lineno=lineno, source=source)
+
+        at_original: Finding = replace(moved(finding), stack=tuple(map(moved, finding.stack)))
+        return at_original
+
+    def _improve(self, revision: Revision, attempt: _Attempt) -> bool:
+        """Change the fixes in the light of an attempt, and say whether anything changed."""
+        if attempt.problem:
+            return self._drop_culprit(revision, f"the patched code {attempt.problem}")
+        # A line gets one change in a round. If it has both, the finding about data asks for more.
+        ordered = sorted(attempt.findings, key=lambda finding: finding.kind == "data_dependent")
+        by_line = {(*_spot(f), op_of(f), f.kind == "untraceable"): f for f in ordered}
+        changes = [self._answer(each, revision, attempt) for each in by_line.values()]
+        if any(changes) or attempt.stop is None:
+            return any(changes)
+        return self._get_past(attempt.stop, revision)
+
+    def _answer(self, finding: Finding, revision: Revision, attempt: _Attempt) -> bool:
+        if finding.kind in _KERNELS:
+            return self._add_kernels([finding])
+        if finding.kind == "untraceable":
+            return False
+        spot, is_guard = _spot(finding), finding.kind == "guard_added"
+        fix = self._fixes.setdefault(spot, LineFix(None, Depth.DATA))
+        if fix.finding is None:
+            fix.finding, fix.depth = finding, Depth.NUMBERS if is_guard else Depth.SIZES
+        elif fix.style is None:
+            return False
+        elif fix.depth < Depth.SIZES:
+            fix.depth = Depth.SIZES
+        elif not fix.checks and spot in attempt.checks:
+            fix.checks = attempt.checks[spot]
+        elif spot not in revision.extents:
+            fix.style, fix.reason = None, fix.reason or _NO_REWRITE
+        elif is_guard and finding.message != fix.finding.message and "fixed" not in finding.message:
+            return False  # The dim varies now, if not as widely as was declared.
+        else:
+            fix.fail(f"the problem remains after its rewrite ({_gist(finding)})")
+        return True
+
+    def _add_kernels(self, findings: Iterable[Finding]) -> bool:
+        count = len(self._kernels)
+        for finding in findings:
+            op = op_of(finding)
+            if op not in self._kernels and op not in self._kernel_reasons:
+                try:
+                    kernel = kernel_fix(finding, self._open)
+                    self._kernels[kernel.op] = kernel
+                except NoRewriteError as error:
+                    self._kernel_reasons[op] = str(error)
+        return len(self._kernels) > count
+
+    def _get_past(self, stop: Finding, revision: Revision) -> bool:
+        """Answer a trace that stopped, which no new fix for the line itself can help."""
+        if stop.kind in _KERNELS and not self._has_drafted_other_calls:
+            # The op is in a branch that the example skips, so other calls must show what it does.
+            self._has_drafted_other_calls = True
+            for call in self._trials.calls_through(*_spot(stop)):
+                request = ExportRequest(self._request.model, *call, None, None)
+                findings = draft(request, self._options).result.findings
+                if self._add_kernels(each for each in findings if each.kind in _KERNELS):
+                    self._has_drafted_other_calls = False
+                    return True
+        for place in (stop, *reversed(stop.stack)):
+            around = [
+                spot
+                for spot, lines in revision.extents.items()
+                if spot[0] == place.filename and place.lineno in lines
+            ]
+            if around:
+                spot = min(around, key=lambda s: (s != _spot(place), len(revision.extents[s])))
+                where = f"{Path(stop.filename).name}:{stop.lineno}"
+                self._fail(spot, f"its rewrite does not export (at {where}: {_gist(stop)})")
+                return True
+        where = f"{Path(stop.filename).name}:{stop.lineno}"
+        return self._drop_culprit(revision, f"tracing stops at {where}, so it cannot be checked")
+
+    def _drop_culprit(self, revision: Revision, reason: str) -> bool:
+        """Fail the first fix with which the code goes wrong, when they are added one by one."""
+        spots = [spot for spot in revision.extents if spot not in revision.inner]
+        spots = spots or list(revision.extents)
+        if not spots:
+            self._kernel_reasons.update(dict.fromkeys(self._kernels, reason))
+            had_kernels = bool(self._kernels)
+            self._kernels.clear()
+            return had_kernels
+        was_stopped = self._first.program is None
+        for count, spot in enumerate(spots, 1):
+            fewer = {at: fix for at, fix in self._fixes.items() if at not in spots[count:]}
+            attempt = self._attempt(self._revision(fewer))
+            if spot == spots[-1] or attempt.problem or (attempt.stop and not was_stopped):
+                self._fail(spot, reason)
+                break
+        return True
+
+    def _left_out(self, finding: Finding) -> Finding:
+        """A finding that remains, as the first draft gave it if it did, with the reason."""
+        if finding.kind in _KERNELS:
+            reason = self._kernel_reasons.get(op_of(finding), "its fake kernel is still wrong")
+        else:
+            fix = self._fixes.get(_spot(finding))
+            reason = (fix and fix.reason) or _NO_REWRITE
+        same = (
+            f for f in self._first.findings if (_spot(f), f.kind) == (_spot(finding), finding.kind)
+        )
+        if finding.kind == "data_dependent":
+            finding = next(same, replace(finding, fix=_DRAFT_AGAIN))
+        return replace(finding, message=f"Not patched, because {reason}. {finding.message}")
+
+    def _notes(self, revision: Revision, left_out: Iterable[Finding]) -> str:
+        """The lines above the diff, which `patch` and `git apply` skip."""
+        notes = [
+            f"Exported, and compared with the original on {counted(len(self._trials), 'call')}."
+        ]
+        for filename, file in revision.files.items():
+            moved = {
+                n for at, lines in revision.extents.items() if at[0] == filename for n in lines
+            }
+            ran = self._trials.watch.ways_out_of
+            if missed := [
+                n for n in sorted(moved & file.source.statement_lines) if not ran(filename, n)
+            ]:
+                lines = f"line{'s' * (len(missed) > 1)} {', '.join(map(str, missed))}"
+                notes.append(f"{file.source.name}: no call reached {lines}.")
+        for spot, fix in self._fixes.items():
+            if fix.checks and spot in revision.extents:
+                needs = " and ".join(f"`{check}`" for check in fix.checks)
+                where = f"{revision.files[spot[0]].source.name}:{spot[1]}"
+                notes.append(f"{where}: an op needs {needs}, so other inputs are now refused.")
+        notes += [f"{each.filename}:{each.lineno}: {each.message}" for each in left_out]
+        wrapper = textwrap.TextWrapper(98, initial_indent="# ", subsequent_indent="#   ")
+        wrapper.break_long_words = wrapper.break_on_hyphens = False
+        return "".join(f"{wrapper.fill(note)}\n" for note in notes)
+
+
+def _spot(place: Any) -> Spot:
+    return place.filename, place.lineno
+
+
+def _gist(finding: Finding) -> str:
+    return clipped(" ".join(finding.message.split()), 300).rstrip(".")

@@ -1,0 +1,62 @@
+"""Rewriting `int(t)`, `float(t)` and `len(x)`, which need one fixed value, so that it can vary."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+
+from exportkit._draft.rewrite import flow
+from exportkit._draft.rewrite.editor import Editor
+from exportkit._draft.rewrite.sorts import Dependence, Sort
+
+
+def free_a_number(editor: Editor, statement: ast.stmt) -> bool:
+    """Rewrite one conversion in the head of a statement, and say whether it had any."""
+    code = editor.code
+    nodes = [node for part in flow.head(statement) for node in ast.walk(part)]
+    for node in reversed(nodes):
+        # A number in an f-string is only text, and one in a message is never computed.
+        is_text = any(isinstance(each, ast.JoinedStr) for each in code.ancestors(node))
+        if isinstance(node, ast.expr) and not is_text and (text := _traceable(editor, node)):
+            editor.update(code.edited({node: text}))
+            return True
+    return False
+
+
+def _traceable(editor: Editor, node: ast.expr) -> str | None:
+    code, sorts = editor.code, editor.sorts
+    match node:
+        case ast.Call(ast.Name("len"), [value], []) if sorts.of(value).is_tensor:
+            return f"{code.atom(value)}.shape[0]"
+        case ast.Call(ast.Name("int" | "float" as name), [value], []):
+            sort = sorts.of(value)
+            if sort.is_tensor:
+                wanted = Sort.INT_TENSOR if name == "int" else Sort.FLOAT_TENSOR
+                cast = "" if sort is wanted else ".long()" if name == "int" else ".double()"
+                return f"{code.atom(value)}{cast}.item()"
+            if sorts.dependence(value) is Dependence.NOTHING:
+                return None
+            is_needless = sort is Sort.INT and name == "int"
+            return code.atom(value) if is_needless else f"torch.sym_{name}({code.inline(value)})"
+    if isinstance(code.parents[node], ast.Slice) and sorts.of(node).is_tensor:
+        return f"{code.atom(node)}.item()"
+    return None
+
+
+def keep_floats_as_tensors(editor: Editor, names: Iterable[str]) -> bool:
+    """Drop the `.item()` or `float()` that sets some variables, and say whether any had one.
+
+    A float that follows the data cannot be passed into the functions of torch's control flow.
+    """
+    code, sorts, edits = editor.code, editor.sorts, {}
+    for name in [name for name in names if sorts.of_variable(name) is Sort.FLOAT]:
+        for value in flow.values_of(name, ast.walk(code.tree)):
+            match value:
+                case ast.Call(ast.Attribute(tensor, "item")) | ast.Call(
+                    ast.Name("float"), [tensor]
+                ):
+                    if sorts.of(tensor).is_tensor:
+                        edits[value] = code.inline(tensor)
+                        editor.seen[name] = {Sort.FLOAT_TENSOR}
+    editor.update(code.edited(edits))
+    return bool(edits)
