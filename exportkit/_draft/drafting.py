@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from exportkit._draft.dims.narrowings import Narrowing, narrow, narrowing_findin
 from exportkit._draft.places import forward_definition
 from exportkit._draft.result import DraftResult, Finding
 from exportkit._draft.rewrite.api import Depth
+from exportkit._draft.rewrite.sorts import Dependence
 from exportkit._draft.trace import Trace
 from exportkit._export.api import finish_export_, other_approaches
 from exportkit._export.prepare import Approach, ExportRequest
@@ -25,11 +26,19 @@ from exportkit._torch.shapes.declared_dims import DeclaredAxis, declared_axes
 
 
 @dataclass(frozen=True)
+class LineHints:
+    """The variables that were symbolic on a line, and the `torch._check`s that are all it needs."""
+
+    traced: Mapping[str, Dependence] = field(default_factory=dict)
+    checks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Drafted:
-    """A result whose program has not been run. `checks` is from `Trace.needed_checks`."""
+    """A result whose program has not been run, with what `patch` needs to know of each line."""
 
     result: DraftResult
-    checks: dict[tuple[str, int], tuple[str, ...]]
+    hints: dict[tuple[str, int], LineHints]
 
 
 def draft(request: ExportRequest, options: Mapping[str, Any]) -> Drafted:
@@ -74,7 +83,9 @@ def draft(request: ExportRequest, options: Mapping[str, Any]) -> Drafted:
         SmallSizes(last.program, request).widen_ranges_()
         finish_export_(last.program, request)
     result = DraftResult(program=last.program, findings=tuple(findings), dynamic_shapes=shapes)
-    return Drafted(result, first.needed_checks())
+    checks = first.needed_checks()
+    hints = {at.line: LineHints(at.traced, checks.get(at.line, ())) for at, _ in problems[::-1]}
+    return Drafted(result, hints)
 
 
 def _with_general_fix(finding: Finding, general: Mapping[tuple[str, int], GeneralFix]) -> Finding:

@@ -16,7 +16,7 @@ import torch
 
 from exportkit._draft.describe import describe
 from exportkit._draft.result import Finding, Frame, Kind
-from exportkit._draft.rewrite.sorts import Sort, sorts_in
+from exportkit._draft.rewrite.sorts import Dependence, Sort, sorts_in, traced_in
 from exportkit._draft.source import Instruction, file_lines, instruction_in
 from exportkit._torch.tracing.control_flow import frames_in_body, is_guard_of_a_body
 from exportkit._torch.tracing.real_tracing import is_op_boundary
@@ -38,6 +38,7 @@ class CodePlace:
             events that one instruction causes.
         shapes: A description of each tensor and size that the statement reads, by name.
         sorts: What each variable held.
+        traced: The variables that held symbolic numbers.
     """
 
     stack: tuple[Frame, ...]
@@ -45,6 +46,7 @@ class CodePlace:
     library_calls: tuple[tuple[CodeType, int], ...] = ()
     shapes: dict[str, str] = field(default_factory=dict)
     sorts: dict[str, Sort] = field(default_factory=dict)
+    traced: dict[str, Dependence] = field(default_factory=dict)
 
     @property
     def line(self) -> tuple[str, int]:
@@ -105,7 +107,9 @@ class Locator:
         if not inner:
             return place
         instruction = Instruction(place.instruction.code, 0, inner[-1].lineno)
-        return CodePlace((*place.stack, *inner), instruction, sorts=place.sorts)
+        return CodePlace(
+            (*place.stack, *inner), instruction, sorts=place.sorts, traced=place.traced
+        )
 
     def order(self, finding: Finding) -> int:
         """A key that sorts findings by when `here` first saw their line."""
@@ -127,6 +131,7 @@ class Locator:
             library_calls=tuple((f.f_code, line) for f, line in library),
             shapes=_described(instruction.names(), frame.f_locals),
             sorts=sorts_in(frame.f_locals),
+            traced=traced_in(frame.f_locals),
         )
 
 

@@ -66,7 +66,8 @@ class Trace:
                 raise InputError(message) from error
             if self.env is None:
                 raise
-            if is_dim_violation(error):
+            # Dynamo gives that type of error for a number in a body that follows the data, too.
+            if is_dim_violation(error) and not frames_in_body(error):
                 self.violation = error_summary(error, untraceable.SUMMARY_LENGTH)
             else:
                 self._stop_at(error)

@@ -2,9 +2,11 @@
 
 import itertools
 import re
-import runpy
+import subprocess
+import sys
 import tempfile
 import textwrap
+import types
 from pathlib import Path
 
 import torch
@@ -17,12 +19,33 @@ HEAD = "import torch\n\nclass Model(torch.nn.Module):\n    def forward(self, {})
 FIRST_LINE = HEAD.count("\n") + 1
 
 
+def imported(path, package=""):
+    """A new module with the code in a file."""
+    name = f"{package}draft_test_{next(_numbers)}"
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__, module.__package__ = str(path), package.rstrip(".")
+    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    return module
+
+
 def load(source):
     path = Path(_FOLDER.name, f"model_{next(_numbers)}.py")
-    path.write_text(source, encoding="utf-8")
-    model = runpy.run_path(str(path))["Model"]()
+    path.write_bytes(source.encode())
+    model = imported(path).Model()
     model.path = path
     return model
+
+
+def apply(diff, root, command=("git", "apply")):
+    subprocess.run(command, input=diff.encode(), cwd=root, check=True, capture_output=True)
+
+
+def patched(model, *args, **options):
+    """The model after applying the patch of its draft to its file, and the draft."""
+    result = ek.draft_export(model, args, **options)
+    if diff := result.patch(model.path.parent):
+        apply(diff, model.path.parent)
+    return load(model.path.read_bytes().decode()), result
 
 
 def model_of(body, parameters="x"):

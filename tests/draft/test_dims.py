@@ -13,7 +13,7 @@ from torch.utils._sympy.functions import FloorDiv, Mod
 import exportkit as ek
 from exportkit._draft.dims.solver import DimSolver
 from exportkit._torch.shapes.declared_dims import DeclaredAxis
-from tests.draft.support import FIRST_LINE, model_of, pasted
+from tests.draft.support import FIRST_LINE, model_of, option, pasted
 from tests.support.programs import assert_same, assert_sound, module_of
 
 A, B = Dim("a"), Dim("b", max=64)
@@ -51,7 +51,10 @@ def test_corrected_shapes_are_as_wide_as_the_code_allows(body, words, example, t
     assert words in finding.message
     programs = [
         torch.export.export(model, example, dynamic_shapes=shapes)
-        for shapes in (result.dynamic_shapes, pasted(finding.fix)["dynamic_shapes"])
+        for shapes in (
+            result.dynamic_shapes,
+            pasted(option(finding, "dynamic_shapes"))["dynamic_shapes"],
+        )
     ]
     for module in (program.module() for program in (result.program, *programs)):
         args = inputs(*taken)
@@ -84,11 +87,27 @@ def test_auto_may_be_fixed():
 
 
 @pytest.mark.parametrize("dim", [A, Dim.DYNAMIC])
-def test_example_of_size_one(dim):
-    model = model_of("return x + 1")
-    (finding,) = ek.draft_export(model, (torch.ones(1),), dynamic_shapes=({0: dim},)).findings
-    assert (finding.kind, finding.lineno) == ("guard_added", FIRST_LINE - 1)
-    assert "x.shape[0] is 1 in the example" in finding.message
+def test_example_of_size_one_is_no_finding(dim):
+    result = ek.draft_export(model_of("return x + 1"), (torch.ones(1),), dynamic_shapes=({0: dim},))
+    assert result.ok
+    assert result.program.module()(torch.ones(5)).shape == (5,)
+
+
+@pytest.mark.parametrize(
+    ("body", "refused"),
+    [
+        ("return x[: x.shape[0] // 10] + 1", None),
+        ("return x[: x.shape[0] - x.shape[0] // 4] + 1", None),
+        ("return x + 1 if x.shape[0] - x.shape[0] // 2 <= 4000 else x", 8001),
+    ],
+)
+def test_no_limit_is_invented(body, refused):
+    model, shapes = model_of(body), ({0: Dim("n", min=100, max=16000)},)
+    module = ek.draft_export(model, (torch.ones(400),), dynamic_shapes=shapes).program.module()
+    for size in (100, (refused or 16001) - 1):
+        assert_same(module(torch.ones(size)), model(torch.ones(size)))
+    with pytest.raises(AssertionError, match="Guard failed"):
+        module(torch.ones(refused or 16001))
 
 
 def test_model_made_of_torch_layers_alone():

@@ -127,7 +127,7 @@ def test_missing_kernel_inside_cond_stops_the_trace():
     op = eval(new_op(UNARY, lambda x: x.sin()))
     model = module_of(lambda self, x: torch.cond(x.sum() > 0, lambda: op(x), lambda: x + 1))
     finding = only_finding(model, torch.ones(2))
-    assert finding.kind == "untraceable"
+    assert (finding.kind, finding.stack[-1].function) == ("missing_fake_kernel", "<lambda>")
     assert "does not support running with fake tensors" in finding.message
     assert "needs a fake kernel" in finding.fix
 

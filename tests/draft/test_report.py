@@ -1,5 +1,6 @@
 """A draft's text, JSON and HTML page."""
 
+import html
 import json
 import os
 import shutil
@@ -28,12 +29,24 @@ def result():
     return ek.draft_export(model_of(body), (torch.ones(2),))
 
 
+def test_page_shows_the_last_patch_as_text():
+    model = model_of(f"x = x * float(x.sum())  # {MARKUP}\nreturn [x, -x][x.argmax()]")
+    result = ek.draft_export(model, (torch.arange(2.0),))
+    assert 'id="patch"' not in result.to_html()
+    diff = result.patch(model.path.parent)
+    page = result.to_html()
+    assert MARKUP in diff and "<script" not in page
+    assert html.unescape(page.partition('<pre class="diff">')[2].partition("</pre>")[0]) == diff
+    for report in (page, str(result)):
+        assert "The patch leaves 1 problem." in report and "Not patched, because" in report
+
+
 def test_text():
     model = model_of("n = x.argmax().item()\nreturn x.cos() if n > 0 else x.sin()")
     result = ek.draft_export(model, (torch.arange(3.0),))
     assert repr(result) == "<DraftResult: 1 finding>"
     assert (
-        str(result).replace("lambda :", "lambda:")  # Python 3.10 unparses it with the space.
+        str(result)
         == f"""\
 Draft export: 1 finding. The draft program checks what it assumed, and refuses other inputs.
 
@@ -44,11 +57,11 @@ Draft export: 1 finding. The draft program checks what it assumed, and refuses o
      x: f32[3]
      n: 2
    Fix:
-     # If this holds for every input, insert above line 6:
-     torch._check(n > 0)
-
      # To keep both branches, replace line 6 with:
-     return torch.cond(n > 0, lambda: x.cos(), lambda: x.sin())"""
+     return torch.cond(n > 0, lambda: x.cos(), lambda: x.sin())
+
+     # If this holds for every input, or to give up the others, insert above line 6:
+     torch._check(n > 0)"""
     )
 
 

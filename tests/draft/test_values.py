@@ -1,6 +1,7 @@
 """Findings of the kind `data_dependent`."""
 
 import gc
+import re
 import runpy
 import weakref
 
@@ -130,7 +131,8 @@ def test_suggested_check_keeps_a_test_for_none_before_the_tensor():
     fixed = with_fixes(model, [option(finding, "If this holds")])
     for mask in (X > 9, None):
         assert_same(torch.export.export(fixed, (X, mask)).module()(X, mask), model(X, mask))
-    assert "both branches, replace" not in finding.fix
+    module = torch.export.export(with_fixes(model, [option(finding, "both")]), (X, X > 9)).module()
+    assert_same(module(X, X > 0), model(X, X > 0))
 
 
 @pytest.mark.parametrize("branch", ["scale = x.max(); x = x + 1", "x = x.clamp_(0)"])
@@ -187,11 +189,75 @@ def test_model_without_source_still_gets_a_line_and_names():
     assert "torch._check(n > 1)" in finding.fix
 
 
-@pytest.mark.parametrize("test", ["(high := x.sum() > 0)", "0 < x.sum() < 9"])
-def test_no_check_quotes_an_expression_that_cannot_run_alone(test):
-    finding = only_finding(model_of(f"if {test}:\n    x = x + 1\nreturn x"), X)
+def test_no_check_quotes_an_expression_that_cannot_run_alone():
+    finding = only_finding(model_of("if (high := x.sum() > 0):\n    x = x + 1\nreturn x"), X)
     assert "in a variable, `value`" in finding.fix
     assert "value =" not in finding.fix
+
+
+@pytest.mark.parametrize("test", ["0 < x.sum() < 9", "0 < x.sum() < 2", "7 < x.sum() < 9"])
+def test_chained_comparison_is_quoted_whole_and_checked_once(test):
+    model = model_of(f"if {test}:\n    x = x + 1\nreturn x * 2")
+    finding = only_finding(model, X)
+    fix = option(finding, "If this holds")
+    assert test in finding.message and fix.count("torch._check(") == 1
+    assert_same(torch.export.export(with_fixes(model, [fix]), (X,)).module()(X), model(X))
+
+
+def test_two_values_without_names_get_two_variables():
+    body = "return x + 1 if (a := x.sum() > 0) and (b := x.min() < 0) else x"
+    fix = option(only_finding(model_of(body), X), "If this holds")
+    assert fix.splitlines()[-2:] == ["torch._check(value)", "torch._check(value_2)"]
+
+
+@pytest.mark.parametrize("words", ["If this holds", "value vary"])
+def test_fix_keeps_the_other_statements_on_its_line(words):
+    model = model_of("y = x + 1; x += y * int(y.long().max()); y = y * 2\nreturn x + y")
+    fixed = with_fixes(model, [option(only_finding(model, X), words)])
+    assert_same(torch.export.export(fixed, (X.clone(),)).module()(X.clone()), model(X.clone()))
+
+
+def test_fixes_of_one_function_compose():
+    model = model_of("""
+        if x.mean() > 9:
+            x = x + 100
+        elif x.mean() > 0:
+            x = x - 100
+        n = int(x.argmax())
+        x = x * 2 if x.min() < 0 else x * 3
+        return x[: n + 1]
+    """)
+    findings = ek.draft_export(model, (X,)).findings
+    first = [finding.fix.split("\n\n")[0] for finding in findings]
+    assert first.pop(1) == f"# The fix for line {FIRST_LINE} rewrites this line too."
+    module = torch.export.export(with_fixes(model, first), (X,)).module()
+    for x in (X, -X, X * 99):
+        assert_same(module(x), model(x))
+    names = re.findall(r"^(\w+) = .*item", "\n".join(f.fix for f in findings), re.MULTILINE)
+    assert len(set(names)) == len(names) == 4
+
+
+@pytest.mark.parametrize(
+    ("length", "general"),
+    [("int(x.argmax())", "x.argmax().item()"), ("len(x[x > 0])", "x[x > 0].shape[0]")],
+)
+def test_a_length_in_a_variable_is_not_fixed(length, general):
+    finding = only_finding(model_of(f"n = {length}\nreturn x[:n].sum()"), X)
+    assert finding.fix == f"# To let the value vary, replace line {FIRST_LINE} with:\nn = {general}"
+
+
+def test_problem_inside_a_branch_is_reported_at_its_line():
+    model = model_of("""
+        def if_true(x):
+            if x.max() > 2:
+                x = x.sin()
+            return x + 1
+        return torch.cond(x.sum() > 0, if_true, torch.cos, (x,))
+    """)
+    finding = only_finding(model, X)
+    assert (finding.kind, finding.lineno) == ("data_dependent", FIRST_LINE + 1)
+    assert (finding.function, finding.stack[-1].lineno) == ("if_true", FIRST_LINE + 4)
+    assert "torch.cond(x.max() > 2" in finding.fix
 
 
 def test_fix_stays_the_same_once_python_has_specialized_the_function():

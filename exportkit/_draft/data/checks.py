@@ -16,8 +16,6 @@ from exportkit._draft.data.assumptions import Assumption, Names, Origin
 from exportkit._draft.source import Instruction, line_range
 from exportkit._torch.tracing.printing import python_source
 
-_GIVES_UP = "# This gives up all other inputs: the program will raise for them."
-
 
 @dataclass(frozen=True)
 class Check:
@@ -97,8 +95,8 @@ class CheckWriter:
             before, after = (list(map(ast.unparse, each)) for each in statement.on_its_line)
             lines += ["# and write the `elif` as:"] * statement.is_elif
             lines = [*before, *lines, statement.head_with(names), *after]
-        heading = f"# If this holds for every input, {self._where()}:"
-        return "\n".join([heading, *lines, _GIVES_UP])
+        heading = f"# If this holds for every input, or to give up the others, {self._where()}:"
+        return "\n".join([heading, *lines])
 
     @property
     def _replaces_line(self) -> bool:

@@ -93,6 +93,7 @@ def _hunk(problems: Sequence[Problem], others: Sequence[_Hunk]) -> _Hunk | None:
     mine = (h for h in others if h.problems[0][0].instruction.code is code)
     editor = Editor(texts, first, seen, {name for hunk in mine for name in hunk.names} - {"scan"})
     for place, depth in problems:
+        editor.traced.update(place.traced)
         rewrite_line(editor, place.line[1], depth)
         rewrite_inner_lines(editor, lambda line: rewrite_line(editor, line, Depth.DATA))
     if not editor.is_changed:

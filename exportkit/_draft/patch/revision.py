@@ -12,6 +12,7 @@ from exportkit._draft.patch.watch import LineWatch
 from exportkit._draft.result import Finding
 from exportkit._draft.rewrite.api import Depth, insert_checks, rewrite_inner_lines, rewrite_line
 from exportkit._draft.rewrite.editor import Editor, NoRewriteError, Style
+from exportkit._draft.rewrite.sorts import Dependence
 
 Spot = tuple[str, int]
 """A file's name as Python has it, and a line of the original file."""
@@ -25,6 +26,7 @@ class LineFix:
         finding: The problem, or None for a line that only needs a fix inside another one.
         checks: The conditions that an op on the line needs. If there are any, they are the fix.
         reason: Why the first attempt failed, as a clause.
+        traced: The variables that were symbolic on the line.
         style: None once every style has failed.
     """
 
@@ -33,6 +35,7 @@ class LineFix:
     style: Style | None = Style.PLAIN
     checks: tuple[str, ...] = ()
     reason: str = ""
+    traced: dict[str, Dependence] = field(default_factory=dict)
 
     def fail(self, reason: str) -> None:
         """Go on to the next style."""
@@ -137,6 +140,7 @@ class Revision:
 
     def _apply(self, editor: Editor, spot: Spot, fix: LineFix) -> None:
         (filename, line), before = spot, set(editor.code.lines)
+        editor.traced.update(fix.traced)
         editor.style = fix.style or Style.PLAIN
         try:
             is_changed = rewrite_line(editor, line, fix.depth)

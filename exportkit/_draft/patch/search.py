@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from exportkit._draft.drafting import draft
+from exportkit._draft.drafting import LineHints, draft
 from exportkit._draft.patch.files import SourceFile
 from exportkit._draft.patch.kernels import KernelFix, kernel_fix, op_of
 from exportkit._draft.patch.revision import FixError, LineFix, Revision, Spot
@@ -37,7 +37,7 @@ class _Attempt:
     """
 
     findings: tuple[Finding, ...] = ()
-    checks: Mapping[Spot, tuple[str, ...]] = field(default_factory=dict)
+    hints: Mapping[Spot, LineHints] = field(default_factory=dict)
     stop: Finding | None = None
     problem: str | None = None
 
@@ -103,11 +103,11 @@ class _PatchSearch:
             return _Attempt(problem=problem)
         drafted = draft(self._request, self._options)
         findings = tuple(self._at_original(revision, each) for each in drafted.result.findings)
-        checks = {original_spot(revision, *at): each for at, each in drafted.checks.items()}
+        hints = {original_spot(revision, *at): each for at, each in drafted.hints.items()}
         if (program := drafted.result.program) is None:
-            return _Attempt(findings, checks, stop=findings[-1])
+            return _Attempt(findings, hints, stop=findings[-1])
         problem = self._trials.program_problem(program) if revision.files else None
-        return _Attempt(findings, checks, problem=problem)
+        return _Attempt(findings, hints, problem=problem)
 
     def _at_original(self, revision: Revision, finding: Finding) -> Finding:
         def moved(place: Any) -> Any:
@@ -139,14 +139,18 @@ class _PatchSearch:
             return False
         spot, is_guard = _spot(finding), finding.kind == "guard_added"
         fix = self._fixes.setdefault(spot, LineFix(None, Depth.DATA))
+        hints = attempt.hints.get(spot, LineHints())
+        fix.traced.update(hints.traced)
         if fix.finding is None:
             fix.finding, fix.depth = finding, Depth.NUMBERS if is_guard else Depth.SIZES
         elif fix.style is None:
             return False
         elif fix.depth < Depth.SIZES:
             fix.depth = Depth.SIZES
-        elif not fix.checks and spot in attempt.checks:
-            fix.checks = attempt.checks[spot]
+        elif fix.depth < Depth.INDICES and finding is attempt.stop and spot not in revision.extents:
+            fix.depth = Depth.INDICES
+        elif not fix.checks and hints.checks:
+            fix.checks = hints.checks
         elif spot not in revision.extents:
             fix.style, fix.reason = None, fix.reason or _NO_REWRITE
         elif is_guard and finding.message != fix.finding.message and "fixed" not in finding.message:
@@ -178,6 +182,7 @@ class _PatchSearch:
                 if self._add_kernels(each for each in findings if each.kind in _KERNELS):
                     self._has_drafted_other_calls = False
                     return True
+        why = f"at {Path(stop.filename).name}:{stop.lineno}: {_gist(stop)}"
         for place in (stop, *reversed(stop.stack)):
             around = [
                 spot
@@ -186,11 +191,9 @@ class _PatchSearch:
             ]
             if around:
                 spot = min(around, key=lambda s: (s != _spot(place), len(revision.extents[s])))
-                where = f"{Path(stop.filename).name}:{stop.lineno}"
-                self._fail(spot, f"its rewrite does not export (at {where}: {_gist(stop)})")
+                self._fail(spot, f"its rewrite does not export ({why})")
                 return True
-        where = f"{Path(stop.filename).name}:{stop.lineno}"
-        return self._drop_culprit(revision, f"tracing stops at {where}, so it cannot be checked")
+        return self._drop_culprit(revision, f"no program comes of it to check ({why})")
 
     def _drop_culprit(self, revision: Revision, reason: str) -> bool:
         """Fail the first fix with which the code goes wrong, when they are added one by one."""
@@ -226,9 +229,8 @@ class _PatchSearch:
 
     def _notes(self, revision: Revision, left_out: Iterable[Finding]) -> str:
         """The lines above the diff, which `patch` and `git apply` skip."""
-        notes = [
-            f"Exported, and compared with the original on {counted(len(self._trials), 'call')}."
-        ]
+        calls = counted(len(self._trials), "call")
+        notes = [f"The patched code was traced, and agrees with the original on {calls}."]
         for filename, file in revision.files.items():
             moved = {
                 n for at, lines in revision.extents.items() if at[0] == filename for n in lines

@@ -10,7 +10,7 @@ from exportkit._draft.rewrite import flow
 from exportkit._draft.rewrite.branches import rewrite_assert, rewrite_choice, rewrite_if
 from exportkit._draft.rewrite.editor import Editor, NoRewriteError
 from exportkit._draft.rewrite.loops import rewrite_exit, rewrite_for, rewrite_while
-from exportkit._draft.rewrite.numbers import free_a_number
+from exportkit._draft.rewrite.numbers import free_a_number, free_an_index
 from exportkit._draft.rewrite.snippet import Snippet
 from exportkit._draft.rewrite.sorts import Dependence
 from exportkit._draft.rewrite.turns import turns_of
@@ -28,6 +28,8 @@ class Depth(enum.IntEnum):
     """Also a branch or a loop that follows the values in a tensor."""
     SIZES = enum.auto()
     """Also one that follows sizes."""
+    INDICES = enum.auto()
+    """Also a tensor that indexes inside a function that was added."""
 
 
 def rewrite_line(editor: Editor, line: int, depth: Depth) -> bool:
@@ -37,8 +39,11 @@ def rewrite_line(editor: Editor, line: int, depth: Depth) -> bool:
         NoRewriteError: One of them needs a rewrite and has none. The editor is then unusable.
     """
     for steps in range(_MOST_STEPS):
-        if not any(_step(editor, each, depth) for each in _statements(editor.code, line)):
-            return steps > 0
+        try:
+            if not any(_step(editor, each, depth) for each in _statements(editor.code, line)):
+                return steps > 0
+        except SyntaxError:
+            raise NoRewriteError("its layout does not let its parts be moved") from None
     raise NoRewriteError("its rewrite would be too long")
 
 
@@ -88,7 +93,7 @@ def _statements(code: Snippet, line: int) -> list[ast.stmt]:
 
 
 def _step(editor: Editor, node: ast.stmt, depth: Depth) -> bool:
-    if free_a_number(editor, node):
+    if free_a_number(editor, node) or (depth is Depth.INDICES and free_an_index(editor, node)):
         return True
     if depth is Depth.NUMBERS:
         return False
@@ -105,7 +110,7 @@ def _step(editor: Editor, node: ast.stmt, depth: Depth) -> bool:
             rewrite_exit(editor, loop) if loop else rewrite_if(editor, node)
         case ast.While(test) if editor.sorts.dependence(test) >= least:
             rewrite_while(editor, node)
-        case ast.For(target, iterable) if depth is Depth.SIZES:
+        case ast.For(target, iterable) if depth >= Depth.SIZES:
             turns = turns_of(editor, target, iterable)
             if turns is None or not turns.varies:
                 return False

@@ -211,7 +211,7 @@ def _returning_cond(editor: Editor, node: ast.If) -> None:
     if region.shared:
         raise NoRewriteError(f"it writes into `{region.shared[0]}`, which other code may also hold")
     functions, call = _cond(editor, node, region, blocks, [])
-    new = functions + Snippet.of(code.origin(node), "", f"return {call}")
+    new = functions + Snippet.of(code.origin(node), "", region.wrapped("return ", call))
     editor.update(code.spliced([node, *code.following(node)], new))
 
 
@@ -220,7 +220,7 @@ def _cond(
 ) -> tuple[Snippet, str]:
     """The definitions of the two functions, and the call of `torch.cond`."""
     sorts, test = editor.sorts, node.test
-    while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+    if isinstance(test, ast.UnaryOp) and type(test.op) is ast.Not and not sorts.of(test).is_tensor:
         test, blocks = test.operand, blocks[::-1]
     needed = {name for block in blocks for name in flow.Liveness(block.body, results).at_start}
     given = [name for name in region.changed if name in needed]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence, Set
 
 from exportkit._draft.rewrite import flow
 from exportkit._draft.rewrite.snippet import Snippet
-from exportkit._draft.rewrite.sorts import Seen, Sort, Sorts
+from exportkit._draft.rewrite.sorts import Dependence, Seen, Sort, Sorts
 
 
 class NoRewriteError(Exception):
@@ -38,7 +38,7 @@ class Editor:
     Attributes:
         added: The names that rewrites have added.
         helpers: Those of them that are inner functions.
-        traced: The numbers that are now results of torch's control flow.
+        traced: The numbers that are known to be symbolic in a trace, with what they follow.
         scan: The name under which the new code needs torch's `scan`, if it does.
         unproved: The lines whose rewrite is right only if runs show it, each with the number of
             ways in which those runs must leave it.
@@ -60,7 +60,7 @@ class Editor:
         self.style = Style.PLAIN
         self.helpers: set[str] = set()
         self.added: set[str] = set()
-        self.traced: set[str] = set()
+        self.traced: dict[str, Dependence] = {}
         self.scan: str | None = None
         self.unproved: dict[int, int] = {}
 

@@ -37,10 +37,11 @@ def rewrite_for(editor: Editor, loop: ast.For, turns: Turns) -> None:
     is_kept = turns.counter is not None and turns.counter not in changed and not is_unused
     index = str(turns.counter) if is_kept else editor.new_name("turn")
     editor.seen[index] = {Sort.INT_TENSOR if is_unused else Sort.INT}
-    editor.traced.add(index)
+    editor.traced[index] = Dependence.DATA
     if not flow.read([loop.iter]).isdisjoint(flow.assigned(loop.body)):
         raise NoRewriteError("its body sets a variable that its head reads")
-    takes = [f"{rows.target} = {rows.tensor}[{index}]{rows.suffix}" for rows in turns.rows]
+    copy = ".clone()" * (editor.style is Style.COPYING)
+    takes = [f"{row.target} = {row.tensor}[{index}]{row.suffix or copy}" for row in turns.rows]
     if turns.counter and not is_kept and not is_unused:
         takes.insert(0, f"{turns.counter} = {index}")
     advance = Snippet.of(origin, f"{index} = {index} {'+-'[turns.step < 0]} {abs(turns.step)}")
@@ -163,7 +164,7 @@ def _unrolled(editor: Editor, loop: ast.For, origin: int) -> None:
     turn += region.function(skip, parameters, Snippet(), carried)
     later = f"torch.cond({done}, {skip}, {step}, {tuple_of(operands)})"
     call = f"{step}({', '.join(operands)}) if {done} is None else {later}"
-    turn += region.assignment(carried, f"(\n{editor.indent}{call}\n)")
+    turn += region.assignment(carried, call)
     unset = [name for name in carried if not editor.is_set_before(name, loop)]
     header = f"for {code.inline(loop.target)} in {code.inline(loop.iter)}:"
     new = Snippet.of(origin, " = ".join([*unset, "None"])) + editor.block(origin, header, turn)

@@ -43,6 +43,32 @@ def _traceable(editor: Editor, node: ast.expr) -> str | None:
     return None
 
 
+def free_an_index(editor: Editor, statement: ast.stmt) -> bool:
+    """Write `table[i[None]][0]` for `table[i]` inside a function that was added.
+
+    There, torch would need the value of an index that has no axes. The other uses of the same
+    index in that function are rewritten with it.
+    """
+    code, scope = editor.code, editor.scope(statement)
+
+    def picks(nodes: Iterable[ast.AST]) -> dict[ast.Subscript, str]:
+        reads = (n for n in flow.walk(nodes) if isinstance(n, ast.Subscript))
+        return {
+            node: node.slice.id
+            for node in reads
+            if isinstance(node.slice, ast.Name)
+            and isinstance(node.ctx, ast.Load)
+            and isinstance(node.value, ast.Name | ast.Attribute)
+            and editor.sorts.of(node.slice) is Sort.INT_TENSOR
+        }
+
+    names = picks(flow.head(statement)).values() if scope.name in editor.helpers else ()
+    uses = ((node, name) for node, name in picks(scope.body).items() if name in names)
+    edits = {node: f"{code.atom(node.value)}[{name}[None]][0]" for node, name in uses}
+    editor.update(code.edited(edits))
+    return bool(edits)
+
+
 def keep_floats_as_tensors(editor: Editor, names: Iterable[str]) -> bool:
     """Drop the `.item()` or `float()` that sets some variables, and say whether any had one.
 

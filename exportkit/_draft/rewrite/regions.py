@@ -12,8 +12,9 @@ from collections.abc import Iterable, Sequence
 from exportkit._draft.rewrite import flow
 from exportkit._draft.rewrite.editor import Editor, NoRewriteError, Style
 from exportkit._draft.rewrite.snippet import Snippet
-from exportkit._draft.rewrite.sorts import Sort
+from exportkit._draft.rewrite.sorts import Dependence, Sort
 
+_WIDTH = 88
 _CHANGE_A_CONTAINER = ("append", "extend", "insert", "pop", "remove", "update", "setdefault")
 
 
@@ -134,7 +135,7 @@ class Region:
         if results:
             new = _new_variables(block.body)
             texts = [self._copied(each, each in new) for each in results]
-            block += Snippet.of(origin, f"return {form.format(', '.join(texts))}")
+            block = _returning(block, origin, form.format(", ".join(texts)))
         return Snippet.of(origin, "") + editor.block(origin, f"def {name}({parameters}):", block)
 
     def _without_writes(self, block: Snippet) -> Snippet:
@@ -183,14 +184,41 @@ class Region:
             if not sort.is_tensor and sort not in allowed:
                 raise NoRewriteError(f"it sets `{name}`, which is not a tensor")
             if sort is Sort.INT:
-                self._editor.traced.add(name)
+                self._editor.traced[name] = Dependence.DATA
 
     def assignment(self, names: Sequence[str], call: str, form: str = "{}") -> Snippet:
         """The statements that set the variables `names` to the results of `call`."""
         new = {name: self._editor.new_name(f"new_{name}", Sort.TENSOR) for name in self.shared}
         targets = form.format(", ".join(new.get(name, name) for name in names))
         copies = [f"{name}.copy_({value})" for name, value in new.items()]
-        return Snippet.of(self._origin, "", f"{targets} = {call}", *copies)
+        return Snippet.of(self._origin, "", self.wrapped(f"{targets} = ", call), *copies)
+
+    def wrapped(self, start: str, value: str) -> str:
+        """A statement that ends in a call or a choice, on several lines if one would be long."""
+        indent = self._editor.indent
+        if self._statement.col_offset + len(indent + start + value) <= _WIDTH:
+            return start + value
+        match ast.parse(value, mode="eval").body:
+            case ast.IfExp(test, body, orelse):
+                opening = "("
+                parts = [
+                    ast.unparse(body),
+                    f"if {ast.unparse(test)}",
+                    f"else {ast.unparse(orelse)}",
+                ]
+            case _:
+                name, _, arguments = value[:-1].partition("(")
+                opening, parts = f"{name}(", [arguments]
+        return "\n".join([start + opening, *(indent + part for part in parts), ")"])
+
+
+def _returning(block: Snippet, origin: int, value: str) -> Snippet:
+    """The block with a `return` at its end. `y = f(x)` and `return y` become `return f(x)`."""
+    match block.body:
+        case [*_, ast.Assign([ast.Name(name)], last) as statement] if name == value:
+            if statement.lineno == statement.end_lineno:
+                return block.edited({statement: f"return {block.text(last)}"})
+    return block + Snippet.of(origin, f"return {value}")
 
 
 def _writes(node: ast.AST) -> bool:
@@ -208,9 +236,9 @@ def _leaves(value: ast.expr) -> list[ast.expr]:
     return [value]
 
 
-def _new_variables(statements: Sequence[ast.stmt]) -> set[str]:
+def _new_variables(statements: Sequence[ast.stmt], before: Iterable[str] = ()) -> set[str]:
     """The variables that hold a tensor of their own, made by the statements, when those end."""
-    new: set[str] = set()
+    new = set(before)
     for statement in statements:
         match statement:
             case ast.Assign([_], value) if flow.is_new(value):
@@ -219,6 +247,8 @@ def _new_variables(statements: Sequence[ast.stmt]) -> set[str]:
                 pass
             case ast.AugAssign():
                 pass
+            case ast.If(_, body, orelse):
+                new = _new_variables(body, new) & _new_variables(orelse, new)
             case _:
                 new.difference_update(flow.assigned([statement]))
     return new

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from exportkit._draft.rewrite import flow
 from exportkit._draft.rewrite.editor import Editor, NoRewriteError
 from exportkit._draft.rewrite.regions import Region, tuple_of
 from exportkit._draft.rewrite.snippet import Snippet
-from exportkit._draft.rewrite.sorts import Sort
+from exportkit._draft.rewrite.sorts import Dependence, Sort
 from exportkit._draft.rewrite.turns import Rows, Turns
 
 
@@ -63,27 +63,46 @@ def _packed(names: list[str], text: str | None = None) -> str:
 
 
 def _with_rows(editor: Editor, body: Snippet, turns: Turns) -> tuple[Snippet, Turns]:
-    """If the counter only picks the slices of one tensor along a whole axis, loop over those."""
-    uses = [n for n in ast.walk(body.tree) if isinstance(n, ast.Name) and n.id == turns.counter]
-    picks = {}
-    for use in uses:
-        parent = body.parents[use]
+    """If the counter only picks slices of tensors, as in `x[:, t]`, loop over those slices."""
+    if (turns.start, turns.step, turns.rows) != ("0", 1, ()):
+        return body, turns
+    new, names = body, dict[tuple[str, int], str]()
+    while use := next(
+        (n for n in ast.walk(new.tree) if getattr(n, "id", 0) == turns.counter), None
+    ):
+        parent = new.parents[use]
         index = parent.elts if isinstance(parent, ast.Tuple) else [use]
-        pick = body.parents[parent] if isinstance(parent, ast.Tuple) else parent
-        others = {ast.unparse(each) for each in index if each is not use}
-        if not isinstance(pick, ast.Subscript) or others - {":"} or flow.written(pick):
+        pick = new.parents[parent] if isinstance(parent, ast.Tuple) else parent
+        axis, texts = index.index(use), [ast.unparse(each) for each in index if each is not use]
+        if not isinstance(pick, ast.Subscript) or not _is_row(editor, body, pick, index, axis):
             return body, turns
-        picks[pick] = (body.atom(pick.value), index.index(use))
-    if len(set(picks.values())) != 1 or (turns.start, turns.step, turns.rows) != ("0", 1, ()):
-        return body, turns
-    ((tensor, axis),) = set(picks.values())
-    is_whole = turns.stop in (f"{tensor}.shape[{axis}]", f"{tensor}.size({axis})")
-    if not is_whole or tensor in flow.assigned(body.body):
-        return body, turns
-    name = editor.new_name(f"{tensor}_{turns.counter}" if tensor.isidentifier() else "row")
-    editor.seen[name] = {Sort.TENSOR}
-    rows = Rows(name, tensor + f".movedim({axis}, 0)" * bool(axis))
-    return body.edited(dict.fromkeys(picks, name)), replace(turns, counter=None, rows=(rows,))
+        key = (new.atom(pick.value), axis)
+        wanted = f"{key[0].rpartition('.')[2]}_{turns.counter}"
+        names[key] = names.get(key) or editor.new_name(wanted, editor.sorts.of(pick.value))
+        new = new.edited({pick: names[key] + f"[{', '.join(texts)}]" * bool(set(texts) - {":"})})
+    rows = []
+    for (tensor, axis), name in names.items():
+        is_whole = turns.stop in (f"{tensor}.shape[{axis}]", f"{tensor}.size({axis})")
+        moved = tensor + f".movedim({axis}, 0)" * bool(axis)
+        rows.append(Rows(name, moved if is_whole else f"{moved}.narrow(0, 0, {turns.stop})"))
+    return (new, replace(turns, counter=None, rows=tuple(rows))) if rows else (body, turns)
+
+
+def _is_row(
+    editor: Editor, body: Snippet, pick: ast.Subscript, index: Sequence[ast.AST], axis: int
+) -> bool:
+    """Whether `index[axis]` picks from a tensor that the loop leaves alone, beside slices."""
+    changed = {
+        *flow.assigned(body.body),
+        *flow.read(filter(None, map(flow.written, flow.walk(body.body)))),
+    }
+    return (
+        isinstance(pick.value, ast.Name | ast.Attribute)
+        and editor.sorts.of(pick.value).is_tensor
+        and changed.isdisjoint(flow.read([pick.value]))
+        and all(ast.unparse(each) == ":" for each in index[:axis])
+        and all(isinstance(each, ast.Slice | ast.Constant) for each in index[axis + 1 :])
+    )
 
 
 def _inputs(
@@ -95,7 +114,7 @@ def _inputs(
         bounds = [turns.start, turns.stop, str(turns.step)]
         bounds = [turns.stop] if (turns.start, turns.step) == ("0", 1) else bounds
         rows.append(Rows(turns.counter, f"torch.arange({', '.join(bounds)})", ".item()"))
-        editor.traced.add(turns.counter)
+        editor.traced[turns.counter] = Dependence.DATA
     names = []
     for wanted, parts in (("state", carried), ("rows", [each.target for each in rows])):
         is_plain = len(parts) == 1 and parts[0].isidentifier()

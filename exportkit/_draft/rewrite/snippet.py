@@ -162,12 +162,12 @@ class Snippet:
 
     def one_statement_per_line(self, indent: str) -> Snippet:
         """The snippet with `a; b` and `if a: b` spread over lines of their own."""
-        source = str(self)
         statements = (node for node in ast.walk(self.tree) if isinstance(node, ast.stmt))
         for node in sorted(statements, key=lambda node: (node.lineno, node.col_offset)):
-            start = self._positions.get_text_range(node, padded=False)[0]
-            if not (before := source[:start].rpartition("\n")[2]).strip():
+            before = self.lines[node.lineno - 1].text.encode()[: node.col_offset].decode()
+            if not before.strip():
                 continue
+            start = self._positions.get_text_range(node, padded=False)[0]
             block = self.siblings(node)
             is_first = node is block[0]
             owner: Any = self.parents[node] if is_first else block[0]

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 
 import torch
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from exportkit._draft.rewrite import flow
 
@@ -81,6 +82,15 @@ def sorts_in(variables: Mapping[str, object]) -> dict[str, Sort]:
     return sorts
 
 
+def traced_in(variables: Mapping[str, object]) -> dict[str, Dependence]:
+    """The variables that hold symbolic numbers during a trace, with what each follows."""
+    return {
+        name: Dependence.DATA if has_free_unbacked_symbols(value) else Dependence.SIZES
+        for name, value in variables.items()
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    }
+
+
 def is_scalar(node: ast.expr) -> bool:
     """Whether an expression surely has no axes."""
     match node:
@@ -102,13 +112,13 @@ class Sorts:
     """Answers questions about the expressions of one function.
 
     Attributes:
-        traced: The variables that a rewrite has turned into results of torch's control flow.
+        traced: The numbers that are known to be symbolic in a trace, with what they follow.
         pending: The variables whose definitions are being followed, to stop at a cycle.
     """
 
     function: ast.AST
     seen: Seen
-    traced: Set[str]
+    traced: Mapping[str, Dependence]
     pending: frozenset[str] = frozenset()
 
     def of_variable(self, name: str) -> Sort:
@@ -200,7 +210,7 @@ class Sorts:
                 return Dependence.DATA
             case ast.Name(name):
                 inner, values = self._definitions(name)
-                own = Dependence.DATA if name in self.traced else Dependence.NOTHING
+                own = self.traced.get(name, Dependence.NOTHING)
                 is_number = self.of(node) is not Sort.OTHER
                 return max([own, *map(inner.dependence, values if is_number else ())])
             case ast.Call(ast.Name(name), parts) if name not in _STATIC_BUILTINS:

@@ -1,0 +1,156 @@
+"""`DraftResult.patch`. The larger models are in `real_models.py`."""
+
+import copy
+import linecache
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import exportkit as ek
+from tests.draft.functions import bodies, calls
+from tests.draft.support import FIRST_LINE, apply, imported, model_of, new_op, patched
+from tests.support.programs import assert_same
+from tests.support.properties import examples
+
+X = torch.tensor([1.0, 2.0, 3.0, -1.0])
+SHIFT = "if x.sum() > 0:\n    x = x + 1\nreturn x"
+
+
+@examples(2)
+@given(bodies(3), st.integers(0, 99))
+def test_patched_function_exports_and_equals_the_original(body, seed):
+    model, (example, *others) = model_of(body, "x, y"), calls(seed)
+    example = tuple(torch.cat([each, each + 1]) for each in example)
+    fixed, result = patched(model, *example, dynamic_shapes=("n", "n"))
+    assert not result.ok and result.left_out == ()
+    module = ek.export(fixed, example, dynamic_shapes=("n", "n")).module()
+    for call in others:
+        assert_same(module(*call), model(*call))
+
+
+def test_patch_reaches_problems_that_the_draft_could_not_see():
+    op = new_op("(Tensor x) -> Tensor", lambda x: x.sin())
+    model = model_of(f"""
+        if x.sum() > 0:
+            return x[: int(x.argmax())].sum()
+        if x.min() < -2:
+            x = x * 2
+        return {op}(x).sum()
+    """)
+    code, variables, tracer = (
+        model.forward.__code__,
+        dict(model.forward.__globals__),
+        sys.gettrace(),
+    )
+    before, state = model.path.read_bytes(), torch.get_rng_state()
+    result = ek.draft_export(model, (X,), dynamic_shapes=("n",))
+    diff = result.patch(model.path.parent)
+    assert (len(result.findings), result.left_out) == (2, ())
+    assert (model.forward.__code__, model.path.read_bytes()) == (code, before)
+    assert (sys.gettrace(), torch.get_rng_state().tolist()) == (tracer, state.tolist())
+    assert [name for name in model.forward.__globals__ if name[0] != "_"] == ["torch", "Model"]
+    assert model.forward.__globals__["__name__"] == variables["__name__"]
+    assert not [name for name in linecache.cache if name.endswith("(patched)")]
+    assert ek.draft_export(model, (-X,)).findings[-1].kind == "missing_fake_kernel"
+    apply(diff, model.path.parent)
+    module = ek.export(imported(model.path).Model(), (X,), dynamic_shapes=("n",)).module()
+    for x in (X, -X, -torch.ones(7)):
+        assert_same(module(x), model(x))
+
+
+PLAIN = '''\
+"""A model."""
+from torch import nn
+
+
+class Model(nn.Module):
+    def forward(self, x):
+        note = """é
+  kept"""
+        # Shift it.
+        if x.sum() > 0: x = x + 1  # by one
+        y = x; x = y * len(note)
+        return x
+'''
+SHIFTED = PLAIN.replace("import nn\n", "import nn\nimport torch\n").replace(
+    "if x.sum() > 0: x = x + 1  # by one",
+    "# by one\n        x = torch.where(x.sum() > 0, x + 1, x)",
+)
+
+
+@pytest.mark.parametrize(
+    ("saved", "command"),
+    [
+        (lambda text: text, ("patch", "-p1")),
+        (lambda text: text.replace("\n", "\r\n"), ("git", "apply")),
+        (lambda text: text.replace("\n", "\r\n").rstrip(), ("patch", "-p1")),
+        (lambda text: "\ufeff" + text.replace("    ", "\t").rstrip(), ("git", "apply")),
+    ],
+)
+def test_diff_keeps_the_file_as_it_was_saved(saved, command, tmp_path):
+    path = tmp_path / "my models" / "net.py"
+    path.parent.mkdir()
+    path.write_bytes(saved(PLAIN).encode())
+    apply(ek.draft_export(imported(path).Model(), (X,)).patch(tmp_path), tmp_path, command)
+    assert path.read_bytes() == saved(SHIFTED).encode()
+
+
+@pytest.mark.parametrize(
+    ("folder", "root", "reason"),
+    [("lib", "app", "outside the root"), ("app/site-packages", "app", "installed package")],
+)
+def test_other_peoples_files_are_not_patched(folder, root, reason, tmp_path):
+    for each in (folder, root):
+        (tmp_path / each).mkdir(parents=True, exist_ok=True)
+    path = tmp_path / folder / "net.py"
+    path.write_bytes(model_of(SHIFT).path.read_bytes())
+    result = ek.draft_export(imported(path).Model(), (X,))
+    assert result.patch(tmp_path / root) == ""
+    (finding,) = result.left_out
+    assert reason in finding.message and finding.fix == result.findings[0].fix
+
+
+def test_file_that_changed_since_its_import_is_not_patched():
+    model = model_of(SHIFT)
+    result = ek.draft_export(model, (X,))
+    model.path.write_text(model.path.read_text().replace("+ 1", "+ 2"))
+    assert result.patch(model.path.parent) == ""
+    assert "changed since it was imported" in result.left_out[0].message
+
+
+def test_fix_that_fails_its_check_is_left_out_and_the_others_stay():
+    # The rewrite makes `n` a tensor, which this model notices in a branch that the example skips.
+    model = model_of("""
+        x = x * float(x.max())
+        n = x.sum().item()
+        if n <= -0.5:
+            x = x * isinstance(n, float)
+        return x
+    """)
+    fixed, result = patched(model, X)
+    assert "x.max().item()" in fixed.path.read_text() and "if n <= -0.5:" in fixed.path.read_text()
+    (finding,) = result.left_out
+    assert finding.lineno == FIRST_LINE + 2 and "differs from the original" in finding.message
+
+
+def test_input_that_makes_a_loop_endless_is_skipped():
+    model = model_of("n = int(x.argmax())\nwhile x.sum() < 8:\n    x = x * 2\nreturn x[:n]")
+    result = ek.draft_export(model, (X,))
+    assert "torch.while_loop(" in result.patch(model.path.parent)
+    assert result.left_out == ()
+
+
+def test_misuse(tmp_path):
+    result = ek.draft_export(model_of(SHIFT), (X,))
+    assert result.left_out == result.findings
+    with pytest.raises(TypeError, match="root"):
+        result.patch(3)
+    with pytest.raises(ek.UnsupportedError, match="must be a folder"):
+        result.patch(tmp_path / "missing")
+    with pytest.raises(ek.UnsupportedError, match="does not hold its model"):
+        copy.copy(result).patch(tmp_path)
+    with pytest.raises(ek.UnsupportedError, match="must run eagerly"):
+        ek.draft_export(model_of("raise KeyError"), (X,)).patch(tmp_path)
