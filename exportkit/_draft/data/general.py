@@ -59,9 +59,9 @@ def general_fixes(problems: Sequence[Problem]) -> dict[tuple[str, int], GeneralF
         else:
             hunks = [*others, hunk] if hunk else hunks
     for hunk in hunks:
-        (place, _), *others = hunk.problems
+        (place, _), *covered_too = hunk.problems
         covered = f"# The fix for line {place.line[1]} rewrites this line too."
-        fixes.update((other.line, GeneralFix(covered)) for other, _ in others)
+        fixes.update((other.line, GeneralFix(covered)) for other, _ in covered_too)
         lines = line_range(hunk.first, hunk.last)
         fixes[place.line] = GeneralFix(f"# {_aim(hunk.code)}, replace {lines} with:\n{hunk.code}")
     return fixes

@@ -183,14 +183,14 @@ class _PatchSearch:
                     self._has_drafted_other_calls = False
                     return True
         why = f"at {Path(stop.filename).name}:{stop.lineno}: {_gist(stop)}"
-        for place in (stop, *reversed(stop.stack)):
+        for place in map(_spot, (stop, *reversed(stop.stack))):
             around = [
                 spot
                 for spot, lines in revision.extents.items()
-                if spot[0] == place.filename and place.lineno in lines
+                if spot[0] == place[0] and place[1] in lines
             ]
             if around:
-                spot = min(around, key=lambda s: (s != _spot(place), len(revision.extents[s])))
+                spot = min(around, key=lambda s: (s != place, len(revision.extents[s])))
                 self._fail(spot, f"its rewrite does not export ({why})")
                 return True
         return self._drop_culprit(revision, f"no program comes of it to check ({why})")

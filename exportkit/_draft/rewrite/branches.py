@@ -164,7 +164,7 @@ def _limit_top_k(editor: Editor, node: ast.If) -> bool:
                 return False
         case _:
             return False
-    code, edits = editor.code, {}
+    code, edits = editor.code, dict[ast.expr, str]()
     for statement in node.body:
         for call in flow.walk([statement]):
             if isinstance(call, ast.Call) and getattr(call.func, "attr", None) == "topk":

@@ -99,7 +99,7 @@ class Editor:
         """The innermost function around a node."""
         return next(n for n in self.code.ancestors(node) if isinstance(n, ast.FunctionDef))
 
-    def live_after(self, node: ast.stmt) -> Set[str]:
+    def live_after(self, node: ast.stmt) -> frozenset[str]:
         return flow.Liveness(self.scope(node).body).after[node]
 
     def is_set_before(self, name: str, node: ast.stmt) -> bool:

@@ -6,7 +6,7 @@ A variable is *live* at a point if later code may read the value that it has the
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 LOOPS = (ast.For, ast.While)
@@ -70,7 +70,7 @@ class Liveness:
     """The live variables at the start of some statements, and after each statement in them."""
 
     def __init__(self, statements: Sequence[ast.stmt], at_end: Iterable[str] = ()) -> None:
-        self.after: dict[ast.stmt, Set[str]] = {}
+        self.after: dict[ast.stmt, frozenset[str]] = {}
         self._at_break = self._at_continue = live = frozenset(at_end)
         self.at_start = self._block(statements, live)
 
@@ -168,6 +168,8 @@ def _viewed(value: ast.expr) -> ast.expr:
 
 def is_new(value: ast.expr | None) -> bool:
     """Whether an expression looks as if it gives a tensor that shares no memory with another."""
+    if isinstance(value, ast.IfExp):
+        return is_new(value.body) and is_new(value.orelse)
     computes = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call, ast.Constant)
     return value is not None and isinstance(_viewed(value), computes)
 

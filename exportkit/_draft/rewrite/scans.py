@@ -16,7 +16,7 @@ from exportkit._draft.rewrite.turns import Rows, Turns
 
 def collected_lists(loop: ast.For | Snippet) -> dict[str, tuple[ast.stmt, ast.expr]]:
     """For each list to which every turn appends, that statement and the value."""
-    found = {}
+    found: dict[str, tuple[ast.stmt, ast.expr]] = {}
     for statement in loop.body:
         match statement:
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [value])):
@@ -71,7 +71,7 @@ def _with_rows(editor: Editor, body: Snippet, turns: Turns) -> tuple[Snippet, Tu
         (n for n in ast.walk(new.tree) if getattr(n, "id", 0) == turns.counter), None
     ):
         parent = new.parents[use]
-        index = parent.elts if isinstance(parent, ast.Tuple) else [use]
+        index: list[ast.AST] = [*parent.elts] if isinstance(parent, ast.Tuple) else [use]
         pick = new.parents[parent] if isinstance(parent, ast.Tuple) else parent
         axis, texts = index.index(use), [ast.unparse(each) for each in index if each is not use]
         if not isinstance(pick, ast.Subscript) or not _is_row(editor, body, pick, index, axis):
@@ -148,7 +148,7 @@ def _replace_lists(editor: Editor, loop: ast.For, lists: list[str], new: Snippet
     # Each edit leaves the lines above it where they were, so they are made from the bottom up.
     code = code.edited(edits).spliced([loop], new)
     for statement in reversed(empties):
-        code = code.spliced([statement], Snippet())  # type: ignore[list-item]
+        code = code.spliced([statement], Snippet())
     editor.seen.update({name: {Sort.TENSOR} for name in lists})
     editor.update(code)
 

@@ -17,7 +17,7 @@ import torch
 from exportkit._torch import private_names
 
 with private_names():
-    from torch._dynamo import reset_code
+    from torch._dynamo.eval_frame import remove_from_cache
     from torch._dynamo.pgo import get_code_state
     from torch._higher_order_ops import scan
 
@@ -50,7 +50,7 @@ def forget_compiled_bodies() -> None:
     """
     states = get_code_state()
     for code in _WRAPPERS:
-        reset_code(code)
+        remove_from_cache(code)
         for key in [k for k in states if (k.filename, k.name) == (code.co_filename, code.co_name)]:
             del states[key]
 
