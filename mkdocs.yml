@@ -16,6 +16,7 @@ nav:
       - export.md
       - dataclasses.md
       - draft-export.md
+      - patching.md
   - Writing exporters:
       - exporters.md
       - graphs.md

@@ -115,7 +115,7 @@ class DraftResult:
 
         It rewrites the model's code until that exports, and compares it with the original on the
         example and on other inputs and sizes. A fix that fails is left out. Afterwards, `left_out`
-        has the problems that remain, and `to_html` shows the diff. The model runs some dozens of
+        has the problems that remain, and `to_html` shows the diff. The model runs some hundreds of
         times and is traced several times, and is left as it was.
 
         Args:

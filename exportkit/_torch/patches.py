@@ -35,6 +35,8 @@ Never undone:
 - `draft_export` fills the caches of the `executing` library with the code object and syntax tree of
   each function whose source it looks up. That library also sets `parent` on the operator and
   context nodes, such as `ast.Load()`, that all parsed trees share. (`_draft.source.instruction_in`)
+- `draft_export` empties Dynamo's caches for `torch.cond`, `while_loop` and `scan`, so that a draft
+  does not depend on earlier traces. (`_torch.tracing.control_flow.forget_compiled_bodies`)
 
 Undone when the generated function is freed:
 
@@ -53,6 +55,14 @@ Undone before the call returns. Another thread that uses the same thing meanwhil
 - `draft_export` replaces the class from which torch makes its fake mode, and the classes of that
   one mode and its shape environment, to carry real values through the trace.
   (`_torch.tracing.real_tracing.tracing_with_real_values`)
+- `DraftResult.patch` gives the user's functions other code, adds to their globals the imports that
+  it needs, and puts its source in `linecache`. (`_draft.patch.running.running`)
+- `DraftResult.patch` adds fake kernels to custom ops.
+  (`_torch.tracing.custom_ops.with_fake_kernel`)
+- `DraftResult.patch` sets the thread's trace function, and has `torch.compile` run eagerly.
+  (`_draft.patch.trials.Trials`)
+- `DraftResult.patch` silences logs, warnings and standard error.
+  (`_torch.tracing.control_flow.quietly`)
 - `export` and `draft_export` set torch's "is exporting" flags while they try the model out.
   (`_torch.tracing.real_tracing.as_if_exporting`)
 - Working out the type of a node overrides two methods of the program's shape environment and

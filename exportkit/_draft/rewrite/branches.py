@@ -9,7 +9,7 @@ from exportkit._draft.rewrite import flow
 from exportkit._draft.rewrite.editor import Editor, NoRewriteError, Style
 from exportkit._draft.rewrite.numbers import keep_floats_as_tensors
 from exportkit._draft.rewrite.predicates import predicate
-from exportkit._draft.rewrite.regions import Region, tuple_of
+from exportkit._draft.rewrite.regions import MovedBlocks, tuple_of
 from exportkit._draft.rewrite.snippet import Snippet
 from exportkit._draft.rewrite.sorts import Dependence, Sort, is_scalar
 
@@ -180,7 +180,7 @@ def _limit_top_k(editor: Editor, node: ast.If) -> bool:
 def _assigning_cond(editor: Editor, node: ast.If) -> None:
     code = editor.code
     blocks = [code.part(node.body), code.part(node.orelse)]
-    region, live = Region(editor, node, blocks), editor.live_after(node)
+    region, live = MovedBlocks(editor, node, blocks), editor.live_after(node)
     results = [name for name in region.changed if name in live or name in region.shared]
     if not results:
         raise NoRewriteError("its branches compute nothing that is used later")
@@ -207,7 +207,7 @@ def _returning_cond(editor: Editor, node: ast.If) -> None:
         raise NoRewriteError("one branch returns a constant, which is not a tensor")
     if keep_floats_as_tensors(editor, sorted(flow.read(blocks[0].body + blocks[1].body))):
         return
-    region = Region(editor, node, blocks)
+    region = MovedBlocks(editor, node, blocks)
     if region.shared:
         raise NoRewriteError(f"it writes into `{region.shared[0]}`, which other code may also hold")
     functions, call = _cond(editor, node, region, blocks, [])
@@ -216,7 +216,11 @@ def _returning_cond(editor: Editor, node: ast.If) -> None:
 
 
 def _cond(
-    editor: Editor, node: ast.If, region: Region, blocks: Sequence[Snippet], results: Sequence[str]
+    editor: Editor,
+    node: ast.If,
+    region: MovedBlocks,
+    blocks: Sequence[Snippet],
+    results: Sequence[str],
 ) -> tuple[Snippet, str]:
     """The definitions of the two functions, and the call of `torch.cond`."""
     sorts, test = editor.sorts, node.test

@@ -10,7 +10,7 @@ from exportkit._draft.rewrite.editor import Editor, NoRewriteError, Style
 from exportkit._draft.rewrite.exits import StraightLoop, is_endless, straightened
 from exportkit._draft.rewrite.numbers import keep_floats_as_tensors
 from exportkit._draft.rewrite.predicates import FALSE, scalar_predicate
-from exportkit._draft.rewrite.regions import Region, tuple_of
+from exportkit._draft.rewrite.regions import MovedBlocks, tuple_of
 from exportkit._draft.rewrite.scans import collected_lists, rewrite_as_scan
 from exportkit._draft.rewrite.snippet import Snippet
 from exportkit._draft.rewrite.sorts import Dependence, Sort
@@ -97,7 +97,7 @@ def _while_loop(
         starts = {**starts, done: FALSE}
     elif test is None:
         raise NoRewriteError("its loop never ends")
-    region, after = Region(editor, loop, [body]), _live_after(editor, loop, straight)
+    region, after = MovedBlocks(editor, loop, [body]), _live_after(editor, loop, straight)
     needed = {*after, *starts, *region.shared, *flow.read([test] if test else [])}
     needed |= flow.Liveness(body.body, needed).at_start
     carried = [name for name in dict.fromkeys([*starts, *region.changed]) if name in needed]
@@ -151,7 +151,7 @@ def _unrolled(editor: Editor, loop: ast.For, origin: int) -> None:
     body, done = straight.body, str(straight.done)
     if done in flow.Liveness(body.body, [done]).at_start:
         body = Snippet.of(origin, f"{done} = {FALSE}") + body
-    region, after = Region(editor, loop, [body]), _live_after(editor, loop, straight)
+    region, after = MovedBlocks(editor, loop, [body]), _live_after(editor, loop, straight)
     if both := sorted(after.intersection(flow.assigned([loop.target]))):
         raise NoRewriteError(f"`{both[0]}` is read after its loop, and would have its last value")
     needed = {*after, done, *region.shared}

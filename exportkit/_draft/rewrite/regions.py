@@ -18,7 +18,7 @@ _WIDTH = 88
 _CHANGE_A_CONTAINER = ("append", "extend", "insert", "pop", "remove", "update", "setdefault")
 
 
-class Region:
+class MovedBlocks:
     """The blocks of one statement, which are about to become inner functions.
 
     Making it raises `NoRewriteError` if they cannot.

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from exportkit._draft.rewrite import flow
 from exportkit._draft.rewrite.editor import Editor, NoRewriteError
-from exportkit._draft.rewrite.regions import Region, tuple_of
+from exportkit._draft.rewrite.regions import MovedBlocks, tuple_of
 from exportkit._draft.rewrite.snippet import Snippet
 from exportkit._draft.rewrite.sorts import Dependence, Sort
 from exportkit._draft.rewrite.turns import Rows, Turns
@@ -37,7 +37,7 @@ def rewrite_as_scan(
     items = {name: editor.new_name(f"{name}_item", Sort.TENSOR) for name in lists}
     appends = collected_lists(body).items()
     body = body.edited({s: f"{items[n]} = {body.atom(value)}.clone()" for n, (s, value) in appends})
-    region = Region(editor, loop, [body])
+    region = MovedBlocks(editor, loop, [body])
     needed = {*after, *region.shared}
     needed |= flow.Liveness(body.body, needed).at_start
     carried = [name for name in region.changed if name in needed]
