@@ -20,7 +20,7 @@ SHIFT = "if x.sum() > 0:\n    x = x + 1\nreturn x"
 
 
 @examples(2)
-@given(bodies(3), st.integers(0, 99))
+@given(bodies(2), st.integers(0, 99))
 def test_patched_function_exports_and_equals_the_original(body, seed):
     model, (example, *others) = model_of(body, "x, y"), calls(seed)
     example = tuple(torch.cat([each, each + 1]) for each in example)

@@ -142,7 +142,9 @@ class _PatchSearch:
         hints = attempt.hints.get(spot, LineHints())
         fix.traced.update(hints.traced)
         if fix.finding is None:
-            fix.finding, fix.depth = finding, Depth.NUMBERS if is_guard else Depth.SIZES
+            # Where only a size is at stake, `.shape[0]` for `len()` may be all that is needed.
+            is_light = is_guard and not finding.source.startswith("for ")
+            fix.finding, fix.depth = finding, Depth.NUMBERS if is_light else Depth.SIZES
         elif fix.style is None:
             return False
         elif fix.depth < Depth.SIZES:

@@ -114,6 +114,8 @@ def _while_loop(
     answer = Snippet.of(origin, f"return {_going_on(editor, test, done)}")
     form = "({},)" if len(carried) == 1 else "{}"
     new = Snippet.of(origin, "") + editor.block(origin, f"def {goes_on}({parameters}):", answer)
+    valued = [name for name, first in zip(carried, firsts, strict=True) if first != "None"]
+    body = region.keeping_shapes(body, valued)
     new += region.function(step, parameters, body, carried, form)
     used = [name if name in after or name in region.shared else "_" for name in carried]
     used = used if "_" not in flow.read([editor.function]) else carried

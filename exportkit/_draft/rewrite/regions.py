@@ -138,6 +138,20 @@ class MovedBlocks:
             block = _returning(block, origin, form.format(", ".join(texts)))
         return Snippet.of(origin, "") + editor.block(origin, f"def {name}({parameters}):", block)
 
+    def keeping_shapes(self, body: Snippet, carried: Sequence[str]) -> Snippet:
+        """In the style `COPYING`, have a turn of a loop end with the shapes that it began with.
+
+        A loop needs that, and torch forgets inside it which sizes of two tensors are equal.
+        """
+        editor, before, after = self._editor, [], []
+        for name in flow.assigned(body.body) if editor.style is Style.COPYING else ():
+            is_flag = name in editor.added
+            if name in carried and not is_flag and editor.sorts.of_variable(name).is_tensor:
+                shape = editor.new_name(f"{name}_shape")
+                before.append(f"{shape} = {name}.shape")
+                after.append(f"{name} = {name}.reshape({shape})")
+        return Snippet.of(self._origin, *before) + body + Snippet.of(self._origin, *after)
+
     def _without_writes(self, block: Snippet) -> Snippet:
         edits, copies = {}, []
         for name in self._written(block):

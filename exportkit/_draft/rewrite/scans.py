@@ -50,7 +50,9 @@ def rewrite_as_scan(
     parameters, inputs, start = _inputs(editor, origin, turns, carried)
     step = editor.new_helper("step")
     form = f"{_packed(carried, '{}')}, {_packed(list(items.values()))}"
-    new = region.function(step, parameters, start + body, carried, form)
+    new = region.function(
+        step, parameters, start + region.keeping_shapes(body, carried), carried, form
+    )
     editor.scan = editor.scan or editor.new_name("scan")
     call = f"{editor.scan}({step}, {_packed(firsts)}, {inputs})"
     new += region.assignment(carried, call, f"{_packed(carried, '{}')}, {_packed(list(lists))}")
