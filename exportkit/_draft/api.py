@@ -55,8 +55,9 @@ def draft_export(
         **torch_options: Passed on to `torch.export.export`. `strict` must stay false.
 
     Returns:
-        The program and the findings. A problem in the model is a finding, never an error. The
-        result is always true, so test its `ok` to learn whether the model exports as it is.
+        The program and the findings. Its `patch` makes a diff that fixes them. A problem in the
+        model is a finding, never an error. The result is always true, so test its `ok` to learn
+        whether the model exports as it is.
 
     Raises:
         InputError: The examples do not fit `forward`, or `dynamic_shapes` does not fit them.

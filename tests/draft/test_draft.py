@@ -79,6 +79,20 @@ def test_all_fixes_together_give_a_clean_export():
     assert_sound(result.program)
 
 
+def test_a_draft_does_not_depend_on_earlier_ones():
+    class Helper:
+        table = None
+
+    def forward(self, x):
+        if self.helper.table is None:  # A trace must not leave its fake tensor in here.
+            self.helper.table = torch.arange(3.0)
+        return x + self.helper.table if x.sum() > 0 else x
+
+    model = module_of(forward, helper=Helper())
+    first, second = (ek.draft_export(model, (torch.ones(3),)) for _ in range(2))
+    assert first.program and second.program and first.findings == second.findings
+
+
 def test_clean_model_gives_the_program_of_a_plain_export():
     call = torch.nn.TransformerEncoderLayer(4, 2, 4), (torch.randn(3, 2, 4),)
     result = ek.draft_export(*call)

@@ -79,6 +79,8 @@ def _hunk(problems: Sequence[Problem], others: Sequence[_Hunk]) -> _Hunk | None:
     problems = sorted(problems, key=lambda problem: problem[0].line)
     code = min((place.instruction.code for place, _ in problems), key=lambda c: c.co_firstlineno)
     first = code.co_firstlineno
+    if any(place.line[0] != code.co_filename for place, _ in problems):
+        return None  # The line is in a body that torch read, and its function never ran.
     try:
         block = [] if code.co_name[0] == "<" else inspect.getblock(file_lines(code)[first - 1 :])
         texts = [line.rstrip("\n") for line in block]
