@@ -15,7 +15,8 @@ import transformers as hf
 from torch.export import Dim
 
 import exportkit as ek
-from tests.draft.support import apply, imported
+from tests.draft.functions import calls
+from tests.draft.support import apply, imported, model_of, patched
 from tests.support.programs import assert_same
 
 ZOO = Path(__file__).with_name("zoo.py")
@@ -60,6 +61,24 @@ def test_zoo(name, tmp_path):
         call = model.inputs(size, level)
         with torch.no_grad():
             assert_same(fixed(*call), model(*call))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x = y - 1 if x.min() > 0 else x\nx = y.flip(0) if x.mean() < 1 else (x * y).tanh()",
+        "if x.min() > 0:\n    x = y - 1\nif x.mean() < 1:\n    x = (x * y).tanh()",
+        "for i in range(len(x)):\n    if y.sum() > i:\n        y = x * 2",
+    ],
+)
+def test_sizes_that_control_flow_would_forget(body):
+    model, (example, *others) = model_of(f"{body}\nreturn x, y", "x, y"), calls(0)
+    example = tuple(torch.cat([each, each + 1]) for each in example)
+    fixed, result = patched(model, *example, dynamic_shapes=("n", "n"))
+    assert result.left_out == ()
+    module = ek.export(fixed, example, dynamic_shapes=("n", "n")).module()
+    for call in others:
+        assert_same(module(*call), model(*call))
 
 
 SMALL = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}

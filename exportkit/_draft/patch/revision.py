@@ -27,6 +27,7 @@ class LineFix:
         checks: The conditions that an op on the line needs. If there are any, they are the fix.
         reason: Why the first attempt failed, as a clause.
         traced: The variables that were symbolic on the line.
+        keeps_shapes: As for `Editor`.
         style: None once every style has failed.
     """
 
@@ -35,6 +36,7 @@ class LineFix:
     style: Style | None = Style.PLAIN
     checks: tuple[str, ...] = ()
     reason: str = ""
+    keeps_shapes: bool = False
     traced: dict[str, Dependence] = field(default_factory=dict)
 
     def fail(self, reason: str) -> None:
@@ -141,6 +143,7 @@ class Revision:
     def _apply(self, editor: Editor, spot: Spot, fix: LineFix) -> None:
         (filename, line), before = spot, set(editor.code.lines)
         editor.traced.update(fix.traced)
+        editor.keeps_shapes = fix.keeps_shapes
         editor.style = fix.style or Style.PLAIN
         try:
             is_changed = rewrite_line(editor, line, fix.depth)

@@ -62,6 +62,7 @@ class _PatchSearch:
         self._kernel_reasons: dict[str | None, str] = {}
         self._attempts: dict[str, _Attempt] = {}
         self._has_drafted_other_calls = False
+        self._tried_keeping_shapes: set[Spot] = set()
 
     def run(self) -> tuple[str, tuple[Finding, ...]]:
         # Each round adds a fix, deepens one or moves one to its next style, so the rounds end.
@@ -124,6 +125,8 @@ class _PatchSearch:
         """Change the fixes in the light of an attempt, and say whether anything changed."""
         if attempt.problem:
             return self._drop_culprit(revision, f"the patched code {attempt.problem}")
+        if self._keep_shapes(revision, attempt):
+            return True
         # A line gets one change in a round. If it has both, the finding about data asks for more.
         ordered = sorted(attempt.findings, key=lambda finding: finding.kind == "data_dependent")
         by_line = {(*_spot(f), op_of(f), f.kind == "untraceable"): f for f in ordered}
@@ -131,6 +134,27 @@ class _PatchSearch:
         if any(changes) or attempt.stop is None:
             return any(changes)
         return self._get_past(attempt.stop, revision)
+
+    def _keep_shapes(self, revision: Revision, attempt: _Attempt) -> bool:
+        """See whether a rewritten line only fails for want of the shapes that branches hid.
+
+        If its branches give different tensors, a `cond` has new sizes, even where those are equal.
+        """
+        spots = {_spot(finding) for finding in attempt.findings} & revision.extents.keys()
+        if not spots - self._tried_keeping_shapes:
+            return False
+        self._tried_keeping_shapes |= spots
+        fixes = {
+            spot: self._fixes.get(spot, LineFix(None, Depth.DATA)) for spot in revision.extents
+        }
+        others = {
+            at: replace(fix, keeps_shapes=True) for at, fix in fixes.items() if at not in spots
+        }
+        other = self._attempt(self._revision(self._fixes | others))
+        is_better = not other.problem and spots.isdisjoint(map(_spot, other.findings))
+        if is_better:
+            self._fixes |= others
+        return is_better
 
     def _answer(self, finding: Finding, revision: Revision, attempt: _Attempt) -> bool:
         if finding.kind in _KERNELS:

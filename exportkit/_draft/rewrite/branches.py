@@ -186,7 +186,9 @@ def _assigning_cond(editor: Editor, node: ast.If) -> None:
         raise NoRewriteError("its branches compute nothing that is used later")
     region.require_traceable(results, Sort.INT)
     functions, call = _cond(editor, node, region, blocks, results)
-    editor.update(code.spliced([node], functions + region.assignment(results, call)))
+    older = [name for name in results if editor.is_set_before(name, node)]
+    use = region.keeping_shapes(region.assignment(results, call), older, editor.keeps_shapes)
+    editor.update(code.spliced([node], functions + use))
 
 
 def _returning_cond(editor: Editor, node: ast.If) -> None:
@@ -268,6 +270,9 @@ def rewrite_choice(editor: Editor, node: ast.IfExp) -> None:
             raise NoRewriteError("one of its sides changes a tensor or a variable")
         functions = ", ".join(f"lambda: {_new_value(editor, side)}" for side in sides)
         call = f"torch.cond({_source(editor, node.test)}, {functions})"
+        match code.parents[node]:
+            case ast.Assign([ast.Name(name)]) as parent if editor.keeps_shapes:
+                call += f".reshape({name}.shape)" * editor.is_set_before(name, parent)
     editor.update(code.edited({node: call}))
 
 

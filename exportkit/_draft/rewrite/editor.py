@@ -36,6 +36,7 @@ class Editor:
         taken: Names that no new variable may have, beside those in the function.
 
     Attributes:
+        keeps_shapes: Whether to state that a variable has the same shape after a branch as before.
         added: The names that rewrites have added.
         helpers: Those of them that are inner functions.
         traced: The numbers that are known to be symbolic in a trace, with what they follow.
@@ -58,6 +59,7 @@ class Editor:
         self.taken |= {n.arg for n in nodes if isinstance(n, ast.arg)}
         self.taken |= {n.name for n in nodes if isinstance(n, ast.FunctionDef)}
         self.style = Style.PLAIN
+        self.keeps_shapes = False
         self.helpers: set[str] = set()
         self.added: set[str] = set()
         self.traced: dict[str, Dependence] = {}

@@ -115,7 +115,7 @@ def _while_loop(
     form = "({},)" if len(carried) == 1 else "{}"
     new = Snippet.of(origin, "") + editor.block(origin, f"def {goes_on}({parameters}):", answer)
     valued = [name for name, first in zip(carried, firsts, strict=True) if first != "None"]
-    body = region.keeping_shapes(body, valued)
+    body = region.keeping_shapes(body, valued, editor.style is Style.COPYING)
     new += region.function(step, parameters, body, carried, form)
     used = [name if name in after or name in region.shared else "_" for name in carried]
     used = used if "_" not in flow.read([editor.function]) else carried

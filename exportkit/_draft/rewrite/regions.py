@@ -138,13 +138,13 @@ class MovedBlocks:
             block = _returning(block, origin, form.format(", ".join(texts)))
         return Snippet.of(origin, "") + editor.block(origin, f"def {name}({parameters}):", block)
 
-    def keeping_shapes(self, body: Snippet, carried: Sequence[str]) -> Snippet:
-        """In the style `COPYING`, have a turn of a loop end with the shapes that it began with.
+    def keeping_shapes(self, body: Snippet, carried: Sequence[str], is_wanted: bool) -> Snippet:
+        """If `is_wanted`, have the tensors `carried` end `body` with the shapes that they had.
 
-        A loop needs that, and torch forgets inside it which sizes of two tensors are equal.
+        Inside its control flow, torch forgets which sizes of two tensors are equal.
         """
         editor, before, after = self._editor, [], []
-        for name in flow.assigned(body.body) if editor.style is Style.COPYING else ():
+        for name in flow.assigned(body.body) if is_wanted else ():
             is_flag = name in editor.added
             if name in carried and not is_flag and editor.sorts.of_variable(name).is_tensor:
                 shape = editor.new_name(f"{name}_shape")

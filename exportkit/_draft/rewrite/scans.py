@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from exportkit._draft.rewrite import flow
-from exportkit._draft.rewrite.editor import Editor, NoRewriteError
+from exportkit._draft.rewrite.editor import Editor, NoRewriteError, Style
 from exportkit._draft.rewrite.regions import MovedBlocks, tuple_of
 from exportkit._draft.rewrite.snippet import Snippet
 from exportkit._draft.rewrite.sorts import Dependence, Sort
@@ -50,9 +50,8 @@ def rewrite_as_scan(
     parameters, inputs, start = _inputs(editor, origin, turns, carried)
     step = editor.new_helper("step")
     form = f"{_packed(carried, '{}')}, {_packed(list(items.values()))}"
-    new = region.function(
-        step, parameters, start + region.keeping_shapes(body, carried), carried, form
-    )
+    body = region.keeping_shapes(body, carried, editor.style is Style.COPYING)
+    new = region.function(step, parameters, start + body, carried, form)
     editor.scan = editor.scan or editor.new_name("scan")
     call = f"{editor.scan}({step}, {_packed(firsts)}, {inputs})"
     new += region.assignment(carried, call, f"{_packed(carried, '{}')}, {_packed(list(lists))}")
