@@ -81,6 +81,13 @@ def test_sizes_that_control_flow_would_forget(body):
         assert_same(module(*call), model(*call))
 
 
+def test_input_that_makes_a_loop_endless_is_skipped():
+    model = model_of("n = int(x.argmax())\nwhile x.sum() < 8:\n    x = x * 2\nreturn x[:n]")
+    result = ek.draft_export(model, (torch.tensor([1.0, 2.0, 3.0, -1.0]),))
+    assert "torch.while_loop(" in result.patch(model.path.parent)
+    assert result.left_out == ()
+
+
 SMALL = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 SMALL["num_attention_heads"] = 2
 

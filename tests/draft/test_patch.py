@@ -136,13 +136,6 @@ def test_fix_that_fails_its_check_is_left_out_and_the_others_stay():
     assert finding.lineno == FIRST_LINE + 2 and "differs from the original" in finding.message
 
 
-def test_input_that_makes_a_loop_endless_is_skipped():
-    model = model_of("n = int(x.argmax())\nwhile x.sum() < 8:\n    x = x * 2\nreturn x[:n]")
-    result = ek.draft_export(model, (X,))
-    assert "torch.while_loop(" in result.patch(model.path.parent)
-    assert result.left_out == ()
-
-
 def test_misuse(tmp_path):
     result = ek.draft_export(model_of(SHIFT), (X,))
     assert result.left_out == result.findings
