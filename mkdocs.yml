@@ -17,6 +17,7 @@ nav:
       - language-models.md
       - classes.md
       - draft-export.md
+      - patching.md
   - Writing exporters:
       - exporters.md
       - graphs.md
