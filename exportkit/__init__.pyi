@@ -30,11 +30,15 @@ from ._minify.result import MinifyResult as MinifyResult
 from ._observe.api import Observed as Observed
 from ._observe.api import observe as observe
 from ._partition.api import split_program as split_program
+from ._partition.parts.api import partition as partition
+from ._partition.parts.result import Partition as Partition
+from ._partition.parts.result import UnsupportedOp as UnsupportedOp
 from ._passes.batch_norm import fold_batch_norm as fold_batch_norm
 from ._passes.constants import fold_constants as fold_constants
 from ._passes.deduplicate.api import deduplicate_subgraphs as deduplicate_subgraphs
 from ._passes.freeze import freeze as freeze
 from ._passes.inline_subgraphs import inline_subgraphs as inline_subgraphs
+from ._passes.patterns.api import replace_pattern as replace_pattern
 from ._passes.prune import prune as prune
 from ._passes.subexpressions import (
     eliminate_common_subexpressions as eliminate_common_subexpressions,

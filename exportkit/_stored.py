@@ -57,6 +57,7 @@ _HOMES = {
     "_Parts": "_runtime.module._Parts",
     "Layer": "_runtime.layers.Layer",
     "Runner": "_runtime.runner.Runner",
+    "UnsupportedOp": "_partition.parts.result.UnsupportedOp",
     "Mismatch": "_verify.result.Mismatch",
     "VerifyResult": "_verify.result.VerifyResult",
     "MinifyResult": "_minify.result.MinifyResult",

@@ -12,7 +12,10 @@ from torch.fx import Node
 from exportkit._graph.types.recorded import example_sizes, expressions, sizes_from_data
 from exportkit._graph.walk import arguments_of
 from exportkit._torch.operators import schema_of
+from exportkit._torch.shapes.symbols import SYMBOLIC
 from exportkit._torch.spellings import READS_NO_DATA
+
+NUMBERS = (int, float, *SYMBOLIC)
 
 Ops = frozenset[Callable[..., Any]]
 
@@ -42,8 +45,30 @@ def aten_name(node: Node) -> str:
     return schema.name if schema is not None and schema.namespace == "aten" else ""
 
 
+def op_name(node: Node) -> str:
+    """The full name of what a node calls, such as `aten.relu.default`, `cond` or `floordiv`."""
+    is_named = schema_of(node.target) is None and hasattr(node.target, "__name__")
+    return str(node.target.__name__ if is_named else node.target)  # type: ignore[union-attr]
+
+
 def has_tag(node: Node, tag: torch.Tag) -> bool:
     return tag in getattr(node.target, "tags", ())
+
+
+def is_size_formula(node: Node) -> bool:
+    """Whether the node works out a number from shapes or numbers, and so can be run again."""
+    return node.target in READS_SHAPE_ONLY or is_arithmetic(node)
+
+
+def is_arithmetic(node: Node) -> bool:
+    """Whether this is a number computed from numbers."""
+    # Only Python's arithmetic counts. A torch op may return another number each time.
+    in_python = node.op == "call_function" and schema_of(node.target) is None
+    return in_python and all(map(is_number, (node, *node.all_input_nodes)))
+
+
+def is_number(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), NUMBERS)
 
 
 def writes_out(node: Node) -> bool:

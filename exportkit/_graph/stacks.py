@@ -13,6 +13,8 @@ from itertools import takewhile
 
 from torch.fx import Node
 
+from exportkit._torch.spellings import NO_MODULE
+
 # torch's key for each module call, outermost first, with the path and the class of the module.
 Stack = dict[str, tuple[str, str]]
 
@@ -20,6 +22,12 @@ Stack = dict[str, tuple[str, str]]
 def stack_of(node: Node) -> Stack:
     """A node's stack, which is empty if it has none."""
     return node.meta.get("nn_module_stack") or {}
+
+
+def module_path(node: Node) -> str:
+    """The qualified name of the innermost module that a node lies in, or "" for the model."""
+    paths = [path for key, (path, _) in stack_of(node).items() if key != NO_MODULE]
+    return paths[-1].partition("@")[0] if paths else ""
 
 
 def common_stack(nodes: Iterable[Node]) -> Stack:

@@ -1,1 +1,1 @@
-"""Splitting one program into stages, which are programs that run one after another."""
+"""Cutting one program into several: the stages of a pipeline, or the parts for a back end."""

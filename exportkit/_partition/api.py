@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
 
-import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -20,12 +19,11 @@ from exportkit._partition.cuts import find_cuts, inline_cut_calls
 from exportkit._partition.graph import StageGraph
 from exportkit._partition.guards import guards_for
 from exportkit._partition.hazards import refuse_hazards
-from exportkit._partition.plan import StagePlan, sizes_in
+from exportkit._partition.pieces import example_like, widen_new_ranges_
+from exportkit._partition.plan import StagePlan
 from exportkit._program.rebuild import Interface, build_program, interface_of
 from exportkit._program.state.edits import copy_mutated_state_
-from exportkit._torch.shapes.fake import FakeTensorMode, fake_mode_of, unset_fake_temporarily
-from exportkit._torch.shapes.symbols import typical_size
-from exportkit._torch.trees.pytree import pytree
+from exportkit._torch.shapes.fake import FakeTensorMode
 
 
 def split_program(
@@ -82,34 +80,11 @@ def _build_stage(
 ) -> ExportedProgram:
     whole = interface = interface_of(program)
     if index > 0:
-        example = tuple(_example_like(node.meta["val"], program) for node in graph.inputs)
+        example = tuple(example_like(node.meta["val"], program) for node in graph.inputs)
         interface = Interface((example, {}), guards_for(program, plan.inputs, graph.inputs))
     interface = replace(interface, out_spec=whole.out_spec if index == plan.cuts.last else None)
     updates = [spec for spec, _ in plan.stages[index].updates]
     stage = build_program(program, graph.graph, interface, updates=updates)
     copy_mutated_state_(stage)
-    # torch derives bounds as if no size could be 1, such as `a*b >= 4`. They would refuse calls
-    # that the whole program takes, so the lower bound of each new size is dropped.
-    ranges = stage.range_constraints
-    for size in {size for node in graph.inputs for size in sizes_in(node)}:
-        if size not in program.range_constraints:
-            ranges[size] = type(ranges[size])(0, ranges[size].upper)
+    widen_new_ranges_(stage, program, graph.inputs)
     return stage
-
-
-def _example_like(value: torch.Tensor, program: ExportedProgram) -> torch.Tensor:
-    """An example input of this type, filled with zeros.
-
-    On an accelerator it is fake, unless a real tensor of the program shows that the device exists.
-    """
-    held = [*program.state_dict.values(), *program.constants.values()]
-    tensors = (*pytree.tree_leaves(program.example_inputs), *held)
-    modes = [
-        fake_mode_of(tensor)
-        for tensor in tensors
-        if isinstance(tensor, torch.Tensor) and tensor.device == value.device
-    ]
-    exists = value.device.type in ("cpu", "meta") or None in modes
-    with unset_fake_temporarily() if exists else next(iter(modes), None) or FakeTensorMode():
-        shape = list(map(typical_size, value.shape))
-        return torch.zeros(shape, dtype=value.dtype, device=value.device)

@@ -16,17 +16,16 @@ from torch.fx import Graph, Node
 
 from exportkit._errors import GraphError
 from exportkit._graph.bodies import bodies_of
+from exportkit._graph.calls import is_number
 from exportkit._graph.stacks import Stack, stack_in_call, stack_of
 from exportkit._program.inline_calls import inline_calls_, lift_tensors_
 from exportkit._program.rebuild import copy_program
 from exportkit._program.signature import finish_edit_
 from exportkit._text import did_you_mean, listed
 from exportkit._torch.operators import ASSERT_SCALAR, higher_order_name
-from exportkit._torch.shapes.symbols import SYMBOLIC
 from exportkit._torch.transforms import nesting_change
 
 aten = torch.ops.aten
-NUMBERS = (int, float, *SYMBOLIC)
 
 # These run in the stage that makes their first argument. That way no tuple has to cross a cut,
 # and no tensor has to cross just for its size.
@@ -92,10 +91,6 @@ def find_cuts(program: ExportedProgram, at: Sequence[str] | Callable[[Node], obj
     cuts = Cuts(stage_of, [starts[first] for first in firsts])
     _refuse_cuts_in_modes(cuts)
     return cuts
-
-
-def is_number(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), NUMBERS)
 
 
 def _does_work(node: Node) -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from exportkit._graph.calls import is_arithmetic, is_number
 from exportkit._graph.edit.split import copy_node
 from exportkit._graph.names import Namespace, is_safe_name
-from exportkit._partition.cuts import is_number
-from exportkit._partition.plan import StagePlan, constant_of, is_arithmetic
+from exportkit._partition.plan import StagePlan, constant_of
 from exportkit._tensors.strides import axis_order, expanded_axes, is_contiguous
 from exportkit._torch.shapes.fake import FakeTensorMode
 from exportkit._torch.shapes.symbols import expression

@@ -17,11 +17,11 @@ from torch.export.graph_signature import InputKind, OutputKind, OutputSpec
 from torch.fx import Node
 
 from exportkit._errors import GraphError
+from exportkit._graph.calls import NUMBERS, is_arithmetic
 from exportkit._graph.types.recorded import symbolic_values
 from exportkit._graph.walk import outputs
-from exportkit._partition.cuts import NUMBERS, Cuts, is_number
+from exportkit._partition.cuts import Cuts
 from exportkit._program.state.lookup import STATE_MUTATIONS, input_specs, memory_of, state_specs
-from exportkit._torch.operators import schema_of
 from exportkit._torch.shapes.symbols import example_of, expression, range_of
 
 Sizes = dict[Any, int | torch.SymInt]
@@ -182,13 +182,6 @@ def sizes_in(node: Node) -> Sizes:
     """The symbolic sizes of a node's tensor, or its own value if that is a symbolic int."""
     values = (value for value in symbolic_values(node) if isinstance(value, torch.SymInt))
     return {expression(value): value for value in values if expression(value).free_symbols}
-
-
-def is_arithmetic(node: Node) -> bool:
-    """Whether this is a number computed from numbers, so that any stage can compute it again."""
-    # Only Python's arithmetic counts. A torch op may return another number each time.
-    in_python = node.op == "call_function" and schema_of(node.target) is None
-    return in_python and all(map(is_number, (node, *node.all_input_nodes)))
 
 
 def constant_of(node: Node) -> Any:

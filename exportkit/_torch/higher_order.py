@@ -47,7 +47,7 @@ CONVENTIONS = {
     "tag_activation_checkpoint": Convention(slice(1, None)),
     "while_loop": Convention(slice(2, 4), loop=True, carries=True, extensible=True),
     "while_loop_stack_output": Convention(slice(2, 4), loop=True, carries=True),
-    "wrap": Convention(slice(1, None)),
+    "wrap": Convention(slice(1, None), extensible=True, always_runs=True),
     "wrap_with_autocast": Convention(slice(5, None), extensible=True, always_runs=True),
     "wrap_with_set_grad_enabled": Convention(slice(2, None), extensible=True, always_runs=True),
 }

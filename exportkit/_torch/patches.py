@@ -59,6 +59,9 @@ Undone before the call returns. Another thread that uses the same thing meanwhil
   turns off its mode's cache, so that no guard is recorded. It also sets torch's option
   `backed_size_oblivious`, which decides whether a dynamic size may be 0 or 1.
   (`_torch.shapes.assumptions.assuming`)
+- `replace_pattern` traces with fx, which wraps `nn.Module.__call__` and the functions of `math`.
+  While it searches, it turns off warnings and torch's log of failed fake ops. While it traces a
+  replacement, it wraps the comparisons of `torch.SymInt`. (`_passes.patterns`)
 - `verify`, `minify` and `draft_export` draw from the default random generators, and `verify` seeds
   them. (`_torch.generators.restoring_generators`)
 - `verify` turns off warnings and the fast path of attention, which fills padding differently.

@@ -8,6 +8,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 
 ASSERT_SCALAR_NAME = "aten._assert_scalar.default"
+NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
+"""The module in the stack of a node that torch added after the trace, such as a `sym_size`."""
+
 READS_NO_DATA = ("aten.sym_size.int", "aten.sym_stride.int", "aten._assert_tensor_metadata.default")
 """The ops that take a tensor and see none of its values."""
 

@@ -8,7 +8,7 @@ from exportkit._errors import GraphError, require_type
 from exportkit._graph.copy import copy_meta
 from exportkit._graph.walk import ancestors, is_erased
 
-_PROVENANCE_KEYS = (
+PROVENANCE_KEYS = (
     "nn_module_stack",
     "stack_trace",
     "source_fn_stack",
@@ -58,7 +58,7 @@ def replace_node_(old: Node, new: Node) -> None:
             f"'{new.name}' comes after '{min(early).name}', which would use it. Create it under "
             "graph.inserting_after(old), or move it with Node.prepend."
         )
-    provenance = {key: old.meta[key] for key in _PROVENANCE_KEYS if key in old.meta}
+    provenance = {key: old.meta[key] for key in PROVENANCE_KEYS if key in old.meta}
     for node in _new_calls(new, old):
         node.meta = copy_meta(provenance) | node.meta
     old.replace_all_uses_with(new, lambda user: user not in needed)

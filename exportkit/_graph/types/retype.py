@@ -43,7 +43,7 @@ def retyped(root: GraphModule, *, recheck: bool) -> Iterator[list[Node]]:
         if recheck or any(map(_lacks_value, all_nodes(root))):
             mode = detect_fake_mode(root) or FakeTensorMode()
             retyper = _Retyper(mode, undo, recheck)
-            with without_autocast(), _autocast_of_trace(root, mode):
+            with without_autocast(), autocast_of_trace(root, mode):
                 retyper.visit_(root)
             updated = list(retyper.updated)
         yield updated
@@ -160,7 +160,7 @@ class _Retyper:
                     "calls of its body have. Call inline_subgraphs before you edit."
                 )
         if not shared:
-            with _autocast_of_body(call):
+            with autocast_of_body(call):
                 self.visit_(body.module)
             if any(node in self.updated for node in body.module.graph.nodes):
                 body.module.recompile()  # The type of the call is found by running this code.
@@ -233,7 +233,7 @@ def _cannot_run(node: Node, error: Exception) -> GraphError:
     return GraphError(f"node '{node.name}' cannot be run on its inputs: {error}")
 
 
-def _autocast_of_trace(root: GraphModule, mode: FakeTensorMode) -> AbstractContextManager[Any]:
+def autocast_of_trace(root: GraphModule, mode: FakeTensorMode) -> AbstractContextManager[Any]:
     """The autocast mode that was active around `export`, if there was one.
 
     The graph does not record it. It shows as a call that has a low-precision type, and that only
@@ -258,7 +258,7 @@ def _autocast_of_trace(root: GraphModule, mode: FakeTensorMode) -> AbstractConte
     return nullcontext()
 
 
-def _autocast_of_body(call: Node) -> AbstractContextManager[Any]:
+def autocast_of_body(call: Node) -> AbstractContextManager[Any]:
     """The autocast mode in which a call runs its body."""
     if higher_order_name(call.target) != "wrap_with_autocast":
         return nullcontext()

@@ -9,8 +9,7 @@ from every copy, such as the first `linear` of every layer. The search works on 
 
     api         The pass and its two steps.
     labels      Computes the label of a node, and the hash of a body.
-    order       Finds the nodes that must run after each node.
-    facts       Holds the labels and that order for one graph.
+    facts       Holds the labels of one graph, and the nodes that must run after each node.
     candidates  Grows a *candidate*, a table of matching nodes, from one column, its *seed*.
     groups      Splits a candidate into *groups*: tables whose regions calls can safely replace.
     search      Picks the seeds, and chooses the groups that save the most ops.

@@ -10,10 +10,10 @@ import torch
 from torch.fx import Graph, Node
 
 from exportkit._graph.effects.memory import Memory
+from exportkit._graph.effects.order import dependents
 from exportkit._graph.types.recorded import sizes_from_data
 from exportkit._graph.walk import flatten, placeholders
 from exportkit._passes.deduplicate.labels import Labels, operands_of
-from exportkit._passes.deduplicate.order import dependents
 from exportkit._torch.operators import higher_order_name
 from exportkit._torch.transforms import is_type_assertion, nesting_change
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import CallMethodKey
 
 from exportkit._torch import private_names
+from exportkit._torch.trees.pytree import pytree
 
 with private_names():
     from torch._dynamo.source import ConstantSource
@@ -83,3 +85,8 @@ def is_shapes_spec(dynamic_shapes: object) -> bool:
     """Whether this is a `ShapesSpec` or a `ParamsSpec`, which torch reads and checks itself."""
     modules = (cls.__module__ for cls in type(dynamic_shapes).__mro__)
     return "torch.fx.experimental.dynamic_spec" in modules
+
+
+def path_to_axis(index: int, axis: int) -> tuple[Any, ...]:
+    """How `unbacked_bindings` names the size `results[index].size(axis)` of a call."""
+    return pytree.SequenceKey(index), CallMethodKey("size"), pytree.SequenceKey(axis)

@@ -1,0 +1,55 @@
+"""What stages and parts have in common: they are programs that take another's inner values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from exportkit._graph.calls import is_number
+from exportkit._partition.plan import sizes_in
+from exportkit._tensors.strides import axis_order
+from exportkit._torch.shapes.fake import FakeTensorMode, fake_mode_of, unset_fake_temporarily
+from exportkit._torch.shapes.symbols import typical_size
+from exportkit._torch.trees.pytree import pytree
+
+
+def example_like(value: torch.Tensor, program: ExportedProgram) -> torch.Tensor:
+    """An example input of this type, filled with zeros.
+
+    On an accelerator it is fake, unless a real tensor of the program shows that the device exists.
+    """
+    held = [*program.state_dict.values(), *program.constants.values()]
+    tensors = (*pytree.tree_leaves(program.example_inputs), *held)
+    modes = [
+        fake_mode_of(tensor)
+        for tensor in tensors
+        if isinstance(tensor, torch.Tensor) and tensor.device == value.device
+    ]
+    exists = value.device.type in ("cpu", "meta") or None in modes
+    with unset_fake_temporarily() if exists else next(iter(modes), None) or FakeTensorMode():
+        return dense_like(value, list(map(typical_size, value.shape))).zero_()
+
+
+def dense_like(value: torch.Tensor, shape: Sequence[int | torch.SymInt]) -> torch.Tensor:
+    """A new tensor without gaps, whose axes lie in memory in the same order as those of `value`."""
+    order = axis_order(value) or tuple(range(value.dim()))
+    return torch.empty_permuted(shape, order, dtype=value.dtype, device=value.device)
+
+
+def widen_new_ranges_(
+    piece: ExportedProgram, source: ExportedProgram, inputs: Sequence[Node]
+) -> None:
+    """Drop the lower bound of each size of the inputs that `source` has no range for.
+
+    torch derives bounds as if no size could be 1, such as `a*b >= 4`. They would refuse calls that
+    the whole program takes.
+    """
+    ranges = piece.range_constraints
+    axes = {size for node in inputs if not is_number(node) for size in sizes_in(node)}
+    for size in {size for node in inputs for size in sizes_in(node)}:
+        if size not in source.range_constraints:
+            kind = type(ranges[size])
+            ranges[size] = kind(0, ranges[size].upper) if size in axes else kind.unknown_int()
