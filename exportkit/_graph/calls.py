@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from exportkit._graph.types.recorded import example_sizes, expressions, sizes_from_data
-from exportkit._graph.walk import arguments_of
+from exportkit._graph.walk import arguments_of, unwrap_call
 from exportkit._torch.operators import schema_of
 from exportkit._torch.shapes.symbols import SYMBOLIC
 from exportkit._torch.spellings import READS_NO_DATA
@@ -46,9 +46,9 @@ def aten_name(node: Node) -> str:
 
 
 def op_name(node: Node) -> str:
-    """The full name of what a node calls, such as `aten.relu.default`, `cond` or `floordiv`."""
-    is_named = schema_of(node.target) is None and hasattr(node.target, "__name__")
-    return str(node.target.__name__ if is_named else node.target)  # type: ignore[union-attr]
+    """What a node calls, for a person to read: `aten.add.Tensor`, `cond` or `getitem`."""
+    function, _ = unwrap_call(node)
+    return str(function if schema_of(function) else getattr(function, "__name__", function))
 
 
 def has_tag(node: Node, tag: torch.Tag) -> bool:

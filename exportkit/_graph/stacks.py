@@ -24,10 +24,10 @@ def stack_of(node: Node) -> Stack:
     return node.meta.get("nn_module_stack") or {}
 
 
-def module_path(node: Node) -> str:
-    """The qualified name of the innermost module that a node lies in, or "" for the model."""
+def module_name(node: Node) -> str:
+    """The qualified name of the innermost module that a node lies in. The root's is empty."""
     paths = [path for key, (path, _) in stack_of(node).items() if key != NO_MODULE]
-    return paths[-1].partition("@")[0] if paths else ""
+    return paths[-1] if paths else ""
 
 
 def common_stack(nodes: Iterable[Node]) -> Stack:

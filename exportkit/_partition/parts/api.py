@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from exportkit._errors import GraphError, require_type
 from exportkit._graph.calls import op_name
 from exportkit._graph.copy import copy_graph
-from exportkit._graph.stacks import module_path, stack_of
+from exportkit._graph.stacks import module_name, stack_of
 from exportkit._graph.types.fake import detect_fake_mode
 from exportkit._graph.walk import all_nodes, placeholders
 from exportkit._partition.guards import guards_for
@@ -143,6 +143,6 @@ def _prefixes(path: str) -> Iterator[str]:
 def _entries(outside: Reasons) -> Iterator[UnsupportedOp]:
     groups = defaultdict(list)
     for node in sorted(outside):
-        groups[op_name(node), module_path(node), outside[node]].append(node.name)
+        groups[op_name(node), module_name(node), outside[node]].append(node.name)
     for (op, module, reason), names in groups.items():
         yield UnsupportedOp(op=op, module=module, nodes=tuple(names), reason=reason)

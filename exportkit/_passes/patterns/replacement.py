@@ -14,10 +14,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from exportkit._errors import GraphError
 from exportkit._graph.calls import is_size_formula, tensor_of
-from exportkit._graph.copy import copy_meta
-from exportkit._graph.edit.replace import PROVENANCE_KEYS
+from exportkit._graph.edit.replace import provenance_of
 from exportkit._graph.effects.memory import Memory
-from exportkit._graph.stacks import module_path, stack_of
+from exportkit._graph.stacks import module_name, stack_of
 from exportkit._graph.types.recorded import example_strides
 from exportkit._graph.walk import attribute_of, flatten, is_erased, outputs, placeholders
 from exportkit._passes.framework.scope import Scope
@@ -227,7 +226,7 @@ def _described(argument: Any) -> str:
 
 def _refusal(match: PatternMatch, problem: str) -> GraphError:
     last = match.nodes[-1]
-    module = f" in {module_path(last)}" if module_path(last) else ""
+    module = f" in {module_name(last)}" if module_name(last) else ""
     return GraphError(f"at '{last.name}'{module}, the replacement {problem}")
 
 
@@ -241,9 +240,7 @@ def _pass_on_provenance_(match: PatternMatch, new: Sequence[Node], results: Sequ
     work = [node for node in new if not is_size_formula(node)]
     start = next(filter(None, map(stack_of, match.nodes)), None)
     for node in new:
-        meta = sources.get(node, match.nodes[-1]).meta
-        keys = (key for key in PROVENANCE_KEYS if key != "from_node" or node in sources)
-        node.meta = copy_meta({key: meta[key] for key in keys if key in meta})
+        node.meta = provenance_of(sources.get(node, match.nodes[-1]))
         if start and (node not in sources or node is work[0]):
             node.meta["nn_module_stack"] = dict(start)
 
