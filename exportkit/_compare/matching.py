@@ -20,7 +20,7 @@ from exportkit._compare.replay import Replay, Seen, Tensors, result_nodes
 from exportkit._graph.calls import READS_SHAPE_ONLY
 from exportkit._graph.stacks import module_name, stack_of
 from exportkit._graph.walk import flatten
-from exportkit._torch.origins import call_id, traced_from
+from exportkit._torch.origins import call_id, is_inside_replacement, traced_from
 from exportkit._torch.transforms import is_type_assertion
 
 Values = Mapping[Node, torch.Tensor]
@@ -90,6 +90,7 @@ def _candidates(
     by_call = _grouped(values, _call_of)
     known_calls = set(map(_call_of, own)) - {None}
     strangers = [node for node in values if _call_of(node) not in known_calls]
+    strangers = [node for node in strangers if not is_inside_replacement(node)]
     by_origin, by_module = _grouped(strangers, traced_from), _grouped(strangers, _module_call_of)
     found = {}
     for node, value in own.items():

@@ -2,6 +2,9 @@
 
 from torch.fx import Node
 
+INSIDE_REPLACEMENT = ("replacement", "exportkit.replacement")
+"""The `torch_fn` of a node from `replace_pattern` whose value the source does not have."""
+
 _IN_PLACE_OPERATORS = {
     f"__{name}__"
     for name in (
@@ -43,6 +46,10 @@ def is_from_a_block(node: Node) -> bool:
     Its metadata then names the block, in place of the function and the layer that it came from.
     """
     return called_function(node).startswith("wrap_with_")
+
+
+def is_inside_replacement(node: Node) -> bool:
+    return tuple(node.meta.get("torch_fn") or ()) == INSIDE_REPLACEMENT
 
 
 def from_one_call(first: Node, second: Node) -> bool:

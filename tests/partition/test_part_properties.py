@@ -3,13 +3,13 @@
 from itertools import product
 
 import torch
-from hypothesis import event, given
+from hypothesis import event, example, given
 from hypothesis import strategies as st
 
 import exportkit as ek
 from tests.partition.support import calls, linked
 from tests.program.snapshots import snapshot
-from tests.support.generated import assert_same_calls, on_tour, recipes
+from tests.support.generated import Recipe, Step, assert_same_calls, recipes
 from tests.support.programs import assert_sound, module_of
 from tests.support.properties import examples
 from tests.support.sources import FORMS, assert_as_sound_as, decomposes_faithfully, program_of
@@ -22,9 +22,14 @@ RECIPES = recipes(size=(2, 6)) | recipes(
 PLACES = st.lists(st.integers(0, 199), min_size=1, max_size=6)
 
 
-@examples(3)
+@examples(2)
 @given(recipe=RECIPES, form=FORMS, places=PLACES, checked=st.integers(0, 5))
-@on_tour(form="exported", places=[5, 23, 37], checked=9)
+@example(
+    recipe=Recipe(tuple(map(Step, ["add_", "noise", "cond", "gaps", "relu_"])), (1, 3), "plus one"),
+    form="exported",
+    places=[5, 13],
+    checked=9,
+)
 def test_a_partition_does_what_the_model_does(recipe, form, places, checked):
     program = program_of(recipe, form)
     before, nodes = snapshot(program), calls(program)

@@ -27,6 +27,7 @@ from exportkit._passes.patterns.templates import Setting, reads_a_dynamic_size
 from exportkit._tensors.strides import axis_order
 from exportkit._text import counted, error_summary, type_of
 from exportkit._torch.codegen import set_name_
+from exportkit._torch.origins import INSIDE_REPLACEMENT
 from exportkit._torch.shapes.assumptions import assuming
 from exportkit._torch.tracing.options import noting_size_tests
 
@@ -241,6 +242,8 @@ def _pass_on_provenance_(match: PatternMatch, new: Sequence[Node], results: Sequ
     start = next(filter(None, map(stack_of, match.nodes)), None)
     for node in new:
         node.meta = provenance_of(sources.get(node, match.nodes[-1]))
+        if node not in sources:
+            node.meta["torch_fn"] = INSIDE_REPLACEMENT
         if start and (node not in sources or node is work[0]):
             node.meta["nn_module_stack"] = dict(start)
 
