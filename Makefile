@@ -37,6 +37,7 @@ models: $(READY)
 	$(BIN)/python -m pip install -q -e ".[models]"
 	$(BIN)/python -m pytest -v tests/pretrained.py tests/limits/all_architectures.py tests/guards/real.py \
 		tests/hosts/service.py
+	$(BIN)/python -m pytest -v tests/partition/parts_on_models.py tests/passes/patterns_on_models.py
 	$(MAKE) executorch VENV=.venv-executorch
 
 # A release of ExecuTorch is built for one release of torch, so it gets an environment of its own.

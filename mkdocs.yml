@@ -22,6 +22,7 @@ nav:
       - pipelines.md
       - passes.md
       - deduplication.md
+      - backends.md
       - minify.md
       - migration.md
   - Reference:

@@ -24,8 +24,9 @@ PAGES = [
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     if BLOCK.search(page.read_text(encoding="utf-8"))
 ]
-# The service downloads a model, so `make models` runs it.
-EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.name != "serve.py")
+# The service downloads a model and the back end is slow, so `make models` runs them.
+SLOW = {"serve.py", "backend.py"}
+EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.name not in SLOW)
 MODULES = [
     module.name
     for module in pkgutil.walk_packages(exportkit.__path__, "exportkit.")

@@ -28,6 +28,7 @@ def good_arguments():
         **dict.fromkeys(("program", "source", "subject"), program),
         **dict.fromkeys(("old", "new"), call),
         **dict.fromkeys(("fails", "backend", "is_boundary", "at"), lambda *args: True),
+        **dict.fromkeys(("pattern", "replacement", "supported"), lambda x: x.sin()),
         "graph_module": graph_module,
         "other": program,
         "nodes": [],

@@ -70,7 +70,7 @@ def partition(program: ExportedProgram, supported: Callable[[Node], object]) -> 
     updates = [spec for spec in results if spec.kind is not OutputKind.USER_OUTPUT]
     if any(spec.kind not in (*MUTATIONS, OutputKind.TOKEN) for spec in updates):
         raise GraphError("a program that computes gradients cannot be partitioned")
-    memory, state = memory_of(program), state_specs(program)
+    memory, state = memory_of(program, inputs_may_alias=True), state_specs(program)
     tensors = (node for node, spec in state.items() if spec.kind is not InputKind.CUSTOM_OBJ)
     weights = {node for node in tensors if not memory.is_written(node)}
     borders, outside = plan_parts(program.graph, memory, supported, state, weights)

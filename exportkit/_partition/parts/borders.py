@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from exportkit._graph.calls import is_arithmetic, is_size_formula, tensor_of
+from exportkit._graph.calls import is_arithmetic, is_number, is_size_formula, tensor_of
 from exportkit._graph.types.recorded import sizes_from_data
 from exportkit._partition.parts.phases import Phases
 from exportkit._partition.parts.rules import Reasons
 from exportkit._partition.plan import constant_of, sizes_in
+from exportkit._torch.operators import ASSERT_SCALAR
 from exportkit._torch.shapes.symbols import expression
 
 aten = torch.ops.aten
@@ -46,12 +47,18 @@ class Borders:
     Attributes:
         phases: The phase of each node.
         formulas: The supported size formulas.
+        asserted: The numbers that an assertion tests. The recorded types take for granted that it
+            holds, so these must not be read from another tensor of the same recorded size.
         parts: The parts by their phases, in order.
     """
 
     def __init__(self, phases: Phases, outside: Collection[Node]) -> None:
         self.phases = phases
         self.formulas = {node for node in phases if node not in outside and is_size_formula(node)}
+        self.asserted: set[Node] = set()
+        for node in reversed(phases):
+            if node.target is ASSERT_SCALAR or node in self.asserted:
+                self.asserted.update(filter(is_number, node.all_input_nodes))
         parts: dict[int, PartPlan] = defaultdict(PartPlan)
         used: list[Node] = []
         for node, phase in phases.items():
@@ -86,21 +93,29 @@ class Borders:
             for source in call.all_input_nodes:
                 if source in self.formulas:
                     pending.append((source, call))
-                elif source not in inside and _is_passed(source):
+                elif source not in inside and self._is_passed(source):
                     part.operands[source].append(call)
         tensors = [node for node in part.operands if tensor_of(node) is not None]
         axes = {size for node in tensors for size in sizes_in(node)}
         own = inside.union(tensors)
         seen = set(pending)
         for node, call in pending:
-            if node in inside or not _is_passed(node):
+            if node in inside or not self._is_passed(node):
                 continue
             if node in self.formulas and is_arithmetic(node):
                 new = [(s, call) for s in node.all_input_nodes if (s, call) not in seen]
                 seen.update(new)
                 pending += new
-            elif node not in self.formulas or not _can_be_read(node, own, axes):
+            elif node not in self.formulas or not self._can_be_read(node, own, axes):
                 part.operands[node].append(call)
+
+    def _is_passed(self, node: Node) -> bool:
+        """A part has its own copy of a body, and has a constant written out."""
+        return node.op != "get_attr" and (node in self.asserted or constant_of(node) is node)
+
+    def _can_be_read(self, size: Node, tensors: Set[Node], axes: Set[Any]) -> bool:
+        is_axis = size.target is aten.sym_size.int and expression(size.meta["val"]) in axes
+        return (is_axis and size not in self.asserted) or size.all_input_nodes[0] in tensors
 
     def _behind_formulas(self, nodes: Iterable[Node]) -> set[Node]:
         """These nodes, and those from which the formulas among them are computed."""
@@ -120,21 +135,11 @@ def axes_of(node: Node) -> Iterator[tuple[Any, int]]:
     return ((expression(size), axis) for axis, size in sizes if isinstance(size, torch.SymInt))
 
 
-def _is_passed(node: Node) -> bool:
-    """A part has its own copy of a body, and has a constant written out."""
-    return node.op != "get_attr" and constant_of(node) is node
-
-
-def _can_be_read(size: Node, tensors: Set[Node], axes: Set[Any]) -> bool:
-    is_axis = size.target is aten.sym_size.int and expression(size.meta["val"]) in axes
-    return is_axis or size.all_input_nodes[0] in tensors
-
-
 def _misfits(part: PartPlan, weights: Set[Node]) -> Iterator[tuple[Node, str]]:
     if not part.results:
         yield from ((node, "nothing uses its result") for node in part.calls)
     for node, users in part.operands.items():
-        is_int = isinstance(node.meta.get("val"), torch.SymInt)
+        is_int = is_number(node) and bool(sizes_in(node))
         if not (is_int or node in weights or tensor_of(node) is not None):
             yield from ((user, "a part takes only dense tensors and ints") for user in users)
     for node in part.results:

@@ -30,8 +30,9 @@ PART_PREFIX = "part_"
 class _Copier:
     """Copies nodes of the whole program into a new graph."""
 
-    def __init__(self) -> None:
+    def __init__(self, asserted: Set[Node]) -> None:
         self.graph = Graph()
+        self.asserted = asserted
         self.values: dict[Node, Any] = {}
         # For each dynamic size that the new graph has, an int node, or a tensor and its axis.
         self.sizes: dict[Any, tuple[Node, int | None]] = {}
@@ -39,6 +40,8 @@ class _Copier:
     def value(self, node: Node) -> Any:
         """What stands for a node in the new graph. A body or a formula is copied on first use."""
         if node not in self.values:
+            if node in self.asserted:
+                return self.copy(node)
             if (constant := constant_of(node)) is not node:
                 return constant
             is_size = node.target is aten.sym_size.int
@@ -87,7 +90,7 @@ class OuterGraph(_Copier):
     """
 
     def __init__(self, source: GraphModule, borders: Borders, weights: Set[Node]) -> None:
-        super().__init__()
+        super().__init__(borders.asserted)
         self._source, self._weights = source, weights
         self._names = Namespace(node.name for node in source.graph.nodes)
         self.attributes = attributes_of(source.graph.nodes, source)
@@ -117,7 +120,8 @@ class OuterGraph(_Copier):
         operands = [self.value(node) for node in (*held, *taken)]
         stack = {"nn_module_stack": common_stack(filter(stack_of, part.calls))}
         roots = [self._read_root(size, stack) for size in self._missing_sizes(taken)]
-        body = module_around(_body_graph(part, held, taken, roots), self._source)
+        graph = _body_graph(_Copier(self.asserted), part, held, [*taken, *roots])
+        body = module_around(graph, self._source)
         body.meta = {}
         name = f"{PART_PREFIX}{next(self._numbers)}"
         self.attributes[name] = body
@@ -162,12 +166,11 @@ class OuterGraph(_Copier):
 
 
 def _body_graph(
-    part: PartPlan, held: Sequence[Node], taken: Sequence[Node], roots: Sequence[Node]
+    body: _Copier, part: PartPlan, held: Sequence[Node], taken: Sequence[Node]
 ) -> Graph:
-    body = _Copier()
     for node in held:
         body.copy(node)
-    inputs = {node: _add_input(body, node) for node in (*taken, *roots)}
+    inputs = {node: _add_input(body, node) for node in taken}
     body.values |= inputs
     for node in part.calls:
         body.copy(node)

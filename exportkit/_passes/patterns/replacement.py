@@ -60,7 +60,7 @@ class Replacer:
 
     def replace_(self, match: PatternMatch) -> bool:
         """Return whether the match was replaced. It is not if a result is used before an input."""
-        inputs = [self._successors.get(node, node) for node in match.inputs]
+        inputs = list(map(self._current, match.inputs))
         place, graph = place_for(match), self._scope.graph
         if any(node >= place for node in inputs):
             return False
@@ -93,6 +93,12 @@ class Replacer:
             if successor in new:
                 set_name_(successor, result.name)
         return True
+
+    def _current(self, node: Node) -> Node:
+        """The node itself, or what stands for it since an earlier match was replaced."""
+        while node in self._successors:
+            node = self._successors[node]
+        return node
 
     def _constant(self, value: torch.Tensor, match: PatternMatch) -> Node:
         """A tensor of the replacement's own becomes a constant of the program."""
@@ -154,6 +160,7 @@ def _trace(
     except Exception as error:
         types = ", ".join(map(_described, match.arguments))
         raise _refusal(match, f"fails on ({types}): {error_summary(error)}") from error
+    assert setting.mode.shape_env is not None
     bounds = setting.mode.shape_env.bound_sympy
     outcomes = (sympy.sympify(test.compare(test.left, test.right)) for test in tests)
     if reads_a_dynamic_size(assumed) or not all(bounds(x).is_singleton() for x in outcomes):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from exportkit._graph.calls import NUMBERS, aten_ops, is_number
+from exportkit._graph.calls import NUMBERS, aten_ops, is_number, tensor_of
 from exportkit._graph.walk import arguments_of
 from exportkit._torch.operators import schema_of
 from exportkit._torch.shapes.assumptions import Assumptions, assuming
@@ -190,7 +190,9 @@ def is_idle(node: Node) -> bool:
     """
     if node.target not in _MAY_BE_IDLE:
         return False
-    source, result = (each.meta["val"] for each in (node.all_input_nodes[0], node))
+    source, result = tensor_of(node.all_input_nodes[0]), tensor_of(node)
+    if source is None or result is None:
+        return False
     return _does_nothing(node.target, _canonical(node.target, arguments_of(node)), source, result)
 
 

@@ -127,10 +127,10 @@ def named_state(program: ExportedProgram) -> dict[str, State]:
     return {state.name: state for state in states}
 
 
-def memory_of(program: ExportedProgram) -> Memory:
+def memory_of(program: ExportedProgram, *, inputs_may_alias: bool = False) -> Memory:
     """The alias analysis of a program's graph, with its tied state and its mutation outputs.
 
-    It assumes that a user input shares memory with no other input and with no state.
+    It assumes that a user input shares memory with no state, and by default with no other input.
     """
     specs = state_specs(program)
     ties = defaultdict(list)
@@ -141,7 +141,8 @@ def memory_of(program: ExportedProgram) -> Memory:
     inputs = {spec.target for spec in results if spec.kind is OutputKind.USER_INPUT_MUTATION}
     written = [node for node, spec in specs.items() if spec.target in states]
     written += [node for node in placeholders(program.graph) if node.name in inputs]
-    return Memory(program.graph, shared=ties.values(), written=written)
+    given = [n for n in placeholders(program.graph) if inputs_may_alias and n not in specs]
+    return Memory(program.graph, shared=[*ties.values(), given], written=written)
 
 
 def input_specs(program: ExportedProgram) -> dict[Node, InputSpec]:
