@@ -43,12 +43,12 @@ def test_a_partition_does_what_the_model_does(recipe, form, places, checked):
     for part in result.parts:
         assert top.isdisjoint(n.name for n in part.graph.nodes if n.op == "call_function")
         assert not any(state.mutated for state in ek.named_state(part).values())
+    assert_same_calls(result.program.module(), recipe.model(), recipe)
+    assert snapshot(program) == before
     if checked <= len(result.parts) and decomposes_faithfully(recipe):
         assert_sound(result.program, like=program)
         for part in result.parts[checked : checked + 1]:
             assert_as_sound_as(part, program)
-    assert_same_calls(result.program.module(), recipe.model(), recipe)
-    assert snapshot(program) == before
 
 
 def fewest_parts(sources, supported):

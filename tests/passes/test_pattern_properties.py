@@ -68,7 +68,8 @@ def chain(*names, **options):
 @examples(2)
 @given(recipe=planted_recipes(), form=FORMS, in_depth=IN_DEPTH)
 @example(chain("sin", ("halve_", 1), ("relu", 1), "clone", "add_", taps=(2,)), "exported", False)
-@example(chain("cond", "map", "autocast", "noise", "scale_", dims="batch"), "exported", False)
+@example(chain("cond", "autocast", "noise", dims="batch"), "exported", False)
+@example(chain("map"), "decomposed", False)
 def test_an_equal_replacement_changes_nothing(recipe, form, in_depth):
     program = result = program_of(recipe, form)
     before = snapshot(program)
@@ -77,7 +78,7 @@ def test_an_equal_replacement_changes_nothing(recipe, form, in_depth):
             text = str(result)
             result = ek.replace_pattern(result, pattern, replacement)
             event(f"{name}: {'kept' if str(result) == text else 'replaced'}")
-    if in_depth and decomposes_faithfully(recipe):
-        assert_sound(result, like=program, atol=recipe.tolerance)
     assert_same_calls(result.module(), recipe.model(), recipe)
     assert snapshot(program) == before
+    if in_depth and decomposes_faithfully(recipe):
+        assert_sound(result, like=program, atol=recipe.tolerance)

@@ -170,7 +170,9 @@ def _trace(
             "for the example. Pass the size to ops as it is.",
         )
     for node in reversed(module.graph.nodes):
-        if is_size_formula(node) and not node.users:
+        if node.target is aten.detach_.default:  # It follows `torch.tensor`, and counts as a write.
+            node.target = aten.detach.default
+        elif is_size_formula(node) and not node.users:
             module.graph.erase_node(node)
     traced = _TracedReplacement(module, Memory(module.graph))
     _check_effects(traced, match)
