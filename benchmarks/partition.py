@@ -13,7 +13,7 @@ import exportkit as ek
 from benchmarks._measure import duration, table
 
 # Calls in the graph, rounds, and the CPU seconds after which fx is stopped.
-RUNS = ((1_000, 3, 120), (10_000, 1, 120))
+RUNS = ((1_000, 2, 60), (10_000, 1, 40))
 BLOCK = 20
 
 

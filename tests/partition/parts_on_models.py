@@ -2,6 +2,8 @@
 
 import runpy
 import zlib
+from functools import cache
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -10,10 +12,16 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
 import exportkit as ek
+from exportkit._partition.parts.plan import plan_parts
+from exportkit._program.state.lookup import memory_of, state_specs
 from tests.partition.support import all_but, calls, linked, op_of
 from tests.support import models
 from tests.support.generated import TOUR, assert_same_calls
 from tests.support.programs import assert_same, assert_sound
+from tests.support.sources import assert_as_sound_as
+
+# torch fails to decompose this GPT-2.
+FORMS = [form for form in product(models.NAMES, (False, True)) if form != ("gpt2", True)]
 
 
 def predicates(program):
@@ -35,19 +43,31 @@ def parts_of_fx(program, supported):
     return len(partitioner.propose_partitions())
 
 
-@pytest.mark.parametrize("decompose", [False, True])
-@pytest.mark.parametrize("name", models.NAMES)
-def test_a_model_has_no_more_parts_than_with_fx(name, decompose):
+@cache
+def exported(name, decompose):
     case = models.build(name)
-    program = case.export().run_decompositions() if decompose else case.export()
+    return case, exported(name, False)[1].run_decompositions() if decompose else case.export()
+
+
+@pytest.mark.parametrize(("name", "decompose"), FORMS)
+def test_a_model_has_no_more_parts_than_with_fx(name, decompose):
+    """It only plans the parts, since making programs for each predicate would take minutes."""
+    _, program = exported(name, decompose)
+    memory, state = memory_of(program, inputs_may_alias=True), state_specs(program)
     for declined in predicates(program):
-        result = ek.partition(program, all_but(*declined))
-        assert len(result.parts) <= parts_of_fx(program, all_but(*declined)), declined
+        borders, _ = plan_parts(program.graph, memory, all_but(*declined), state, state.keys())
+        assert len(borders.parts) <= parts_of_fx(program, all_but(*declined)), declined
+
+
+@pytest.mark.parametrize(("name", "decompose"), FORMS)
+def test_a_partitioned_model_is_sound_and_equals_eager(name, decompose):
+    case, program = exported(name, decompose)
+    result = ek.partition(program, all_but("add", "batch_norm"))
     inputs = case.inputs(3, 5)
     with torch.no_grad():
         assert_same(linked(result)(**inputs), case.model(**inputs), rtol=1e-4, atol=1e-4)
     assert_sound(result.program, like=program)
-    assert_sound(result.parts[-1])
+    assert_as_sound_as(result.parts[-1], program)
 
 
 @pytest.mark.parametrize("recipe", TOUR, ids=lambda recipe: recipe.dims)

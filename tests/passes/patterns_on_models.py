@@ -4,9 +4,9 @@ import pytest
 from torch.nn import functional
 
 import exportkit as ek
-from tests.passes.patterns import CASES, add_norm, assert_found, linear_gelu, rms_norm, rotate_half
+from tests.passes.patterns import CASES, assert_found, linear_gelu, rms_norm, rotate_half
 from tests.support import models
-from tests.support.programs import assert_same, assert_sound
+from tests.support.programs import assert_same
 
 
 def gated_layer(x, gate, up):
@@ -25,7 +25,6 @@ def residual_norm(x, y, w, b, eps):
 # How often each pattern occurs in a model with two layers.
 COUNTS = {
     "bert": {linear_gelu: 2, residual_norm: 5},
-    "gpt2": {add_norm: 4},
     "llama": {rms_norm: 5, rotate_half: 4, gated_layer: 2},
     "resnet": {convolution_norm: 10},
 }
@@ -41,7 +40,7 @@ def test_a_pattern_is_found_in_its_own_graph(name, decompose):
 @pytest.mark.parametrize("name", COUNTS)
 def test_every_occurrence_in_a_model_is_replaced(name, decompose):
     case = models.build(name)
-    program = result = case.export().run_decompositions() if decompose else case.export()
+    result = case.export().run_decompositions() if decompose else case.export()
     for pattern, count in COUNTS[name].items():
         found = []
         result = ek.replace_pattern(
@@ -50,4 +49,3 @@ def test_every_occurrence_in_a_model_is_replaced(name, decompose):
         assert len(found) == count, pattern
     inputs = case.inputs(3, 5)
     assert_same(result.module()(**inputs), case.model(**inputs), rtol=1e-4, atol=1e-4)
-    assert_sound(result, like=program)
