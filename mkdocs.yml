@@ -24,6 +24,7 @@ nav:
       - deduplication.md
       - backends.md
       - minify.md
+      - compare.md
       - migration.md
   - Reference:
       - api.md
