@@ -55,8 +55,13 @@ def test_a_model_has_no_more_parts_than_with_fx(name, decompose):
     _, program = exported(name, decompose)
     memory, state = memory_of(program, inputs_may_alias=True), state_specs(program)
     for declined in predicates(program):
-        borders, _ = plan_parts(program.graph, memory, all_but(*declined), state, state.keys())
-        assert len(borders.parts) <= parts_of_fx(program, all_but(*declined)), declined
+        borders, outside = plan_parts(
+            program.graph, memory, all_but(*declined), state, state.keys()
+        )
+        # fx lets a part write to its input. Each such write that we keep outside may cost a part.
+        writes = [n for n, why in outside.items() if memory.effects[n].mutates and "shared" in why]
+        extra = len(borders.parts) - parts_of_fx(program, all_but(*declined))
+        assert extra <= len(writes), declined
 
 
 @pytest.mark.parametrize(("name", "decompose"), FORMS)
