@@ -61,7 +61,7 @@ Undone before the call returns. Another thread that uses the same thing meanwhil
   (`_torch.shapes.assumptions.assuming`)
 - `replace_pattern` traces with fx, which wraps `nn.Module.__call__` and the functions of `math`.
   While it searches, it turns off warnings and torch's log of failed fake ops. While it traces a
-  replacement, it wraps the comparisons of `torch.SymInt`. (`_passes.patterns`)
+  replacement, it wraps the comparisons of `torch.SymInt`. (`_passes.patterns.api.replace_pattern`)
 - `verify`, `minify` and `draft_export` draw from the default random generators, and `verify` seeds
   them. (`_torch.generators.restoring_generators`)
 - `verify` turns off warnings and the fast path of attention, which fills padding differently.

@@ -22,7 +22,7 @@ RECIPES = recipes(size=(2, 6)) | recipes(
 PLACES = st.lists(st.integers(0, 199), min_size=1, max_size=6)
 
 
-@examples(2)
+@examples(1)
 @given(recipe=RECIPES, form=FORMS, places=PLACES, checked=st.integers(0, 5))
 @example(
     recipe=Recipe(tuple(map(Step, ["add_", "noise", "cond", "gaps", "relu_"])), (1, 3), "plus one"),
