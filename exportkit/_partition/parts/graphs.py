@@ -27,7 +27,7 @@ aten = torch.ops.aten
 PART_PREFIX = "part_"
 
 
-class _Copier:
+class _GraphCopy:
     """Copies nodes of the whole program into a new graph."""
 
     def __init__(self, asserted: Set[Node]) -> None:
@@ -76,7 +76,7 @@ class _Copier:
         return node
 
 
-class OuterGraph(_Copier):
+class OuterGraph(_GraphCopy):
     """The graph that calls the parts, and runs the rest itself.
 
     A part is called with `wrap`, which is a plain call of its body. `invoke_subgraph` would not do:
@@ -120,7 +120,7 @@ class OuterGraph(_Copier):
         operands = [self.value(node) for node in (*held, *taken)]
         stack = {"nn_module_stack": common_stack(filter(stack_of, part.calls))}
         roots = [self._read_root(size, stack) for size in self._missing_sizes(taken)]
-        graph = _body_graph(_Copier(self.asserted), part, held, [*taken, *roots])
+        graph = _body_graph(_GraphCopy(self.asserted), part, held, [*taken, *roots])
         body = module_around(graph, self._source)
         body.meta = {}
         name = f"{PART_PREFIX}{next(self._numbers)}"
@@ -166,7 +166,7 @@ class OuterGraph(_Copier):
 
 
 def _body_graph(
-    body: _Copier, part: PartPlan, held: Sequence[Node], taken: Sequence[Node]
+    body: _GraphCopy, part: PartPlan, held: Sequence[Node], taken: Sequence[Node]
 ) -> Graph:
     for node in held:
         body.copy(node)
@@ -183,7 +183,7 @@ def _body_graph(
     return body.graph
 
 
-def _add_input(body: _Copier, node: Node) -> Node:
+def _add_input(body: _GraphCopy, node: Node) -> Node:
     placeholder = body.graph.placeholder("value")
     placeholder.meta["val"] = node.meta["val"]
     body.note_sizes(placeholder)

@@ -79,10 +79,10 @@ def replace_pattern(
     require_type("replacement", replacement, Callable)
     require_type("where", where, Callable, NoneType)
     with without_autocast():
-        return run_pass(program, _Rewrite(Sketch(pattern), replacement, where))
+        return run_pass(program, _PatternStep(Sketch(pattern), replacement, where))
 
 
-class _Rewrite:
+class _PatternStep:
     """The step. It sees the program's own graph first, and each body after its caller."""
 
     def __init__(
