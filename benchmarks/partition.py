@@ -11,9 +11,11 @@ from torch.fx.passes.operator_support import create_op_support
 
 import exportkit as ek
 from benchmarks._measure import duration, table
+from exportkit._program.signature import finish_edit_
+from exportkit._program.state.edits import NewState, add_states_
 
 # Calls in the graph, rounds, and the CPU seconds after which fx is stopped.
-RUNS = ((1_000, 2, 60), (10_000, 1, 40))
+RUNS = ((1_000, 2, 15), (10_000, 1, 15))
 BLOCK = 20
 
 
@@ -28,6 +30,28 @@ class Block(nn.Module):
         for layer in self.layers:
             x = x + layer(x).relu() * x.sigmoid() / 2
         return x.erf() + x
+
+
+def stacked(count):
+    """A program of this many blocks, each with its own weights. Copying is quicker than export."""
+    program = torch.export.export(Block(), (torch.ones(2, 4),))
+    graph, state = program.graph, ek.named_state(program)
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    x, result = graph.find_nodes(op="placeholder")[-1], calls[-1]
+    copies = [
+        NewState(f"block{index}.{name}", each.value.detach().clone(), "parameter")
+        for index in range(1, count)
+        for name, each in state.items()
+    ]
+    weights = iter(add_states_(program, copies))
+    with graph.inserting_before(graph.output_node()):
+        for _ in range(1, count):
+            values = {x: result} | {each.node: next(weights) for each in state.values()}
+            for node in calls:
+                result = values[node] = graph.node_copy(node, values.__getitem__)
+    graph.output_node().args = ((result,),)
+    finish_edit_(program)
+    return program
 
 
 def supported(node):
@@ -62,8 +86,7 @@ def theirs(program, limit):
 def main():
     rows = []
     for calls, rounds, limit in RUNS:
-        model = nn.Sequential(*(Block() for _ in range(calls // BLOCK)))
-        program = torch.export.export(model, (torch.ones(2, 4),))
+        program = stacked(calls // BLOCK)
         runs = {ours: [], theirs: []}
         for _ in range(rounds):
             for peer, results in runs.items():
