@@ -24,6 +24,7 @@ nav:
       - pipelines.md
       - passes.md
       - deduplication.md
+      - backends.md
       - minify.md
       - compare.md
       - migration.md

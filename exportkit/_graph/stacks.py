@@ -13,6 +13,8 @@ from itertools import takewhile
 
 from torch.fx import Node
 
+from exportkit._torch.spellings import NO_MODULE
+
 # torch's key for each module call, outermost first, with the path and the class of the module.
 Stack = dict[str, tuple[str, str]]
 
@@ -29,7 +31,7 @@ def module_name(node: Node) -> str:
 
 def innermost(stack: Stack) -> str:
     """The qualified name of the last module in a stack."""
-    return next((path for path, _ in reversed(stack.values())), "")
+    return next((path for key, (path, _) in reversed(stack.items()) if key != NO_MODULE), "")
 
 
 def common_stack(nodes: Iterable[Node]) -> Stack:

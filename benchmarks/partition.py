@@ -1,0 +1,111 @@
+"""Partitioning a graph of residual blocks, against fx's `CapabilityBasedPartitioner`."""
+
+import copy
+import gc
+import time
+
+import torch
+from torch import nn
+from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+from torch.fx.passes.operator_support import create_op_support
+
+import exportkit as ek
+from benchmarks._measure import duration, table
+from exportkit._program.signature import finish_edit_
+from exportkit._program.state.edits import NewState, add_states_
+
+# Calls in the graph, rounds, and the CPU seconds after which fx is stopped.
+RUNS = ((1_000, 2, 15), (10_000, 1, 15))
+BLOCK = 20
+
+
+class Block(nn.Module):
+    """Twenty calls, of which one is not supported."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x).relu() * x.sigmoid() / 2
+        return x.erf() + x
+
+
+def stacked(count):
+    """A program of this many blocks, each with its own weights. Copying is quicker than export."""
+    program = torch.export.export(Block(), (torch.ones(2, 4),))
+    graph, state = program.graph, ek.named_state(program)
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    x, result = graph.find_nodes(op="placeholder")[-1], calls[-1]
+    copies = [
+        NewState(f"block{index}.{name}", each.value.detach().clone(), "parameter")
+        for index in range(1, count)
+        for name, each in state.items()
+    ]
+    weights = iter(add_states_(program, copies))
+    with graph.inserting_before(graph.output_node()):
+        for _ in range(1, count):
+            values = {x: result} | {each.node: next(weights) for each in state.values()}
+            for node in calls:
+                result = values[node] = graph.node_copy(node, values.__getitem__)
+    graph.output_node().args = ((result,),)
+    finish_edit_(program)
+    return program
+
+
+def supported(node):
+    return node.op == "call_function" and node.target is not torch.ops.aten.erf.default
+
+
+def ours(program, limit):
+    start = time.process_time()
+    parts = len(ek.partition(program, supported).parts)
+    return time.process_time() - start, parts
+
+
+def theirs(program, limit):
+    """fx only makes submodules, which have no signature and no weights of their own."""
+    module = copy.deepcopy(program.graph_module)
+    start = time.process_time()
+
+    def is_supported(modules, node):
+        if time.process_time() - start > limit:
+            raise TimeoutError
+        return supported(node)
+
+    try:
+        partitioner = CapabilityBasedPartitioner(module, create_op_support(is_supported), True)
+        parts = partitioner.propose_partitions()
+        partitioner.fuse_partitions(parts)
+    except TimeoutError:
+        return time.process_time() - start, None
+    return time.process_time() - start, len(parts)
+
+
+def main():
+    rows = []
+    for calls, rounds, limit in RUNS:
+        program = stacked(calls // BLOCK)
+        runs = {ours: [], theirs: []}
+        for _ in range(rounds):
+            for peer, results in runs.items():
+                gc.collect()
+                results.append(peer(program, limit))
+        (own, parts), (other, other_parts) = (min(results) for results in runs.values())
+        more = "" if other_parts else "over "
+        rows.append(
+            (
+                *(f"{calls:,}", parts, duration(own), duration(own / calls)),
+                *(other_parts or "stopped", more + duration(other), f"{more}{other / own:.1f}"),
+            )
+        )
+    table(
+        f"Partitioning a graph in which one call in {BLOCK} is not supported, in CPU time",
+        ("calls", "parts", "partition", "per call", "fx: parts", "fx", "fx / partition"),
+        rows,
+    )
+
+
+if __name__ == "__main__":
+    main()
