@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import exportkit as ek
+from exportkit._draft.patch.files import SourceFile
 from tests.draft.functions import bodies, calls
 from tests.draft.support import FIRST_LINE, apply, imported, model_of, new_op, patched
 from tests.support.programs import assert_same
@@ -134,6 +135,20 @@ def test_fix_that_fails_its_check_is_left_out_and_the_others_stay():
     assert "x.max().item()" in fixed.path.read_text() and "if n <= -0.5:" in fixed.path.read_text()
     (finding,) = result.left_out
     assert finding.lineno == FIRST_LINE + 2 and "differs from the original" in finding.message
+
+
+def test_parameters_that_other_inputs_write_are_restored():
+    model = model_of("if x.sum() < 0:\n    self.weight.data.copy_(x)\nreturn x * self.weight")
+    model.weight = torch.nn.Parameter(torch.ones(4))
+    ek.draft_export(model, (X,)).patch(model.path.parent)
+    assert model.weight.tolist() == [1, 1, 1, 1]
+
+
+def test_import_goes_below_a_future_import(tmp_path):
+    path = tmp_path / "net.py"
+    path.write_text('"""A torch model."""\nfrom __future__ import annotations\nimport torch\n')
+    (edit,) = SourceFile(str(path), tmp_path.resolve()).importing(["import math"])
+    assert edit.first == 4
 
 
 def test_misuse(tmp_path):

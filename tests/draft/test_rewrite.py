@@ -95,11 +95,44 @@ def test_form(body, expected):
         ("if x.sum() > 0:\n    return None\nreturn x", "a constant"),
         ("if x.sum() > 0:\n    z = x.sin()\nreturn z", "only one branch sets `z`"),
         ("for s in (1, 2):\n    if x.sum() > s:\n        break\nreturn x * s", "read after"),
+        (
+            "for i in range(2, len(x)):\n    z = y * 2\n    if z.sum() > i:\n        return z\n"
+            "return x",
+            "may have no turns",
+        ),
     ],
 )
 def test_refusal(body, reason):
     with pytest.raises(NoRewriteError, match=reason):
         rewritten(body)
+
+
+@pytest.mark.parametrize(
+    ("body", "values"),
+    [
+        ("on = True\nif not (on or x.sum() > 0):\n    x = x.sin()\nreturn x", [1.0]),
+        ("s = x.max().item()\nif s >= 0.7:\n    x = x / s\nreturn x", [0.7]),
+        ("e = 1.0\nwhile e > 0.1:\n    x = x / 2\n    e = x.max().item()\nreturn x", [0.2]),
+        ("r = 0.7 if x.sum() > 0 else 0.5\nreturn x * int(90 * r)", [1.0]),
+        ("return x * int(len(x) * RATIO)", [1.0, 2.0, 3.0]),
+        ("d = (x > 0).sum()\nif d > 0 and 9 // d > 1:\n    x = x + 1\nreturn x", [-1.0]),
+    ],
+)
+def test_input_that_a_check_is_unlikely_to_draw(body, values):
+    old, new = ({"torch": torch, "RATIO": 0.5} for _ in range(2))
+    exec(source_of(body), old)
+    exec(rewritten(body), new)
+    with torch.compiler.set_stance("force_eager"):
+        assert_same(new["f"](torch.tensor(values), None), old["f"](torch.tensor(values), None))
+
+
+def test_no_gradient_is_added():
+    assert "where" not in rewritten("if x.isfinite().all():\n    x = x * x\nreturn x")
+    namespace = {"torch": torch}
+    exec(rewritten("s = x.max().item()\nif s > 1:\n    y = y / s\nreturn s * y"), namespace)
+    with torch.compiler.set_stance("force_eager"):
+        x = torch.ones(2, requires_grad=True)
+        assert not namespace["f"](x, torch.ones(2)).requires_grad
 
 
 def test_a_raise_becomes_a_check_of_the_same_error():

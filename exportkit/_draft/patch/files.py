@@ -80,15 +80,15 @@ class SourceFile:
 
     def importing(self, statements: Iterable[str]) -> list[Replacement]:
         """The edit that adds imports, after the one of torch or else after the first few."""
-        last, body = 0, self.tree.body
+        last, body, is_after_torch = 0, self.tree.body, False
         for node in body:
             is_import = isinstance(node, ast.Import | ast.ImportFrom)
             if not is_import and not (node is body[0] and ast.get_docstring(self.tree)):
                 break
-            is_after_torch = last and "torch" in self.lines[last - 1]
             if is_after_torch and "torch" not in ast.unparse(node) and "torch" in self.names:
                 break
             last = node.end_lineno or last
+            is_after_torch = is_import and "torch" in ast.unparse(node)
         last = last or first_line(body[0]) - 1
         lines = [(statement, max(last, 1)) for statement in dict.fromkeys(statements)]
         return [Replacement(last + 1, last, lines)] if lines else []

@@ -22,7 +22,7 @@ from exportkit._export.prepare import ExportRequest
 from exportkit._export.trial import cannot_run
 from exportkit._program.rebuild import Example
 from exportkit._tensors.compare import compare
-from exportkit._tensors.restore import beside_parameters, restoring, restoring_data
+from exportkit._tensors.restore import restoring, restoring_data
 from exportkit._text import error_summary
 from exportkit._torch.tracing.real_tracing import as_if_exporting
 from exportkit._torch.trees.pytree import pytree
@@ -149,7 +149,7 @@ class Trials:
     def _run(self, module: torch.nn.Module, call: Example) -> _Effect:
         args, kwargs = independent_copy(call)
         arguments, roots = pytree.tree_leaves((args, kwargs)), (self._model, module)
-        with restoring(*roots), restoring_data(beside_parameters(*roots)), torch.no_grad():
+        with restoring(*roots), restoring_data(*roots), torch.no_grad():
             output = pytree.tree_leaves(module(*args, **kwargs))
             tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
             buffers = dict(module.named_buffers())

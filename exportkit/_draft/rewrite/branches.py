@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
+import torch
+
 from exportkit._draft.rewrite import flow
 from exportkit._draft.rewrite.editor import Editor, NoRewriteError, Style
 from exportkit._draft.rewrite.numbers import keep_floats_as_tensors
@@ -99,7 +101,7 @@ def _as_where(editor: Editor, node: ast.If) -> bool:
             return False
     if not (call := _where(editor, node.test, first, second)):
         return False
-    editor.seen[name] = {Sort.FLOAT_TENSOR}
+    editor.seen[name] = _sorts_of_where(call)
     line = Snippet.of(editor.code.origin(node), f"{name} = {call}")
     editor.update(editor.code.spliced([node], line))
     return True
@@ -109,7 +111,7 @@ def _where(editor: Editor, test: ast.expr, first: ast.expr, second: ast.expr) ->
     """A `torch.where`, if both sides are cheap, cannot fail, and have one shape and dtype."""
     sorts = editor.sorts
     truth = predicate(test, sorts)
-    if Sort.FLOAT in (sorts.of(first), sorts.of(second)):
+    if is_float := Sort.FLOAT in (sorts.of(first), sorts.of(second)):
         # `torch.cond` cannot give a Python float at all.
         is_fit = all(sorts.dependence(side) is Dependence.NOTHING for side in (first, second))
         is_fit &= not any(isinstance(n, ast.BinOp) for s in (first, second) for n in ast.walk(s))
@@ -120,12 +122,32 @@ def _where(editor: Editor, test: ast.expr, first: ast.expr, second: ast.expr) ->
     is_tensor = sorts.of(truth).is_tensor and not isinstance(truth, ast.BoolOp)
     if not (is_fit and is_tensor and editor.style is Style.PLAIN):
         return None
-    return f"torch.where({', '.join(map(ast.unparse, (truth, first, second)))})"
+    when, yes, no = map(ast.unparse, (truth, first, second))
+    if is_float and not (_is_exact(first) and _is_exact(second)):
+        # As a float32, 0.7 is another number, and `int(90 * 0.7)` would be 63 instead of 62.
+        return f"torch.where({when}, torch.tensor({yes}, dtype=torch.float64), {no}).item()"
+    return f"torch.where({when}, {yes}, {no})"
+
+
+def _sorts_of_where(call: str) -> set[Sort]:
+    return {Sort.FLOAT if call.endswith(".item()") else Sort.FLOAT_TENSOR}
+
+
+def _is_exact(node: ast.expr) -> bool:
+    """Whether this is a number that a float32 holds exactly."""
+    match node:
+        case ast.UnaryOp(ast.USub(), operand):
+            return _is_exact(operand)
+        case ast.Constant(int(value) | float(value)):
+            return torch.tensor(value, dtype=torch.float32).item() == value
+    return False
 
 
 def _is_linear(node: ast.expr) -> bool:
-    """Whether an expression only adds and multiplies, so that its gradient is never NaN."""
+    """Whether an expression only adds and scales, so that its gradient is never NaN."""
     match node:
+        case ast.BinOp(left, ast.Mult(), right) if flow.read([left]) and flow.read([right]):
+            return False
         case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult(), right):
             return _is_linear(left) and _is_linear(right)
         case ast.UnaryOp(ast.USub(), operand):
@@ -262,7 +284,7 @@ def rewrite_choice(editor: Editor, node: ast.IfExp) -> None:
     code, sides = editor.code, (node.body, node.orelse)
     if call := _where(editor, node.test, *sides):
         if isinstance(parent := code.parents[node], ast.Assign):
-            editor.seen.update({name: {Sort.FLOAT_TENSOR} for name in flow.assigned([parent])})
+            editor.seen.update({name: _sorts_of_where(call) for name in flow.assigned([parent])})
     elif keep_floats_as_tensors(editor, sorted(flow.read(sides))):
         return
     else:

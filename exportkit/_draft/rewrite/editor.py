@@ -40,6 +40,7 @@ class Editor:
         added: The names that rewrites have added.
         helpers: Those of them that are inner functions.
         traced: The numbers that are known to be symbolic in a trace, with what they follow.
+        doubles: The variables that held Python floats, and now hold tensors of that precision.
         scan: The name under which the new code needs torch's `scan`, if it does.
         unproved: The lines whose rewrite is right only if runs show it, each with the number of
             ways in which those runs must leave it.
@@ -63,6 +64,7 @@ class Editor:
         self.helpers: set[str] = set()
         self.added: set[str] = set()
         self.traced: dict[str, Dependence] = {}
+        self.doubles: set[str] = set()
         self.scan: str | None = None
         self.unproved: dict[int, int] = {}
 

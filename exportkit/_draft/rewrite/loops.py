@@ -16,6 +16,8 @@ from exportkit._draft.rewrite.snippet import Snippet
 from exportkit._draft.rewrite.sorts import Dependence, Sort
 from exportkit._draft.rewrite.turns import Turns, turns_of
 
+_NO_TURNS = "its loop may have no turns, and the code that leaves it needs a value from one"
+
 
 def rewrite_while(editor: Editor, loop: ast.While) -> None:
     if not _prepare_floats(editor, loop):
@@ -32,6 +34,11 @@ def rewrite_for(editor: Editor, loop: ast.For, turns: Turns) -> None:
         return
     origin = editor.code.origin(loop)
     straight = straightened(editor, loop)
+    # A variable that only the body sets has one turn run first, even if there should be none.
+    inner = set(flow.assigned([loop.target, *straight.body.body])) - {straight.done}
+    needed = flow.Liveness(straight.after.body).at_start & inner
+    if turns.varies and not all(editor.is_set_before(name, loop) for name in needed):
+        raise NoRewriteError(_NO_TURNS)
     changed = {*flow.assigned(loop.body), *_live_after(editor, loop, straight)}
     is_unused = not turns.rows and turns.counter not in {*flow.read(loop.body), *changed}
     is_kept = turns.counter is not None and turns.counter not in changed and not is_unused
@@ -55,7 +62,7 @@ def rewrite_for(editor: Editor, loop: ast.For, turns: Turns) -> None:
 
 def rewrite_exit(editor: Editor, loop: ast.For | ast.While) -> None:
     """Rewrite the loop that a branch on data jumps in or returns from."""
-    code, origin = editor.code, editor.code.origin(loop)
+    code = editor.code
     jumps = flow.jumps(loop.body)
     if not flow.returns(loop.body) and all(isinstance(each, ast.Continue) for each in jumps):
         editor.update(code.spliced(loop.body, straightened(editor, loop).body))
@@ -64,7 +71,7 @@ def rewrite_exit(editor: Editor, loop: ast.For | ast.While) -> None:
     elif (turns := turns_of(editor, loop.target, loop.iter)) and _suits_while(editor, loop, turns):
         rewrite_for(editor, loop, turns)
     elif not _prepare_floats(editor, loop):
-        _unrolled(editor, loop, origin)
+        _unrolled(editor, loop, may_be_empty=bool(turns and turns.varies))
 
 
 def _suits_while(editor: Editor, loop: ast.For, turns: Turns) -> bool:
@@ -141,15 +148,19 @@ def _first_value(editor: Editor, loop: ast.stmt, name: str) -> str:
     if sort is Sort.FLOAT and sorts.dependence(ast.Name(name)) is not Dependence.DATA:
         editor.seen[name] = {Sort.FLOAT_TENSOR}
         return f"torch.tensor({name}, dtype=torch.float64)"
+    if name in editor.doubles and sorts.may_be_number(name):
+        return f"torch.as_tensor({name}, dtype=torch.float64)"
     if sort.is_tensor and sorts.may_be_number(name):
         dtype = ", dtype=torch.get_default_dtype()" * (Sort.INT in editor.seen.get(name, ()))
         return f"torch.as_tensor({name}{dtype if sort is Sort.FLOAT_TENSOR else ''})"
     return name + ".contiguous()" * (sort.is_tensor and editor.style is Style.COPYING)
 
 
-def _unrolled(editor: Editor, loop: ast.For, origin: int) -> None:
+def _unrolled(editor: Editor, loop: ast.For, may_be_empty: bool) -> None:
     """Keep the Python loop, and let each turn after the first do nothing once the loop is done."""
-    code, straight = editor.code, straightened(editor, loop)
+    code, origin, straight = editor.code, editor.code.origin(loop), straightened(editor, loop)
+    if may_be_empty and straight.after:
+        raise NoRewriteError(_NO_TURNS)
     body, done = straight.body, str(straight.done)
     if done in flow.Liveness(body.body, [done]).at_start:
         body = Snippet.of(origin, f"{done} = {FALSE}") + body

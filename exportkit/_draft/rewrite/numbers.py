@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from exportkit._draft.rewrite import flow
 from exportkit._draft.rewrite.editor import Editor
-from exportkit._draft.rewrite.sorts import Dependence, Sort
+from exportkit._draft.rewrite.sorts import Dependence, Sort, is_scalar
 
 
 def free_a_number(editor: Editor, statement: ast.stmt) -> bool:
@@ -36,11 +36,21 @@ def _traceable(editor: Editor, node: ast.expr) -> str | None:
                 return f"{code.atom(value)}{cast}.item()"
             if sorts.dependence(value) is Dependence.NOTHING:
                 return None
-            is_needless = sort is Sort.INT and name == "int"
+            # `n * ratio` is whole only while `ratio` is, so only a size or an item loses its `int`.
+            is_needless = sort is Sort.INT and name == "int" and _is_size_or_item(value)
             return code.atom(value) if is_needless else f"torch.sym_{name}({code.inline(value)})"
     if isinstance(code.parents[node], ast.Slice) and sorts.of(node).is_tensor:
         return f"{code.atom(node)}.item()"
     return None
+
+
+def _is_size_or_item(node: ast.expr) -> bool:
+    match node:
+        case ast.Subscript(ast.Attribute(_, "shape")):
+            return True
+        case ast.Call(ast.Attribute(_, "size" | "numel" | "item")):
+            return True
+    return False
 
 
 def free_an_index(editor: Editor, statement: ast.stmt) -> bool:
@@ -70,9 +80,10 @@ def free_an_index(editor: Editor, statement: ast.stmt) -> bool:
 
 
 def keep_floats_as_tensors(editor: Editor, names: Iterable[str]) -> bool:
-    """Drop the `.item()` or `float()` that sets some variables, and say whether any had one.
+    """Replace the `.item()` or `float()` that sets some variables, and say whether any had one.
 
     A float that follows the data cannot be passed into the functions of torch's control flow.
+    The tensor in its place acts as the float did: it has no axes, no gradient and 64 bits.
     """
     code, sorts, edits = editor.code, editor.sorts, {}
     for name in [name for name in names if sorts.of_variable(name) is Sort.FLOAT]:
@@ -82,7 +93,9 @@ def keep_floats_as_tensors(editor: Editor, names: Iterable[str]) -> bool:
                     ast.Name("float"), [tensor]
                 ):
                     if sorts.of(tensor).is_tensor:
-                        edits[value] = code.inline(tensor)
+                        scalar = code.atom(tensor) + ".reshape(())" * (not is_scalar(tensor))
+                        edits[value] = f"{scalar}.detach().double()"
+                        editor.doubles.add(name)
                         editor.seen[name] = {Sort.FLOAT_TENSOR}
     editor.update(code.edited(edits))
     return bool(edits)

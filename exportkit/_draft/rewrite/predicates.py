@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
 
 from exportkit._draft import comparisons
 from exportkit._draft.rewrite import flow
@@ -41,6 +42,9 @@ def negation(truth: ast.expr, sorts: Sorts) -> ast.expr:
     match truth:
         case ast.UnaryOp(ast.Invert(), operand):
             return operand
+        case ast.BoolOp(operator, parts):  # It may give a Python bool, and `~True` is true.
+            opposite = ast.Or() if isinstance(operator, ast.And) else ast.And()
+            return ast.BoolOp(opposite, [negation(part, sorts) for part in parts])
         case ast.Compare(left, [ast.Eq() | ast.NotEq() as operator], right):
             return ast.Compare(left, [ast.NotEq() if type(operator) is ast.Eq else ast.Eq()], right)
     return _filled("~{}" if sorts.of(truth).is_tensor else "torch.sym_not({})", truth)
@@ -82,6 +86,8 @@ def _joined(first: ast.expr, operator: ast.boolop, rest: ast.expr, sorts: Sorts)
 
 def _protects(first: ast.expr, rest: ast.expr, sorts: Sorts) -> bool:
     """Whether `rest` may fail unless `first` decides that it runs, as in `n > 0 and x[n - 1]`."""
+    if not flow.read([first]).isdisjoint(flow.read(_divisors(rest, sorts)) - {"torch"}):
+        return True
     names = {node.attr for node in ast.walk(first) if isinstance(node, ast.Attribute)}
     if sorts.of(first).is_tensor and names.isdisjoint(("any", "all", "sum")):
         indices = (node.slice for node in ast.walk(rest) if isinstance(node, ast.Subscript))
@@ -91,6 +97,16 @@ def _protects(first: ast.expr, rest: ast.expr, sorts: Sorts) -> bool:
         for node in ast.walk(rest)
     )
     return may_fail and not flow.read([first]).isdisjoint(flow.read([rest]) - {"torch", "self"})
+
+
+def _divisors(test: ast.expr, sorts: Sorts) -> Iterator[ast.expr]:
+    """The parts of a test that may raise if they are 0. True division of tensors never does."""
+    for node in ast.walk(test):
+        match node:
+            case ast.BinOp(_, ast.FloorDiv() | ast.Mod(), divisor):
+                yield divisor
+            case ast.BinOp(_, ast.Div(), divisor) if not sorts.of(node).is_tensor:
+                yield divisor
 
 
 def _is_tensor(truth: ast.expr, sorts: Sorts) -> bool:

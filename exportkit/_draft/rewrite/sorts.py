@@ -96,6 +96,8 @@ def is_scalar(node: ast.expr) -> bool:
     match node:
         case ast.Constant() | ast.Call(ast.Attribute(ast.Name("torch"), "scalar_tensor")):
             return True
+        case ast.Call(ast.Attribute(owner, "detach" | "double")):
+            return is_scalar(owner)
         case ast.Call(ast.Attribute(ast.Name("torch"), name), [_], []) | ast.Call(
             ast.Attribute(_, name), [], []
         ):
@@ -215,6 +217,8 @@ class Sorts:
                 return max([own, *map(inner.dependence, values if is_number else ())])
             case ast.Call(ast.Name(name), parts) if name not in _STATIC_BUILTINS:
                 return max(map(self.dependence, parts), default=Dependence.NOTHING)
+            case ast.Call(ast.Attribute(_, "sym_int" | "sym_float"), [number]):
+                return self.dependence(number)
             case ast.Attribute() | ast.Call():
                 return Dependence.NOTHING
         children = (each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr))
