@@ -144,6 +144,11 @@ def test_parameters_that_other_inputs_write_are_restored():
     assert model.weight.tolist() == [1, 1, 1, 1]
 
 
+def test_diff_with_a_loop_warns_of_its_gradients():
+    model = model_of("while x.norm() > 1:\n    x = x * 0.25\nreturn x")
+    assert "do not train" in ek.draft_export(model, (X,)).patch(model.path.parent)
+
+
 def test_import_goes_below_a_future_import(tmp_path):
     path = tmp_path / "net.py"
     path.write_text('"""A torch model."""\nfrom __future__ import annotations\nimport torch\n')

@@ -24,6 +24,7 @@ from exportkit._torch.tracing.control_flow import quietly
 
 _KERNELS = ("missing_fake_kernel", "mismatched_fake_kernel")
 _NO_REWRITE = "no rewrite of it is known that holds for every input"
+_LOOP_GRADIENTS = "do not train with it: torch.while_loop has wrong gradients if it makes no turn."
 _DRAFT_AGAIN = "# Apply the patch and draft again to see what can be done here."
 
 
@@ -267,6 +268,8 @@ class _PatchSearch:
             ]:
                 lines = f"line{'s' * (len(missed) > 1)} {', '.join(map(str, missed))}"
                 notes.append(f"{file.source.name}: no call reached {lines}.")
+            if any("torch.while_loop(" in text for text, _ in file.lines):
+                notes.append(f"{file.source.name}: {_LOOP_GRADIENTS}")
         for spot, fix in self._fixes.items():
             if fix.checks and spot in revision.extents:
                 needs = " and ".join(f"`{check}`" for check in fix.checks)
