@@ -32,6 +32,11 @@ def nodes_in_transforms(graph: Graph) -> set[Node]:
     return inside
 
 
+def is_autocast_on() -> bool:
+    """Whether autocast is on for any type of device."""
+    return torch._C._is_any_autocast_enabled()
+
+
 @contextmanager
 def without_autocast() -> Iterator[None]:
     """Leave the caller's autocast blocks, on every type of device. A new block can be entered."""

@@ -152,6 +152,30 @@ def test_a_match_that_must_stay(forward, pattern, reason, caplog):
     assert reason in caplog.text
 
 
+def test_a_view_that_leaves_a_block_stays_only_if_it_is_written():
+    def view(x):
+        y = x.sin()
+        with torch.no_grad():
+            return y, y.t().t()
+
+    def write(x):
+        y, turned = view(x)
+        turned.add_(1)
+        return y
+
+    assert matches(view, lambda x: x.t().t()) == [["t", "t_1"]]
+    assert matches(write, lambda x: x.t().t()) == []
+
+
+def test_a_replacement_may_compare_sizes_if_the_outcome_is_always_the_same(waves):
+    def checked(x):
+        assert x.shape == x.neg().shape
+        assert x.shape[0] * 2 != 1
+        return functional.instance_norm(x.t()[None])[0].t()
+
+    assert_same(ek.replace_pattern(waves, sin_cos, checked).module()(X[:3]), checked(X[:3]))
+
+
 def test_a_result_keeps_its_strides_and_its_own_memory():
     def forward(x):
         return (x.t() * 1).t().view(-1), (x * 1).add_(1), x * 1
@@ -183,6 +207,13 @@ def test_a_replacement_may_use_sizes_and_tensors_of_its_own(waves):
         (lambda x: x.relu_(), "may write to a tensor that it did not make"),
         (lambda x: x / len(x), "turns one into a Python number"),
         (lambda x: x if x.shape[0] > 3 else -x, "branches on a dynamic size"),
+        (lambda x: x if x.shape[0] == 8 else -x, "branches on a dynamic size"),
+        (lambda x: x if x.shape[0] % 2 else -x, "branches on a dynamic size"),
+        (lambda x: x if x.shape[0] == 1 else -x, "branches on a dynamic size"),
+        (lambda x: x if x.shape[0] > 1 else -x, "branches on a dynamic size"),
+        (torch.no_grad()(sin_cos), "has a no_grad, autocast or vmap block"),
+        (torch.autocast("cpu", enabled=False)(sin_cos), "has a no_grad, autocast or vmap block"),
+        (torch.vmap(sin_cos), "has a no_grad, autocast or vmap block"),
     ],
 )
 def test_a_replacement_that_does_not_fit(waves, replacement, message):
@@ -201,6 +232,8 @@ def test_a_replacement_that_does_not_fit(waves, replacement, message):
         (lambda x: x.sin() if x.dim() else x, "cannot be traced"),
         (lambda x: x * torch.ones(3), "a tensor that does not come from its parameters"),
         (lambda x: [y := x.sin(), y.relu_()][0], "does not use the result of relu_"),
+        (lambda x: {"y": x.sin()}, "must return a tensor that it computes"),
+        (torch.autocast("cpu")(sin_cos), "has an autocast block"),
         (lambda x: x.sort(), "returns all the results of sort as one"),
     ],
 )

@@ -71,8 +71,8 @@ def replace_pattern(
     Raises:
         TypeError: `program` is not an `ExportedProgram`, or another argument is not callable.
         ValueError: `pattern` cannot be a pattern, as when it branches on its arguments.
-        GraphError: At some match, `replacement` fails, returns another type, writes to an argument
-            or would hold only for the example's sizes.
+        GraphError: At some match, `replacement` fails, returns another type, writes to an
+            argument, has a block such as `no_grad`, or would hold only for the example's sizes.
     """
     require_type("program", program, ExportedProgram)
     require_type("pattern", pattern, Callable)
@@ -93,16 +93,20 @@ class _PatternStep:
     ) -> None:
         self._sketch, self._replacement, self._where = sketch, replacement, where
         self._settings: dict[GraphModule, Setting] = {}
+        self._returning_views: set[GraphModule] = set()
 
     def __call__(self, scope: Scope) -> bool:
         setting = self._settings.get(scope.module) or _setting_of(scope.module)
+        sharing = Sharing(scope)
+        hazards = MatchHazards(scope, sharing, returns_views=scope.module in self._returning_views)
         for node in scope.graph.nodes:
             for body in bodies_of(node):
                 autocasts = (*setting.autocasts, autocast_of_body(node))
                 self._settings[body.module] = replace(setting, autocasts=autocasts)
-        sharing = Sharing(scope)
+                if hazards.must_stay_a_view(node, after=node):
+                    self._returning_views.add(body.module)
         replacer = Replacer(self._replacement, scope, sharing, setting)
-        matches = list(self._matches(scope, setting, MatchHazards(scope, sharing)))
+        matches = list(self._matches(scope, setting, hazards))
         with without_kernel_logs():
             return sum(map(replacer.replace_, matches)) > 0
 

@@ -18,10 +18,14 @@ from exportkit._torch.transforms import is_type_assertion, nesting_change
 
 
 class MatchHazards:
-    """Answers for the matches of one graph, as that was when the step began."""
+    """Answers for the matches of one graph, as that was when the step began.
 
-    def __init__(self, scope: Scope, sharing: Sharing) -> None:
-        self._memory, self._sharing = scope.memory, sharing
+    Args:
+        returns_views: Whether this is a body whose caller may rely on its results being views.
+    """
+
+    def __init__(self, scope: Scope, sharing: Sharing, *, returns_views: bool) -> None:
+        self._memory, self._sharing, self._returns_views = scope.memory, sharing, returns_views
         effects = scope.memory.effects
         self._switches = [node for node in effects if effects[node].switches_mode]
         self._ordered = [
@@ -37,6 +41,15 @@ class MatchHazards:
     def reason(self, match: PatternMatch) -> str | None:
         """Why the match must stay as it is, or None if it can be replaced."""
         return _outside_use(match) or self._lost_write(match) or self._lost_order(match)
+
+    def must_stay_a_view(self, node: Node, after: Node) -> bool:
+        """Whether a later op could tell if the node's value were a copy."""
+        sharing = self._sharing
+        return (
+            sharing.is_written_after(node, after)
+            or sharing.is_storage_read(node)
+            or (self._returns_views and sharing.is_returned(node))
+        )
 
     def _lost_write(self, match: PatternMatch) -> str | None:
         memory, sharing, nodes = self._memory, self._sharing, match.nodes
@@ -55,8 +68,7 @@ class MatchHazards:
             return "one of its tensors may change its shape in place"
         pairs = [(result, node) for result in match.results for node in match.inputs]
         for result, other in (*pairs, *combinations(match.results, 2)):
-            is_needed = sharing.is_written_after(result, last) or sharing.is_storage_read(result)
-            if is_needed and memory.may_share(result, other):
+            if self.must_stay_a_view(result, last) and memory.may_share(result, other):
                 return f"a later op relies on '{result.name}' being a view of '{other.name}'"
         return None
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import sympy
@@ -27,11 +29,15 @@ from exportkit._passes.patterns.templates import Setting, reads_a_dynamic_size
 from exportkit._tensors.strides import axis_order
 from exportkit._text import counted, error_summary, type_of
 from exportkit._torch.codegen import set_name_
+from exportkit._torch.operators import switches_mode
 from exportkit._torch.origins import INSIDE_REPLACEMENT
-from exportkit._torch.shapes.assumptions import assuming
-from exportkit._torch.tracing.options import noting_size_tests
+from exportkit._torch.shapes.assumptions import always_holds, assuming
+from exportkit._torch.tracing.options import SizeTest, noting_size_tests
 
 aten = torch.ops.aten
+
+# On sympy's expressions, `==` asks only whether the two are written alike.
+_RELATIONS: dict[Any, Any] = {operator.eq: sympy.Eq, operator.ne: sympy.Ne}
 
 
 @dataclass(frozen=True)
@@ -160,10 +166,7 @@ def _trace(
     except Exception as error:
         types = ", ".join(map(_described, match.arguments))
         raise _refusal(match, f"fails on ({types}): {error_summary(error)}") from error
-    assert setting.mode.shape_env is not None
-    bounds = setting.mode.shape_env.bound_sympy
-    outcomes = (sympy.sympify(test.compare(test.left, test.right)) for test in tests)
-    if reads_a_dynamic_size(assumed) or not all(bounds(x).is_singleton() for x in outcomes):
+    if reads_a_dynamic_size(assumed) or not all(_is_settled(test, setting) for test in tests):
         raise _refusal(
             match,
             "branches on a dynamic size or turns one into a Python number, so it would hold only "
@@ -180,6 +183,24 @@ def _trace(
     return traced
 
 
+def _is_settled(test: SizeTest, setting: Setting) -> bool:
+    """Whether a comparison of sizes has the same outcome in every call."""
+    fact = _RELATIONS.get(test.compare, test.compare)(test.left, test.right)
+    if not fact.free_symbols:
+        return True
+    if not always_holds(setting.mode, fact):
+        fact = sympy.Not(fact)
+    cases = [fact]
+    # torch takes a dynamic size to be at least 2, though a call may give 1. Its own functions,
+    # such as `instance_norm`, test for 1 only to raise an error.
+    if not Path(test.place).is_relative_to(torch.__path__[0]):
+        assert setting.mode.shape_env is not None
+        bounds = setting.mode.shape_env.bound_sympy
+        ones = {symbol: 1 for symbol in fact.free_symbols if bounds(symbol).lower == 2}
+        cases += [fact.subs(ones), *(fact.subs(symbol, 1) for symbol in ones)]
+    return all(case is not sympy.false and always_holds(setting.mode, case) for case in cases)
+
+
 def _filled(argument: Any, given: Any) -> Any:
     """An argument as the replacement gets it: a plain list, and the next value for each node."""
     if isinstance(argument, tuple | list):
@@ -191,6 +212,12 @@ def _check_effects(traced: _TracedReplacement, match: PatternMatch) -> None:
     for node in traced.module.graph.nodes:
         if node.op == "get_attr" and not isinstance(attribute_of(node), torch.Tensor):
             raise _refusal(match, "has control flow or a custom object. Put it in a custom op.")
+        if switches_mode(node.target) or _is_from_a_transform(node):
+            raise _refusal(
+                match,
+                "has a no_grad, autocast or vmap block. Put it in a custom op, or use detach() and "
+                "casts in its place.",
+            )
     for node in traced.module.graph.nodes:
         if node.op in ("placeholder", "get_attr") and traced.memory.is_written(node):
             writer = traced.memory.writers(node)[0]
@@ -199,6 +226,12 @@ def _check_effects(traced: _TracedReplacement, match: PatternMatch) -> None:
                 f"may write to a tensor that it did not make, with {writer.target}. Have it write "
                 "to a copy.",
             )
+
+
+def _is_from_a_transform(node: Node) -> bool:
+    """The trace does not follow `vmap`, and takes a tensor inside it for a constant."""
+    value = attribute_of(node) if node.op == "get_attr" else None
+    return value is not None and torch.func.debug_unwrap(value) is not value
 
 
 def _check_types(results: Sequence[Any], match: PatternMatch, setting: Setting) -> None:

@@ -16,6 +16,7 @@ from exportkit._graph.run import call_node
 from exportkit._graph.walk import ancestors, flatten, outputs, placeholders
 from exportkit._pytree.signatures import POSITIONAL, names_of_kind
 from exportkit._text import error_summary
+from exportkit._torch.transforms import is_autocast_on
 
 _TYPE_ATTRIBUTES = {"shape", "ndim", "dtype", "device", "layout"}
 _TYPE_METHODS = {"size", "dim", "ndimension", "numel", "nelement"}
@@ -103,24 +104,39 @@ def _parameter_names(pattern: Callable[..., Any]) -> list[str]:
 
 
 class _CallTracer(fx.Tracer):
+    saw_autocast = False
+
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         """A module without weights, such as `nn.GELU()`, counts as the calls that it makes."""
         return forward(*args, **kwargs)
+
+    def create_node(self, *args: Any, **kwargs: Any) -> Node:
+        """fx would leave an autocast block out, so the pattern would match in full precision."""
+        self.saw_autocast |= is_autocast_on()
+        return super().create_node(*args, **kwargs)
 
 
 def _trace(pattern: Callable[..., Any], count: int) -> fx.Graph:
     """A graph with one placeholder, whose users are the parameters."""
 
     def call(parameters: Any) -> Any:
-        return flatten(pattern(*[parameters[index] for index in range(count)]))
+        results = pattern(*[parameters[index] for index in range(count)])
+        # Results are paired by position, and the replacement's keys might be in another order.
+        return [] if isinstance(results, dict) else flatten(results)
 
+    tracer = _CallTracer()
     try:
-        graph = _CallTracer().trace(call)
+        graph = tracer.trace(call)
     except Exception as error:
         raise ValueError(
             f"pattern cannot be traced: {error_summary(error)}. It must call the same ops whatever "
             "its arguments are, and take its weights as parameters."
         ) from error
+    if tracer.saw_autocast:
+        raise ValueError(
+            "pattern has an autocast block. Leave it out: a pattern is found inside the program's "
+            "blocks, and `where` can select matches by their dtypes."
+        )
     if graph.find_nodes(op="get_attr"):
         raise ValueError(
             "pattern has a tensor that does not come from its parameters. Add a parameter for it, "
