@@ -117,6 +117,16 @@ def test_a_second_partition_of_what_is_left(layers):
     assert ek.partition(first.program, lambda node: False).parts == ()
 
 
+def test_the_model_may_have_attributes_that_are_named_like_parts():
+    result = partitioned(
+        lambda self, x: self.part_0(x.cos()) * self.part_1,
+        all_but("linear"),
+        part_0=nn.Linear(3, 3),
+        part_1=nn.Parameter(torch.randn(3)),
+    )
+    assert ops_by_part(result) == [["cos"], ["mul"]]
+
+
 def test_a_weight_is_prepared_in_the_part_that_uses_it():
     result = partitioned(
         lambda self, x: x.sin().cos() @ self.weight.t(),

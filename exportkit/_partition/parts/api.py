@@ -74,8 +74,10 @@ def partition(program: ExportedProgram, supported: Callable[[Node], object]) -> 
     tensors = (node for node, spec in state.items() if spec.kind is not InputKind.CUSTOM_OBJ)
     weights = {node for node in tensors if not memory.is_written(node)}
     borders, outside = plan_parts(program.graph, memory, supported, state, weights)
+    paths = [*program.state_dict, *program.constants, *(e.fqn for e in program.module_call_graph)]
+    taken = {path.partition(".")[0] for path in paths}
     with unset_fake_temporarily(), torch.inference_mode(False):
-        outer = OuterGraph(program.graph_module, borders, weights)
+        outer = OuterGraph(program.graph_module, borders, weights, taken)
         parts = tuple(map(_PartBuilder(program, weights).build, outer.bodies))
         root = nn.Module()
         vars(root).update(outer.attributes)

@@ -82,6 +82,9 @@ class OuterGraph(_GraphCopy):
     A part is called with `wrap`, which is a plain call of its body. `invoke_subgraph` would not do:
     with grad enabled it traces its body in every call, and makes all its results require grad.
 
+    Args:
+        taken: The names of the model's own attributes, beside which `module()` puts the bodies.
+
     Attributes:
         graph: The finished graph.
         bodies: The module that it calls for each part, in order. Its placeholders are those of the
@@ -89,13 +92,15 @@ class OuterGraph(_GraphCopy):
         attributes: What the graph's `get_attr` nodes name.
     """
 
-    def __init__(self, source: GraphModule, borders: Borders, weights: Set[Node]) -> None:
+    def __init__(
+        self, source: GraphModule, borders: Borders, weights: Set[Node], taken: Set[str]
+    ) -> None:
         super().__init__(borders.asserted)
         self._source, self._weights = source, weights
         self._names = Namespace(node.name for node in source.graph.nodes)
         self.attributes = attributes_of(source.graph.nodes, source)
         self.bodies: list[GraphModule] = []
-        self._numbers = _free_numbers(self.attributes.keys())
+        self._numbers = _free_numbers({*self.attributes, *taken})
         self._given: dict[Any, list[Any]] = defaultdict(list)
         steps: dict[int, list[Node]] = defaultdict(list)
         for node, phase in borders.phases.items():
@@ -202,7 +207,7 @@ def _bindings(part: PartPlan) -> dict[Any, Any]:
 
 
 def _free_numbers(attributes: Set[str]) -> Iterator[int]:
-    """Numbers for the parts. They follow those of a program that was partitioned before."""
+    """Numbers for the parts. They follow those of earlier parts and of the model's own names."""
     return count(1 + max(map(part_number, attributes), default=-1))
 
 
