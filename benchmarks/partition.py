@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import multiprocessing
+import signal
 import time
 
 import torch
@@ -14,8 +16,8 @@ from benchmarks._measure import duration, table
 from exportkit._program.signature import finish_edit_
 from exportkit._program.state.edits import NewState, add_states_
 
-# Calls in the graph, rounds, and the CPU seconds after which fx is stopped.
-RUNS = ((1_000, 2, 15), (10_000, 1, 15))
+RUNS = ((1_000, 2), (10_000, 1))  # The calls in the graph, and the rounds.
+LIMIT = 120  # The CPU seconds after which fx is stopped.
 BLOCK = 20
 
 
@@ -58,40 +60,48 @@ def supported(node):
     return node.op == "call_function" and node.target is not torch.ops.aten.erf.default
 
 
-def ours(program, limit):
+def ours(program):
     start = time.process_time()
     parts = len(ek.partition(program, supported).parts)
     return time.process_time() - start, parts
 
 
-def theirs(program, limit):
+def theirs(program):
+    """The time and the parts of fx, or the limit and None if its process had to be stopped."""
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+    child = context.Process(target=run_fx, args=(program.graph_module, results))
+    child.start()
+    child.join()
+    if child.exitcode == -signal.SIGPROF:
+        return LIMIT, None
+    if child.exitcode:
+        raise RuntimeError(f"the process of fx's partitioner ended with code {child.exitcode}")
+    return results.get()
+
+
+def run_fx(module, results):
     """fx only makes submodules, which have no signature and no weights of their own."""
-    module = copy.deepcopy(program.graph_module)
+    module = copy.deepcopy(module)
+    support = create_op_support(lambda modules, node: supported(node))
+    signal.setitimer(signal.ITIMER_PROF, LIMIT)  # It counts CPU time, and then ends the process.
     start = time.process_time()
-
-    def is_supported(modules, node):
-        if time.process_time() - start > limit:
-            raise TimeoutError
-        return supported(node)
-
-    try:
-        partitioner = CapabilityBasedPartitioner(module, create_op_support(is_supported), True)
-        parts = partitioner.propose_partitions()
-        partitioner.fuse_partitions(parts)
-    except TimeoutError:
-        return time.process_time() - start, None
-    return time.process_time() - start, len(parts)
+    partitioner = CapabilityBasedPartitioner(module, support, True)
+    parts = partitioner.propose_partitions()
+    partitioner.fuse_partitions(parts)
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    results.put((time.process_time() - start, len(parts)))
 
 
 def main():
     rows = []
-    for calls, rounds, limit in RUNS:
+    for calls, rounds in RUNS:
         program = stacked(calls // BLOCK)
         runs = {ours: [], theirs: []}
         for _ in range(rounds):
             for peer, results in runs.items():
                 gc.collect()
-                results.append(peer(program, limit))
+                results.append(peer(program))
         (own, parts), (other, other_parts) = (min(results) for results in runs.values())
         more = "" if other_parts else "over "
         rows.append(
