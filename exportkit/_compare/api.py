@@ -15,6 +15,7 @@ from torch.fx import Node
 from exportkit._compare.backend import backend_outcome, backend_values
 from exportkit._compare.blame import find_culprit
 from exportkit._compare.bodies import body_programs
+from exportkit._compare.leaves import argument_names, in_order, result_names
 from exportkit._compare.matching import matched_values
 from exportkit._compare.replay import CallOutcome, Replay, Seen
 from exportkit._compare.result import Comparison
@@ -23,14 +24,11 @@ from exportkit._contract.contract import InputContract, checker_of
 from exportkit._errors import UnsupportedValueError, require_type
 from exportkit._minify.predicates.api import Backend
 from exportkit._passes.framework.runner import ProgramStep, run_pass
-from exportkit._program.arguments import input_paths
 from exportkit._program.inline_calls import inline_blocks_
 from exportkit._tensors.compare import Tolerance
 from exportkit._tensors.compare import compare as compare_values
 from exportkit._text import counted, did_you_mean, listed
 from exportkit._torch.shapes.fake import unset_fake_temporarily
-from exportkit._torch.trees.nodes import leaf_paths
-from exportkit._torch.trees.pytree import pytree
 
 
 def compare(
@@ -92,6 +90,11 @@ def compare(
             theirs = _replay(other, call or ((), {}))
             _require_same_results(program, other)
             values, outcome = theirs.record()
+            outcome = replace(
+                outcome,
+                results=in_order(outcome.results, result_names(other), result_names(program)),
+                inputs=in_order(outcome.inputs, argument_names(other), argument_names(program)),
+            )
             return _judge(reference, matched_values(reference, theirs, values), outcome, tolerance)
         # Returning a value keeps a compiler from fusing it away, and so can hide a fault.
         outcome = backend_outcome(other, program, reference.inputs)
@@ -204,9 +207,8 @@ def _differences(
     program: ExportedProgram, actual: CallOutcome, expected: CallOutcome, tolerance: Tolerance
 ) -> Iterator[str]:
     """Each result, argument and weight that the two calls left different, in words."""
-    paths = [f"output{pytree.keystr(path)}" for path in leaf_paths(program.call_spec.out_spec)]
-    triples = list(zip(paths, actual.results, expected.results, strict=True))
-    arguments = [name + pytree.keystr(path) for name, path in input_paths(program)]
+    triples = list(zip(result_names(program), actual.results, expected.results, strict=True))
+    arguments = argument_names(program)
     triples += [
         (f"after the call, {path}", got, wanted)
         for path, got, wanted in zip(arguments, actual.inputs, expected.inputs, strict=False)
@@ -215,7 +217,7 @@ def _differences(
     triples += [
         (f"after the call, self.{name}", actual.state[name], wanted)
         for name, wanted in expected.state.items()
-        if name in actual.state
+        if name in actual.state and (name in actual.written or name in expected.written)
     ]
     for path, got, wanted in triples:
         yield from map(str, compare_values(got, wanted, tolerance, path=path))

@@ -19,6 +19,7 @@ from torch.fx import Node
 
 from exportkit._compare.distance import EQUAL, Distance, distance, worst
 from exportkit._compare.replay import Replay, Seen, Tensors
+from exportkit._graph.walk import flatten
 
 _TIMES_USUAL = 5
 _TIMES_SENSITIVITY = 3
@@ -57,6 +58,8 @@ def find_culprit(reference: Replay, seen: Seen, errors: Mapping[Node, OwnError])
     def first_above(usual_for: Callable[[Node], Distance]) -> Node | None:
         # An outlier among the operands can raise the peak alone, so that is the weaker sign.
         for measure, node in itertools.product((_rms, _peak), suspects):
+            if _is_exact(node):
+                return node
             own, usual = measure(errors[node].distance), worst([usual_for(node), precision])
             if own > _TIMES_USUAL * measure(usual):
                 noise = 2.0 ** math.ceil(math.log2(2 * usual.rms))  # Similar levels share a run.
@@ -80,6 +83,13 @@ def find_culprit(reference: Replay, seen: Seen, errors: Mapping[Node, OwnError])
     return first_above(lambda _: among_suspects) or first_above(
         lambda node: among_other_kinds(node.target)
     )
+
+
+def _is_exact(node: Node) -> bool:
+    """Whether a call reads and makes only integers and booleans, and so has nothing to round."""
+    values = flatten([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    tensors = filter(torch.is_tensor, values)
+    return not any(each.is_floating_point() or each.is_complex() for each in tensors)
 
 
 def _rms(error: Distance) -> float:

@@ -30,6 +30,7 @@ class Distance(NamedTuple):
 
 EQUAL = Distance(0.0, 0.0)
 INFINITE = Distance(math.inf, math.inf)
+_LEAST = Distance(2.0**-53, 2.0**-53)
 
 
 def worst(distances: Iterable[Distance]) -> Distance:
@@ -46,7 +47,10 @@ def distance(actual: torch.Tensor, expected: torch.Tensor, *, finite: bool = Fal
         return INFINITE
     got, wanted = _numbers(actual), _numbers(expected)
     if torch.equal(got, wanted):
-        return EQUAL
+        # Two large integers that differ may round to the same float.
+        large = actual.dtype == expected.dtype == torch.int64
+        same = not large or torch.equal(actual.to_dense().cpu(), expected.to_dense().cpu())
+        return EQUAL if same else _LEAST
     if wanted.is_floating_point() and not (got.abs() + wanted.abs()).max() < _AS_GOOD_AS_INFINITE:
         got, wanted = (
             x.where(~(x.abs() > _AS_GOOD_AS_INFINITE), x * math.inf) for x in (got, wanted)

@@ -16,6 +16,7 @@ import torch
 from torch.fx import Node
 
 from exportkit._compare.distance import distance
+from exportkit._compare.leaves import in_order, result_names
 from exportkit._compare.replay import Replay, Seen, Tensors, result_nodes
 from exportkit._graph.calls import READS_SHAPE_ONLY
 from exportkit._graph.stacks import module_name, stack_of
@@ -47,8 +48,9 @@ def matched_values(reference: Replay, other: Replay, values: Values) -> Seen:
             options = [(ours, theirs) for ours in chains[node] for theirs in candidates[node]]
             ours, theirs = min(options, key=lambda o: distance(values[o[1]], local[o[0]]).rms)
             pairs[ours] = theirs
-    results = zip(result_nodes(reference.program), result_nodes(other.program), strict=True)
-    for ours, theirs in results:
+    names, wanted = result_names(other.program), result_names(reference.program)
+    results = in_order(result_nodes(other.program), names, wanted)
+    for ours, theirs in zip(result_nodes(reference.program), results, strict=True):
         # A result that is written after its node made it no longer has that node's value.
         if _is_final(ours, reference, own) and _is_final(theirs, other, values):
             pairs.setdefault(ours, theirs)

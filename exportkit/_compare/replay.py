@@ -30,7 +30,7 @@ from exportkit._tensors.copy import TensorCopier
 from exportkit._tensors.strides import may_overlap_itself
 from exportkit._torch.generators import generator_states, has_drawn_since, restoring_generators
 from exportkit._torch.shapes.fake import fake_mode_of
-from exportkit._torch.storage import storage_key
+from exportkit._torch.storage import storage_key, view_key
 from exportkit._torch.trees.pytree import pytree
 
 Slot = None | int | Node
@@ -50,12 +50,14 @@ class CallOutcome:
     Attributes:
         results: The leaves of its result.
         inputs: The leaves of its arguments, as it left them.
-        state: The weights that it wrote, by name. A back end does not show them.
+        state: The weights by name, as it left them. A back end does not show them.
+        written: The names of the weights that it wrote.
     """
 
     results: Sequence[Any]
     inputs: Sequence[Any]
     state: Mapping[str, Any] = field(default_factory=dict)
+    written: frozenset[str] = frozenset()
 
 
 class Replay:
@@ -82,7 +84,7 @@ class Replay:
                 _require_data(self._specs[node].target or node.name, value)
                 sharing[storage_key(value)].append(node)
         self.memory = Memory(program.graph, shared=sharing.values())
-        self._mutated = {name: s.node for name, s in named_state(program).items() if s.mutated}
+        self._state = named_state(program)
         calls = [node for node in returnable_nodes(program.graph) if node.op != "placeholder"]
         tensors = {node for node in calls if _has_elements(node.meta["val"])}
         slots = {node: self._slots_of(node, tensors) for node in program.graph.nodes}
@@ -238,17 +240,20 @@ class Replay:
 
     def _outcome(self, start: Mapping[Node, Any], returned: Sequence[Any]) -> CallOutcome:
         given = {n.name: start[n] for n, s in self._specs.items() if s.kind is InputKind.USER_INPUT}
-        state = {name: start[node] for name, node in self._mutated.items()}
+        state = {name: start[each.node] for name, each in self._state.items()}
         results = []
         for spec, value in zip(self.program.graph_signature.output_specs, returned, strict=True):
             if spec.kind is OutputKind.USER_INPUT_MUTATION:
                 given[spec.target] = value
             elif spec.kind in STATE_MUTATIONS:
-                state[spec.target] = value
+                target = view_key(self._state[spec.target].value)
+                tied = (name for name, x in self._state.items() if view_key(x.value) == target)
+                state |= dict.fromkeys(tied, value)
             elif spec.kind is not OutputKind.TOKEN:
                 results.append(value)
         tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
-        return CallOutcome(results, list(given.values()), tensors)
+        written = frozenset(name for name, each in self._state.items() if each.mutated)
+        return CallOutcome(results, list(given.values()), tensors, written)
 
 
 def result_nodes(program: ExportedProgram) -> list[Any]:

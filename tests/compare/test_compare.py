@@ -286,3 +286,38 @@ def test_a_fault_inside_control_flow(step, op, seed):
     assert result.notes == (
         f"Inside {result.culprit.name}, the culprit is {op} (aten.{op}.default).",
     )
+
+
+def test_a_write_that_only_one_program_makes():
+    def forward(self, x):
+        self.total.add_(1)
+        return x.sin()
+
+    total = nn.Buffer(torch.zeros(()))
+    writing = export(forward, total=total, tied=total)
+    idle = export(lambda self, x: x.sin(), total=nn.Buffer(torch.zeros(())))
+    assert ek.compare(writing, idle).differences == ("after the call, self.total is 0, not 1",)
+    assert ek.compare(idle, writing).differences == ("after the call, self.total is 1, not 0",)
+    functional = export(forward, total=total).run_decompositions({})
+    ek.add_state_(functional, "tied", functional.state_dict["total"], kind="buffer")
+    assert ek.compare(writing, functional).ok
+
+
+def test_leaves_are_paired_by_key():
+    def keyed(keys, forward):
+        given = {key: X + (key == "a") for key in keys}
+        return torch.export.export(module_of(forward), (), given)
+
+    program = keyed("ab", lambda self, a, b: {"a": a.sin(), "b": b.cos()})
+    assert ek.compare(program, keyed("ba", lambda self, a, b: {"b": b.cos(), "a": a.sin()})).ok
+    assert not ek.compare(program, keyed("ab", lambda self, a, b: {"b": a.sin(), "a": b.cos()})).ok
+
+
+@pytest.mark.parametrize("start", [900, 2**60])
+def test_an_integer_that_is_off_by_one_amid_rounding(start):
+    def wrong(program, args):
+        next(node for node in program.graph.nodes if node.name == "add").update_arg(1, 2)
+        return backend(rounding=to_bfloat16)(program, args)
+
+    program = export(lambda self, x, i: x[(i + 1) % 4].sin().exp(), X, torch.arange(4) + start)
+    assert blamed(program, wrong) == "add"

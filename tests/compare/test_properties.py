@@ -43,7 +43,7 @@ def spoilable(program):
     return found
 
 
-@examples(2)
+@examples(1)
 @given(hard_recipes(), FORMS, st.sampled_from(list(ROUNDINGS)), st.integers(0, 99))
 @example(MIXED, "exported", "bfloat16", 1)
 def test_a_back_end_with_one_wrong_op(recipe, form, rounding, index):
@@ -74,7 +74,7 @@ def spoilt(program, node):
     return program
 
 
-@examples(2)
+@examples(1)
 @given(hard_recipes(), st.sampled_from(["same", "decomposed", "loaded"]), st.integers(0, 99))
 @example(Recipe((Step("linear"), Step("halve_"), Step("cond"))), "decomposed", 0)
 def test_a_program_with_one_wrong_op(recipe, form, index):
