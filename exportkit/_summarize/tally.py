@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,6 +21,7 @@ from exportkit._graph.walk import flatten, outputs, unwrap_call
 from exportkit._summarize.calls import FakeRuns
 from exportkit._summarize.sizes import ConcreteSizes, UnknownSize
 from exportkit._torch.operators import higher_order_name, schema_of, switches_mode
+from exportkit._torch.transforms import batch_sizes
 
 
 @dataclass
@@ -81,11 +83,13 @@ class _GraphWalk:
         self._sizes, self._runs, self._call = sizes, runs, call
         self._values: dict[Node, Held] = {}
         self._own: set[_Allocation] = set()
+        self._batches: dict[Node, dict[int, Any]] = {}
         self._live = 0
         self.tally = Tally()
 
     def visit_(self, graph: Graph, operands: Mapping[Node, Held]) -> Held:
         """Fill in `tally`, and return the memory of the graph's results."""
+        self._batches = batch_sizes(graph)
         for node, spent in last_uses(graph.nodes):
             if node.op == "output":
                 break
@@ -107,9 +111,9 @@ class _GraphWalk:
     def _memory_of(self, operand: Any) -> _Allocation | None:
         return next(iter(self._values[operand]), None) if isinstance(operand, Node) else None
 
-    def _new_(self, value: Any) -> _Allocation | None:
+    def _new_(self, value: Any, copies: int = 1) -> _Allocation | None:
         try:
-            memory = _Allocation(self._runs.bytes_of(value))
+            memory = _Allocation(self._runs.bytes_of(value) * copies)
         except UnknownSize as unknown:
             self.tally.unknown_sizes.update(unknown.args)
             return None
@@ -134,10 +138,11 @@ class _GraphWalk:
         if not (any(map(torch.is_tensor, results)) or effects.mutates):
             return []  # It computes or checks a size.
         try:
+            copies = math.prod(self._sizes.numbers(self._batches[node].values()))
             cost = self._runs.cost_of(node)
         except UnknownSize as unknown:
             self.tally.unknown_sizes.update(unknown.args)
-            cost = None
+            cost, copies = None, 1
         if cost is not None:
             views = cost.views
         else:
@@ -146,13 +151,13 @@ class _GraphWalk:
         module = innermost(self._stack(node))
         self.tally.ops[module] += 1
         if cost is not None:
-            self.tally.flops[module] += cost.flops or 0
-            self.tally.attention_flops += cost.attention_flops
+            self.tally.flops[module] += (cost.flops or 0) * copies
+            self.tally.attention_flops += cost.attention_flops * copies
         is_view = len(views) == len(results) and not effects.mutates
         if (cost is None or cost.flops is None) and not is_view:
             self.tally.uncounted[op_name(node)] += 1
         return [
-            self._memory_of(views[index]) if index in views else self._new_(result)
+            self._memory_of(views[index]) if index in views else self._new_(result, copies)
             for index, result in enumerate(results)
         ]
 

@@ -51,7 +51,8 @@ def saved_spans(archive: Archive, file: IO[bytes]) -> dict[str, list[Span]]:
             meta = module["graph"]["tensor_values"][spec[kind]["arg"]["name"]]
             shape, strides = ([x["as_int"] for x in meta[key]] for key in ("sizes", "strides"))
             itemsize = getattr(torch, DTYPES[meta["dtype"]]).itemsize
-            member = archive.member_of(name) or name
+            # torch saves all meta tensors as one, so the file cannot tell which of them are tied.
+            member = name if meta["device"]["type"] == "meta" else archive.member_of(name) or name
             span = _span(member, itemsize, shape, strides, meta["storage_offset"]["as_int"])
             # A quantized subclass has a wider type in the graph than the data that it stores.
             stored = file_sizes.get(member) or span.size

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -30,6 +31,21 @@ def nodes_in_transforms(graph: Graph) -> set[Node]:
         if depth > 0:
             inside.add(node)
     return inside
+
+
+def batch_sizes(graph: Graph) -> dict[Node, dict[int, Any]]:
+    """For each node, the size of each dim that `vmap` hides from its shape, by level of nesting."""
+    hidden: dict[Node, dict[int, Any]] = {}
+    for node in graph.nodes:
+        args: Any = node.args
+        sizes = {level: n for each in node.all_input_nodes for level, n in hidden[each].items()}
+        name = getattr(node.target, "__name__", "")
+        if name == "_add_batch_dim":
+            sizes[args[2]] = args[0].meta["val"].shape[args[1]]
+        elif name == "_remove_batch_dim":
+            sizes.pop(args[1], None)
+        hidden[node] = {} if isinstance(node.meta.get("val"), torch.SymInt) else sizes
+    return hidden
 
 
 @contextmanager

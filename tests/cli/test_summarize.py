@@ -75,3 +75,10 @@ def test_bad_files(program, file, tmp_path):
     for path, message in [(contract, "it has no graph"), (custom, "If it has custom ops")]:
         code, output = run("summarize", path)
         assert code == 2 and message in output
+
+
+def test_weights_without_data_are_not_taken_as_tied(tmp_path):
+    with torch.device("meta"):
+        program = torch.export.export(nn.Linear(4, 4), (torch.ones(4),))
+    torch.export.save(program, path := tmp_path / "meta.pt2")
+    assert json.loads(run("summarize", path, "--json")[1])["weight_bytes"] == 4 * (16 + 4)

@@ -128,6 +128,17 @@ def test_control_flow():
     assert summary.peak_bytes >= 3 * (10 * 4 * 4)
 
 
+def test_calls_inside_vmap_count_for_the_whole_batch():
+    def forward(self, x):
+        return torch.vmap(torch.vmap(lambda row: row @ (self.w @ self.w)), 1)(x) @ self.w
+
+    model = module_of(forward, w=nn.Buffer(torch.ones(4, 4)))
+    program = torch.export.export(model, (torch.ones(3, 5, 4),), dynamic_shapes=[{0: Dim("rows")}])
+    summary = ek.summarize(program, {"rows": 7})
+    assert summary.flops == counted(model, torch.ones(7, 5, 4)).get_total_flops()
+    assert summary.peak_bytes == 2 * (7 * 5 * 4 * 4)
+
+
 def test_shared_bodies_count_for_each_caller():
     program = perceptron(8)
     shared = ek.deduplicate_subgraphs(program)
