@@ -187,7 +187,7 @@ def _match_inputs(program: ExportedProgram) -> dict[Node, InputSpec]:
 
 
 def _require_updates_fit(program: ExportedProgram, inputs: Mapping[Node, InputSpec]) -> None:
-    """Each output that is written back to a weight or an input must have its shape."""
+    """Each output that is written back to a weight or an input must fit its type."""
     state = {spec.target: node for node, spec in inputs.items()}
     given = {spec.arg.name: node for node, spec in inputs.items()}
     specs = program.graph_signature.output_specs
@@ -195,7 +195,8 @@ def _require_updates_fit(program: ExportedProgram, inputs: Mapping[Node, InputSp
         if spec.kind.name.endswith("MUTATION"):
             node = (given if spec.kind is OutputKind.USER_INPUT_MUTATION else state)[spec.target]
             old, new = node.meta["val"], result.meta["val"]
-            if example_sizes(old.shape) != example_sizes(new.shape):
+            castable = torch.can_cast(new.dtype, old.dtype)
+            if not castable or example_sizes(old.shape) != example_sizes(new.shape):
                 raise GraphError(
                     f"the graph would write {type_of(new)} to {spec.target!r}, which is "
                     f"{type_of(old)}"

@@ -80,8 +80,17 @@ def test_an_update_must_fit_its_buffer(decompose):
     program = program.run_decompositions() if decompose else program
     with pytest.raises(ek.GraphError, match="'total' cannot become f32"):
         ek.set_state_(program, "total", torch.zeros(1), retype=True)
+    with pytest.raises(ek.GraphError, match="'total' cannot become i64"):
+        ek.set_state_(program, "total", torch.zeros(3, dtype=torch.int64), retype=True)
     ek.set_state_(program, "total", torch.zeros(2, 3), retype=True)
     assert_sound(program)
+
+
+def test_rows_that_the_graph_would_never_read():
+    model = module_of(lambda self, x: sum(self.w.unbind(), x), w=nn.Buffer(torch.ones(3)))
+    program = torch.export.export(model, (torch.ones(2),))
+    with pytest.raises(ek.GraphError, match="would have 5 results in place of 3"):
+        ek.set_state_(program, "w", torch.ones(5), retype=True)
 
 
 def test_the_option_is_named_and_keeps_the_device():

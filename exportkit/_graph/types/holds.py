@@ -18,6 +18,7 @@ from exportkit._graph.effects.memory import effects_of
 from exportkit._graph.run import call_node
 from exportkit._graph.types.fake_calls import FakeResult
 from exportkit._graph.walk import flatten
+from exportkit._text import counted
 from exportkit._torch.generators import restoring_generators
 from exportkit._torch.operators import schema_of
 from exportkit._torch.shapes.assumptions import always_holds
@@ -39,7 +40,18 @@ class CallChecks:
         self._tried: set[Hashable] = set()
 
     def require_sizes(self, node: Node, result: FakeResult) -> None:
-        """Raise `GraphError` if a call would work for only some of the sizes that it may get."""
+        """Raise `GraphError` if a call would work for only some of the sizes that it may get.
+
+        A call such as `unbind` must also keep its number of results, which the graph relies on.
+        """
+        old: Any = node.meta.get("val")
+        new = result.value
+        lists = isinstance(old, tuple | list) and isinstance(new, tuple | list)
+        if self._shapes and lists and len(old) != len(new):
+            raise GraphError(
+                f"node '{node.name}' would have {counted(len(new), 'result')} in place of "
+                f"{len(old):,}. Export the model again with the new weight."
+            )
         for condition in result.conditions if self._shapes else ():
             if not always_holds(self._mode, condition):
                 raise GraphError(
