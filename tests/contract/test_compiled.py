@@ -256,9 +256,11 @@ def test_a_million_calls_from_threads_leak_nothing(everything):
     tracemalloc.start()
     run(share=10)
     references()
+    # The interpreter's bounded cache of attribute names keeps some strings.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert not wrong and references() == before and kept < 4000
+    assert not wrong and references() == before and kept < 2000
 
 
 @pytest.mark.parametrize("count", [1, 1001], ids=["generated at once", "generated when needed"])
