@@ -16,7 +16,7 @@ demo: $(READY)
 	$(BIN)/python examples/validate.py
 
 test: $(READY)
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
 
 thorough: $(READY)
 	$(PYTEST) -m hypothesis --hypothesis-profile thorough -k "$(ONLY)"
@@ -40,6 +40,7 @@ models: $(READY)
 		tests/hosts/service.py tests/observe/decoders.py
 	$(BIN)/python -m pytest -v tests/compare/real.py tests/draft/real_models.py
 	$(BIN)/python -m pytest -v tests/partition/parts_on_models.py tests/passes/patterns_on_models.py
+	$(PYTEST) -m slow
 	$(MAKE) executorch VENV=.venv-executorch
 
 # A release of ExecuTorch is built for one release of torch, so it gets an environment of its own.

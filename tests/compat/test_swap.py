@@ -31,7 +31,7 @@ def assert_swap_changes_nothing(make):
     return called
 
 
-@pytest.mark.parametrize(("name", "strict"), [("llama", False), ("resnet", True)])
+@pytest.mark.parametrize(("name", "strict"), [models.slow("llama", False), ("resnet", True)])
 def test_real_models(name, strict):
     case = models.build(name, layers=1)
     example = case.inputs(2, 7)

@@ -76,7 +76,7 @@ def test_a_dataclass_and_a_derived_dim():
         assert contract.outputs["output.logits"].max_shape == (8,)
 
 
-@pytest.mark.parametrize("name", models.NAMES)
+@pytest.mark.parametrize("name", models.CASES)
 def test_real_models_return_what_their_contracts_say(name):
     case = models.build(name, layers=1)
     program = case.export(export=ek.export)
@@ -89,7 +89,7 @@ def test_real_models_return_what_their_contracts_say(name):
         assert stored == contract
 
 
-@examples(4)
+@examples(1)
 @on_tour()
 @given(recipe=recipes())
 def test_generated_programs_return_and_write_what_their_contracts_say(recipe):

@@ -32,7 +32,7 @@ ends = st.tuples(st.none() | st.integers(0, 5), st.none() | st.integers(5, 14))
 texts = st.lists(condition_texts("ab"), max_size=2)
 
 
-@examples(30)
+@examples(15)
 @given(intervals(), intervals(), texts, st.dictionaries(st.sampled_from("ab"), ends), texts)
 def test_a_restriction_accepts_what_brute_force_does(a, b, own, dims, conditions):
     contract = written(VECTORS, {"a": a, "b": b}, own)

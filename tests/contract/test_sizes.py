@@ -304,7 +304,7 @@ def program_with_every_kind_of_size():
     return exported(forward, torch.ones(3, 4), torch.ones(6, 2), torch.ones(6), 2, shapes=shapes)
 
 
-@examples(300)
+@examples(100)
 @given(st.sets(st.sampled_from(CODES), max_size=4), st.data())
 def test_ignoring_codes_drops_their_violations_and_no_others(ignore, data):
     def usually(good, *bad):

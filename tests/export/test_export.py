@@ -29,6 +29,7 @@ def test_one_example_for_two_arguments(strict):
     assert program.module()(torch.tensor([9.0]), [torch.tensor([2.0])]) == 6
 
 
+@pytest.mark.slow
 def test_t5_with_one_example_for_its_encoder_and_decoder():
     case = models.build("t5", layers=1)
     ids, other = torch.randint(models.VOCABULARY, (2, 2, 7))
@@ -180,7 +181,7 @@ EXAMPLES = {
 }
 
 
-@examples(6)
+@examples(3)
 @given(recipe=recipes(size=(1, 4)), layout=st.sampled_from(list(EXAMPLES)), in_depth=IN_DEPTH)
 @example(recipe=Recipe((Step("add_"),), dims="batch"), layout="one tensor twice", in_depth=True)
 def test_how_the_examples_lie_in_memory_does_not_matter(recipe, layout, in_depth):

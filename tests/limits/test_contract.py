@@ -18,6 +18,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import exportkit as ek
+from exportkit._contract.contract import checker_of
 from exportkit.testing import inputs
 from tests.contract.support import codes, error_text, from_archive
 from tests.limits.support import (
@@ -95,7 +96,7 @@ def test_no_data_is_read_unless_it_is_asked_for(tagger):
 def test_checking_values_makes_one_pass(tagger):
     contract, ids = contract_of(tagger, values=True), ids_of(8, 12)
     with Ops() as ops:
-        contract.check(ids)
+        assert checker_of(contract).in_python((ids,), {})  # The check in C runs no op at all.
     assert [op for op, shapes in ops.seen if (8, 12) in shapes] == [torch.ops.aten.aminmax.default]
 
 

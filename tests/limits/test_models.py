@@ -66,7 +66,7 @@ def hold_forms_to_one_answer(name):
         assert answer(contract_of(FORMS[form](program))) == live, form
 
 
-@pytest.mark.parametrize("name", ["bert", "mpnet"])
+@pytest.mark.parametrize("name", ["bert", pytest.param("mpnet", marks=pytest.mark.slow)])
 def test_every_form_of_a_program_has_the_same_limits(name):
     hold_forms_to_one_answer(name)
 

@@ -292,6 +292,7 @@ def test_candidates_record_their_true_dtypes_at_any_depth_of_autocast(forward, n
     assert_sound(result.reduced)
 
 
+@pytest.mark.slow
 def test_a_real_model_with_dynamic_shapes():
     program = build("vit", layers=1).export()
     result = ek.minify(program, has("scaled_dot_product_attention"), progress=False)

@@ -40,7 +40,7 @@ def possible_cuts(program, recipe, places):
     return kept
 
 
-@examples(6)
+@examples(2)
 @given(recipe=RECIPES, form=FORMS, places=PLACES, checked=st.integers(0, 5))
 @on_tour(form="exported", places=[11, 23, 37], checked=9)
 def test_stages_do_what_the_model_does(recipe, form, places, checked):

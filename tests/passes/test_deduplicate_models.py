@@ -25,7 +25,7 @@ def paths_of(node):
     return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
 
 
-@pytest.mark.parametrize("name", models.NAMES)
+@pytest.mark.parametrize("name", models.CASES)
 def test_each_layer_is_one_call(name):
     case = models.build(name, layers=2)
     inputs = case.inputs(3, 5) if name == "llama" else case.inputs(2, 7)

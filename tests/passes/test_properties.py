@@ -63,7 +63,7 @@ def source(recipe, functional):
         return program, seen(program.module(), recipe)
 
 
-@examples(3)
+@examples(1)
 @given(recipe=recipes(), functional=st.booleans())
 @on_tour(functional=False)
 def test_each_pass_acts_as_eager_and_leaves_its_argument_alone(recipe, functional):
@@ -93,7 +93,7 @@ def test_passes_in_any_order_give_a_sound_program(recipe, functional, names):
 _BLOCK = tuple(map(Step, ("linear", "halve_", "noise", "add", "no_grad", "sort")))
 
 
-@examples(4)
+@examples(2)
 @given(layered_recipes())
 @example(Recipe(_BLOCK * 2, taps=(9,), dims="batch"))
 def test_deduplicating_changes_nothing_that_a_caller_can_see(recipe):

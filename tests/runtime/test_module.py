@@ -198,7 +198,7 @@ def test_the_contract_of_another_program_is_refused():
         ek.checked_module(program, other)
 
 
-@pytest.mark.parametrize("name", models.NAMES)
+@pytest.mark.parametrize("name", models.CASES)
 def test_transformers(name):
     case = models.build(name, layers=1)
     module = ek.checked_module(case.export())

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import pytest
 import torch
 import transformers as hf
 from torch.export import Dim
@@ -101,3 +102,11 @@ def build(name, layers=2):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return Case(hf.AutoModel.from_config(config).eval(), inputs)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+# `make test` runs one model of text and one of images, and `make models` runs the others.
+CASES = [name if name in ("bert", "resnet") else slow(name) for name in NAMES]
