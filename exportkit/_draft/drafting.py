@@ -80,8 +80,9 @@ def draft(request: ExportRequest, options: Mapping[str, Any]) -> Drafted:
     elif last.violation:
         findings.append(untraceable.of_violation(last.violation, forward_definition(model)))
     if last.program is not None:
-        SmallSizes(last.program, request).widen_ranges_()
-        finish_export_(last.program, request)
+        small = SmallSizes(last.program, request)
+        small.widen_ranges_()
+        finish_export_(last.program, request, small.names())
     result = DraftResult(program=last.program, findings=tuple(findings), dynamic_shapes=shapes)
     checks = first.needed_checks()
     hints = {at.line: LineHints(at.traced, checks.get(at.line, ())) for at, _ in problems[::-1]}

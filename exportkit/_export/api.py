@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.export import AdditionalInputs, ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from exportkit._errors import ExportKitError, UnsupportedError
 from exportkit._export.constants import (
@@ -22,11 +21,11 @@ from exportkit._export.small_sizes import SmallSizes
 from exportkit._formats.notes import DIM_NAMES
 from exportkit._graph.calls import aten_name
 from exportkit._graph.effects.memory import Memory
-from exportkit._graph.walk import placeholders
 from exportkit._program.arguments import repair_arguments_
 from exportkit._program.naming import name_placeholders_
 from exportkit._program.notes import add_note_
 from exportkit._program.parameters import record_positional_names_
+from exportkit._program.state.lookup import user_inputs
 from exportkit._torch.shapes.declared_dims import is_dim_violation
 from exportkit._torch.spellings import BY_ADDRESS, VIEW_OR_COPY
 from exportkit._torch.tracing.options import SizeTest, noting_size_tests
@@ -91,7 +90,7 @@ def export(
         )
     traced.small.widen_ranges_()
     traced.small.try_out_(traced.tests)
-    finish_export_(traced.program, request)
+    finish_export_(traced.program, request, traced.small.names())
     if isinstance(dynamic_shapes, AdditionalInputs):
         dynamic_shapes.verify(traced.program)
     return traced.program
@@ -152,9 +151,8 @@ def _depends_on_strides(program: ExportedProgram, leaves: list[int]) -> bool:
     """Whether the graph could give other results if these inputs had other strides."""
     if not leaves:
         return False
-    memory, specs = Memory(program.graph), program.graph_signature.input_specs
-    pairs = zip(placeholders(program.graph), specs, strict=True)
-    inputs = [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
+    memory = Memory(program.graph)
+    inputs = list(user_inputs(program.graph, program.graph_signature))
     blocks = {block for index in leaves for block in memory.blocks(inputs[index])}
     return any(
         aten_name(node) in BY_ADDRESS
@@ -177,10 +175,12 @@ def _trace(request: ExportRequest, approach: Approach, options: Mapping[str, Any
     return _Traced(program, SmallSizes(program, request), None if strict else tests)
 
 
-def finish_export_(program: ExportedProgram, request: ExportRequest) -> None:
+def finish_export_(
+    program: ExportedProgram, request: ExportRequest, dim_names: dict[str, str]
+) -> None:
     """Add our notes to a program that torch has just traced, and repair its names and nodes."""
-    if names := SmallSizes(program, request).names():
-        add_note_(program, DIM_NAMES, names)
+    if dim_names:
+        add_note_(program, DIM_NAMES, dim_names)
     record_positional_names_(program, request.signature)
     store_enums_in_note_(program)
     store_strings_in_structure_(program)

@@ -8,16 +8,17 @@ from inspect import Signature
 from typing import Any
 
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.export.graph_signature import ConstantArgument, OutputKind
 from torch.fx.node import map_aggregate
 
 from exportkit._errors import UnsupportedError
 from exportkit._formats.constants import encode
-from exportkit._formats.notes import ENUM_INPUTS, SHORTHANDS
-from exportkit._graph.walk import graph_modules, outputs, placeholders
+from exportkit._formats.notes import ENUM_INPUTS, LEFT_OUT, SHORTHANDS
+from exportkit._graph.walk import graph_modules, outputs
 from exportkit._program.arguments import argument_names
 from exportkit._program.notes import add_note_
 from exportkit._program.signature import root_call
+from exportkit._program.state.lookup import user_inputs
 from exportkit._pytree.ignored import MARK, refuse_text
 from exportkit._pytree.unpickling import allow_enum
 from exportkit._torch.tracing.enums import save_enums_as_constants
@@ -47,10 +48,9 @@ def store_strings_in_structure_(program: ExportedProgram) -> None:
 
 def store_enums_in_note_(program: ExportedProgram) -> None:
     """Note each enum input, since a saved program has only a plain constant in its place."""
-    specs = zip(placeholders(program.graph), program.graph_signature.input_specs, strict=True)
-    inputs = [(node, spec) for node, spec in specs if spec.kind is InputKind.USER_INPUT]
+    inputs = user_inputs(program.graph, program.graph_signature)
     members = {}
-    for index, (node, spec) in enumerate(inputs):
+    for index, (node, spec) in enumerate(inputs.items()):
         member = node.meta.get("val")
         if isinstance(member, enum.Enum) and not node.users and (data := _encoded(member)):
             members[str(index)] = json.loads(data)
@@ -82,7 +82,7 @@ def note_defaults_(
     """
     pairs = zip(argument_names(program), given, strict=True)
     if names := [name for name, example in pairs if is_default(signature, *example)]:
-        add_note_(program, SHORTHANDS, {name: [{"given": None, "fill": None}] for name in names})
+        add_note_(program, SHORTHANDS, {name: [dict(LEFT_OUT)] for name in names})
 
 
 def is_default(signature: Signature, name: str, value: Any) -> bool:

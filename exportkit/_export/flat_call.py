@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from exportkit._program.arguments import with_substitutes
-from exportkit._pytree.signatures import POSITIONAL, names_of_kind
+from exportkit._pytree.signatures import names_by_position, names_of_kind
 from exportkit._torch.spellings import OPERAND_GLOBALS
 
 
@@ -39,10 +39,7 @@ class FlatCall:
 
     @classmethod
     def of(cls, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FlatCall:
-        model_names = names_of_kind(signature, *POSITIONAL)[: len(args)]
-        for rest in names_of_kind(signature, Parameter.VAR_POSITIONAL):
-            model_names += [f"{rest}_{index}" for index in range(len(args) - len(model_names))]
-        model_names += kwargs
+        model_names = [*names_by_position(signature, len(args)), *kwargs]
         names = with_substitutes(model_names, OPERAND_GLOBALS, "arg_{}".format)
         declared = names_of_kind(signature, Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
         is_needed = names != model_names or not kwargs.keys() <= set(declared)

@@ -15,7 +15,6 @@ from typing import Any
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from exportkit._errors import UnsupportedError
@@ -23,8 +22,9 @@ from exportkit._export.declared import DynamicSize
 from exportkit._export.examples import resized
 from exportkit._export.prepare import ExportRequest
 from exportkit._export.trial import SideBySide
-from exportkit._graph.walk import all_nodes, arguments_of, placeholders
+from exportkit._graph.walk import all_nodes, arguments_of
 from exportkit._program.dims import dim_names
+from exportkit._program.state.lookup import user_inputs
 from exportkit._symbolic.intervals import ASSUMED_MIN
 from exportkit._text import listed
 from exportkit._torch.programs import guards_of, set_guards_
@@ -35,13 +35,13 @@ from exportkit._torch.shapes.recorded_guards import (
     value_at,
 )
 from exportkit._torch.shapes.symbols import expression, shape_env_of
+from exportkit._torch.spellings import OPEN_END
 from exportkit._torch.tracing.options import SizeTest
 from exportkit._torch.trees.pytree import pytree
 
 Sizes = dict[sympy.Symbol, int]
 
 _aten = torch.ops.aten
-_TO_THE_END = 2**63 - 1
 
 
 class SmallSizes:
@@ -54,8 +54,8 @@ class SmallSizes:
 
     def __init__(self, program: ExportedProgram, request: ExportRequest) -> None:
         self._program, self._request = program, request
-        specs = zip(placeholders(program.graph), program.graph_signature.input_specs, strict=True)
-        self._inputs = [n.meta.get("val") for n, spec in specs if spec.kind is InputKind.USER_INPUT]
+        inputs = user_inputs(program.graph, program.graph_signature)
+        self._inputs = [node.meta.get("val") for node in inputs]
         self._leaves, self._structure = pytree.tree_flatten((request.args, request.kwargs))
         self._least: Sizes = {}
         self._example: Sizes = {}
@@ -217,7 +217,7 @@ def _cut(node: Node) -> set[sympy.Symbol]:
     axes = arguments.get("dim", [0] if packet is _aten.slice else range(len(shape)))
     if packet is _aten.slice:
         ends = (arguments.get("start"), arguments.get("end"))
-        if not any(isinstance(end, int) and end not in (0, _TO_THE_END) for end in ends):
+        if not any(isinstance(end, int) and end not in (0, OPEN_END) for end in ends):
             return set()
     sizes = (shape[axis] for axis in ([axes] if isinstance(axes, int) else axes) if shape)
     return {s for size in sizes for s in getattr(expression(size), "free_symbols", ())}

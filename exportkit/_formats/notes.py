@@ -16,5 +16,8 @@ ENUM_INPUTS = "exportkit.enum_inputs"
 SHORTHANDS = "exportkit.shorthands"
 """The name of an argument -> its `shorthands`, as a contract file holds them."""
 
+LEFT_OUT = {"given": None, "fill": None}
+"""The shorthand of an argument that was exported at its default, and so may be left out."""
+
 ABOUT_ARGUMENTS = (ENUM_INPUTS, SHORTHANDS)
 """The notes that do not hold for a program that takes other arguments."""

@@ -22,7 +22,7 @@ from exportkit._observe.unify import UnifiedCalls
 from exportkit._program.arguments import argument_names
 from exportkit._program.notes import add_note_, notes_of
 from exportkit._program.rebuild import Example
-from exportkit._tensors.compare import leaves_by_path
+from exportkit._tensors.compare import leaves_of_all
 
 _MAX_MASKS = 3
 
@@ -137,5 +137,4 @@ def _refuse_lost_state(trial: SideBySide, model: torch.nn.Module, example: SeenC
 
 
 def _tensors(values: dict[str, Any]) -> dict[str, torch.Tensor]:
-    trees = (leaves_by_path(value, name) for name, value in values.items())
-    return {path: x for tree in trees for path, x in tree.items() if isinstance(x, torch.Tensor)}
+    return {path: x for path, x in leaves_of_all(values).items() if isinstance(x, torch.Tensor)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
-from inspect import Parameter, Signature
+from inspect import Signature
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ import torch
 from exportkit._errors import InputError
 from exportkit._export.examples import foreign_objects, independent_copy
 from exportkit._program.rebuild import Example
-from exportkit._pytree.signatures import POSITIONAL, names_of_kind
-from exportkit._tensors.compare import leaves_by_path
+from exportkit._pytree.signatures import names_by_position
+from exportkit._tensors.compare import leaves_of_all
 from exportkit._torch.trees.pytree import pytree
 
 MAX_SHAPES = 1000
@@ -81,7 +81,7 @@ class Recorder:
         arguments = by_name(self._signature, *call)
         for _, problem in foreign_objects(arguments):
             raise InputError(f"{problem}, and then observe the model again")
-        leaves = _leaves(arguments)
+        leaves = leaves_of_all(arguments)
         tensors = {path: x for path, x in leaves.items() if isinstance(x, torch.Tensor)}
         size = sum(x.numel() * x.element_size() for x in tensors.values())
         shapes = _key(leaves)
@@ -98,21 +98,14 @@ class Recorder:
         self._shapes.add(shapes)
         arguments = by_name(self._signature, *call)
         devices = {path: x.device for path, x in tensors.items()}
-        parts = (call, has_values, arguments, _leaves(arguments), devices)
+        parts = (call, has_values, arguments, leaves_of_all(arguments), devices)
         self.seen.append(SeenCall(self.count, *parts, label=f"call {self.count}"))
 
 
 def by_name(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments under the names that the program will have."""
-    names = names_of_kind(signature, *POSITIONAL)[: len(args)]
-    for rest in names_of_kind(signature, Parameter.VAR_POSITIONAL):
-        names += [f"{rest}_{index}" for index in range(len(args) - len(names))]
+    names = names_by_position(signature, len(args))
     return {**dict(zip(names, args, strict=False)), **kwargs}
-
-
-def _leaves(arguments: dict[str, Any]) -> dict[str, Any]:
-    trees = (leaves_by_path(value, name) for name, value in arguments.items())
-    return {path: leaf for tree in trees for path, leaf in tree.items()}
 
 
 def _key(leaves: dict[str, Any]) -> Hashable:

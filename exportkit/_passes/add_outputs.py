@@ -15,10 +15,10 @@ from torch.fx import Graph, Node
 from exportkit._errors import GraphError, require_type
 from exportkit._graph.edit.replace import provenance_of
 from exportkit._graph.effects.memory import Memory
-from exportkit._graph.walk import flatten, is_erased, outputs
+from exportkit._graph.walk import flatten, outputs
 from exportkit._passes.framework.runner import ProgramStep, run_pass
 from exportkit._program.signature import root_call
-from exportkit._program.state.lookup import memory_of
+from exportkit._program.state.lookup import memory_of, require_own_node
 from exportkit._text import did_you_mean
 from exportkit._torch.operators import higher_order_name
 from exportkit._torch.shapes.symbols import SYMBOLIC
@@ -104,11 +104,8 @@ def _names(graph: Graph, nodes: Iterable[Node | str]) -> list[str]:
     names = []
     for node in nodes:
         require_type("each of nodes", node, Node, str)
-        if isinstance(node, Node) and (node.graph is not graph or is_erased(node)):
-            raise GraphError(
-                f"node '{node.name}' is not in this program's top-level graph: it was erased, or "
-                "belongs to a subgraph, a copy or another program."
-            )
+        if isinstance(node, Node):
+            require_own_node(graph, node)
         name = node if isinstance(node, str) else node.name
         if name not in by_name:
             hint = did_you_mean(name, by_name, "print(program.graph) shows the names")

@@ -25,7 +25,7 @@ from exportkit._graph.walk import arguments_of
 from exportkit._passes.framework.scope import ProgramScope, Scope
 from exportkit._passes.framework.sharing import Sharing
 from exportkit._torch.operators import ASSERT_SCALAR, TO_COPY
-from exportkit._torch.spellings import DROPOUTS
+from exportkit._torch.spellings import DROPOUTS, OPEN_END
 
 _aten = torch.ops.aten
 _DROPOUTS = aten_ops(*DROPOUTS, *(f"{name}_" for name in DROPOUTS))
@@ -40,7 +40,6 @@ _EXACT_SHAPE_OPS = {
     *(*_RESHAPES, *READS_SHAPE_ONLY, ASSERT_SCALAR, operator.getitem),
     *aten_ops("select.int", "index.Tensor", "sum", "sum.dim_IntList", "mean", "mean.dim"),
 }
-_WHOLE_AXIS = 2**63 - 1  # The end that torch records for an open slice, as in `x[1:]`.
 
 
 def drop_no_ops_(scope: Scope) -> bool:
@@ -119,7 +118,7 @@ class _NoOpRemover:
         if op is _aten.slice.Tensor:
             if arguments["start"] not in (None, 0) or arguments["step"] != 1:
                 return False
-            if arguments["end"] in (None, _WHOLE_AXIS):
+            if arguments["end"] in (None, OPEN_END):
                 return True
         return op is _aten.alias.default or (
             op in (*_RESHAPES, _aten.expand.default, _aten.slice.Tensor)

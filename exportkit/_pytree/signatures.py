@@ -120,6 +120,14 @@ def bind(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return bound
 
 
+def names_by_position(signature: Signature, count: int) -> list[str]:
+    """The names of so many positional arguments. Those in `*args` are `args_0` and so on."""
+    names = names_of_kind(signature, *POSITIONAL)[:count]
+    for rest in names_of_kind(signature, Parameter.VAR_POSITIONAL):
+        names += [f"{rest}_{index}" for index in range(count - len(names))]
+    return names
+
+
 def names_of_kind(signature: Signature, *kinds: object) -> list[str]:
     return [name for name, parameter in signature.parameters.items() if parameter.kind in kinds]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ExportGraphSignature, InputKind
+from torch.export.graph_signature import ExportGraphSignature
 from torch.fx import GraphModule
 
 from exportkit._contract.contract import InputContract, plan_of
@@ -18,8 +18,7 @@ from exportkit._contract.plan import Plan
 from exportkit._contract.read.archive import Archive
 from exportkit._contract.read.saved_program import read_saved_program
 from exportkit._errors import FormatError, require_type
-from exportkit._graph.walk import placeholders
-from exportkit._program.state.lookup import input_specs, values_of
+from exportkit._program.state.lookup import input_specs, user_inputs, values_of
 from exportkit._summarize.result import ModuleSummary, Summary
 from exportkit._summarize.sizes import ConcreteSizes
 from exportkit._summarize.tally import Tally, tally_of
@@ -92,8 +91,7 @@ def _summary(
     weights: Mapping[str, Sequence[Span]],
     sizes: Mapping[str, int] | None,
 ) -> Summary:
-    specs = zip(placeholders(module.graph), signature.input_specs, strict=True)
-    inputs = [node for node, spec in specs if spec.kind is InputKind.USER_INPUT]
+    inputs = list(user_inputs(module.graph, signature))
     concrete = ConcreteSizes(module, inputs, plan, sizes)
     with unset_fake_temporarily(), torch.inference_mode(False), without_autocast():
         tally = tally_of(module.graph, concrete)

@@ -86,8 +86,13 @@ def leaves_by_path(value: object, path: str) -> dict[str, Any]:
     children = None if isinstance(value, torch.Tensor) else children_by_step(value)
     if children is None:
         return {path: value}
-    trees = (leaves_by_path(child, path + step) for step, child in children.items())
-    return {inner: leaf for tree in trees for inner, leaf in tree.items()}
+    return leaves_of_all({path + step: child for step, child in children.items()})
+
+
+def leaves_of_all(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for several values, each of which is given under its own path."""
+    trees = (leaves_by_path(value, path) for path, value in values.items())
+    return {path: leaf for tree in trees for path, leaf in tree.items()}
 
 
 def _differences(

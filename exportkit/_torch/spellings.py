@@ -21,6 +21,9 @@ VIEW_OR_COPY = {
 
 BY_ADDRESS = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
 
+OPEN_END = 2**63 - 1
+"""The end that torch records for a slice such as `x[1:]`."""
+
 DTYPE_COMPLAINT = r"(?i)dtype|scalar ?type|(input|result|weight|bias) type|not implemented for '"
 """Matches the messages with which torch's kernels refuse a dtype."""
 

@@ -10,14 +10,14 @@ from typing import Any
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import Graph, Node
 
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import FROM_DATA, TensorLeaf, is_graph_input, output_leaves, sizes_of
 from exportkit._graph.bodies import bodies_of
 from exportkit._graph.run import last_uses
-from exportkit._graph.walk import flatten, placeholders
+from exportkit._graph.walk import flatten
+from exportkit._program.state.lookup import user_inputs
 from exportkit._symbolic.expressions import UNDEFINED, evaluate
 from exportkit._symbolic.parse import parse
 from exportkit._symbolic.search import Sizes
@@ -36,10 +36,8 @@ class Footprint:
 
     def __init__(self, program: ExportedProgram, plan: Plan) -> None:
         self._graph = program.graph
-        specs = zip(placeholders(program.graph), program.graph_signature.input_specs, strict=True)
-        values = [
-            node.meta.get("val", 0) for node, spec in specs if spec.kind is InputKind.USER_INPUT
-        ]
+        inputs = user_inputs(program.graph, program.graph_signature)
+        values = [node.meta.get("val", 0) for node in inputs]
         leaves = filter(is_graph_input, plan.leaves.values())
         # For each input, its dynamic sizes in torch's symbols and in the contract's dims.
         self._inputs = [

@@ -25,9 +25,9 @@ from exportkit._contract.limits.ramps import long_axes
 from exportkit._contract.spec import ElementLimit, Stretch
 from exportkit._symbolic.expressions import Expr, apply, conjuncts, is_whole
 from exportkit._symbolic.inequalities import Prover, add, multiply, subtract
+from exportkit._torch.spellings import OPEN_END
 
 _MAX_STEPS = 100_000
-_OPEN_END = 2**63 - 1  # The end that torch records for a slice such as `x[1:]`.
 _CLAMPS = {"clamp", "clamp_min", "clamp_max", "relu", "minimum", "maximum"}
 _INVERTIBLE = {
     *_CLAMPS,
@@ -333,7 +333,7 @@ def _stretch(term: Term) -> Stretch | None:
         stop = start + length or None
     if not (isinstance(start, int) and isinstance(stop, int | None)):
         return None
-    stop = None if stop == _OPEN_END else stop
+    stop = None if stop == OPEN_END else stop
     if isinstance(size := shape[axis], int):
         start, stop, _ = slice(start, stop).indices(size)
     return Stretch(axis, start, stop)

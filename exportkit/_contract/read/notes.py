@@ -20,9 +20,7 @@ from exportkit._contract.spec import (
     map_leaves,
 )
 from exportkit._formats.constants import describe
-from exportkit._formats.notes import ENUM_INPUTS, SHORTHANDS
-
-_AT_DEFAULT = [{"given": None, "fill": None}]
+from exportkit._formats.notes import ENUM_INPUTS, LEFT_OUT, SHORTHANDS
 
 
 def with_notes(
@@ -45,7 +43,7 @@ def with_notes(
 def _shorthands(argument: NamedArgument, entries: Any) -> tuple[Shorthand, ...]:
     if not entries:
         return ()
-    if entries == _AT_DEFAULT:  # This is the usual case, and needs no slow check of the schema.
+    if entries == [LEFT_OUT]:  # This is the usual case, and needs no slow check of the schema.
         kinds = {type(leaf) for _, leaf in leaves((argument,))}
         # The default of a dynamic int is not recorded, so that argument must be given.
         return () if NumberLeaf in kinds and TensorLeaf not in kinds else (Shorthand(None),)

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from exportkit._export.examples import resized
 from exportkit._export.prepare import ExportRequest
-from exportkit._graph.walk import placeholders
 from exportkit._program.rebuild import Example
+from exportkit._program.state.lookup import user_inputs
 from exportkit._symbolic.expressions import evaluate
 from exportkit._symbolic.intervals import ASSUMED_MIN
 from exportkit._torch.trees.pytree import pytree
@@ -87,8 +86,7 @@ def _traced_sizes(
     """The example's size at each axis that the draft left dynamic, as it may for `Dim.AUTO`."""
     if program is None:
         return {}
-    specs = zip(placeholders(program.graph), program.graph_signature.input_specs, strict=True)
-    traced = [node.meta.get("val") for node, spec in specs if spec.kind is InputKind.USER_INPUT]
+    traced = [node.meta.get("val") for node in user_inputs(program.graph, program.graph_signature)]
     pairs = zip(traced, pytree.tree_leaves((request.args, request.kwargs)), strict=False)
     return {
         (index, axis): leaf.shape[axis]

@@ -63,14 +63,16 @@ class RevisedFile:
     imports: list[str] = field(default_factory=list)
 
     @property
+    def _edits(self) -> list[Replacement]:
+        return [*self.functions.values(), *(kernel.edit for kernel in self.kernels)]
+
+    @property
     def lines(self) -> Lines:
-        edits = [*self.functions.values(), *(kernel.edit for kernel in self.kernels)]
-        return self.source.with_edits([*self.source.importing(self.needed_imports), *edits])
+        return self.source.with_edits([*self.source.importing(self.needed_imports), *self._edits])
 
     @property
     def needed_imports(self) -> list[str]:
-        edits = [*self.functions.values(), *(kernel.edit for kernel in self.kernels)]
-        uses_torch = any("torch." in text for edit in edits for text, _ in edit.lines)
+        uses_torch = any("torch." in text for edit in self._edits for text, _ in edit.lines)
         return ["import torch"] * (uses_torch and "torch" not in self.source.names) + self.imports
 
 

@@ -30,7 +30,7 @@ def plan_parts(
         state: The placeholders of the program's state.
         weights: Those of them that a part may hold, because they are tensors and never change.
     """
-    outside = ruled_out(memory, supported)
+    outside = ruled_out(graph, memory, supported)
     scheduler = Scheduler(graph, memory, state)
     whole = list(bundles(memory))
     for attempt in count():

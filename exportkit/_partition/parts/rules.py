@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from exportkit._graph.bodies import bodies_of
 from exportkit._graph.calls import (
@@ -23,7 +23,7 @@ from exportkit._graph.calls import (
 from exportkit._graph.effects.calls import READS_STORAGE
 from exportkit._graph.effects.memory import Memory
 from exportkit._graph.walk import all_nodes
-from exportkit._torch.transforms import nesting_change
+from exportkit._torch.transforms import nodes_in_transforms
 
 Reasons = dict[Node, str]
 """The nodes that must stay outside the parts, each with the reason."""
@@ -31,7 +31,7 @@ Reasons = dict[Node, str]
 _SHARES_MEMORY = "it writes, addresses or is a view of memory that is shared beyond its part"
 
 
-def ruled_out(memory: Memory, supported: Callable[[Node], object]) -> Reasons:
+def ruled_out(graph: Graph, memory: Memory, supported: Callable[[Node], object]) -> Reasons:
     """The calls that can be in no part, however the others are grouped."""
     reasons: Reasons = {}
     reshaped = {
@@ -40,9 +40,8 @@ def ruled_out(memory: Memory, supported: Callable[[Node], object]) -> Reasons:
         if has_tag(node, torch.Tag.inplace_view) and effects.mutates
         for block in memory.blocks(node)
     }
-    depth = 0
+    transformed = nodes_in_transforms(graph)
     for node in filter(_is_asked_about, memory.effects):
-        depth += nesting_change(node.target)
         inner = (each for body in bodies_of(node) for each in all_nodes(body.module))
         touched = (memory.blocks(each) for each in (node, *node.all_input_nodes))
         if not supported(node):
@@ -51,7 +50,7 @@ def ruled_out(memory: Memory, supported: Callable[[Node], object]) -> Reasons:
             reasons[node] = f"its body calls {op_name(declined)}, which is not supported"
         elif memory.effects[node].effectful:
             reasons[node] = "it has a side effect"
-        elif depth > 0:
+        elif node in transformed:
             reasons[node] = "it runs inside a vmap, jvp or autocast block"
         elif reshaped and not all(map(reshaped.isdisjoint, touched)):
             reasons[node] = "it uses a tensor whose shape is changed in place"

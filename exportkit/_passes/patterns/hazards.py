@@ -14,7 +14,7 @@ from exportkit._passes.framework.scope import Scope
 from exportkit._passes.framework.sharing import Sharing
 from exportkit._passes.patterns.search import PatternMatch
 from exportkit._passes.patterns.templates import is_idle
-from exportkit._torch.transforms import is_type_assertion, nesting_change
+from exportkit._torch.transforms import is_type_assertion, nodes_in_transforms
 
 
 class MatchHazards:
@@ -31,12 +31,7 @@ class MatchHazards:
         self._ordered = [
             node for node in effects if effects[node].random or effects[node].effectful
         ]
-        self._transformed: set[Node] = set()
-        depth = 0
-        for node in effects:
-            depth += nesting_change(node.target)
-            if depth > 0:
-                self._transformed.add(node)
+        self._transformed = nodes_in_transforms(scope.graph)
 
     def reason(self, match: PatternMatch) -> str | None:
         """Why the match must stay as it is, or None if it can be replaced."""

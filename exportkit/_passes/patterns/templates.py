@@ -18,12 +18,12 @@ from exportkit._torch.operators import schema_of
 from exportkit._torch.shapes.assumptions import Assumptions, assuming
 from exportkit._torch.shapes.fake import FakeTensorMode
 from exportkit._torch.shapes.symbols import expression
+from exportkit._torch.spellings import OPEN_END
 from exportkit._torch.tracing.recording import recording
 
 aten = torch.ops.aten
 
 _MAY_BE_IDLE = aten_ops("alias", "slice.Tensor", "to.dtype", "to.device", "to.dtype_layout")
-_END = 2**63 - 1  # How torch spells the end of an axis.
 _GLOBAL_SETTINGS = {"cudnn_enable", "cudnn_enabled"}  # Export turns cuDNN off while it traces.
 
 
@@ -198,7 +198,11 @@ def is_idle(node: Node) -> bool:
 
 def _does_nothing(op: Any, arguments: Mapping[str, Any], source: Any, result: Any) -> bool:
     if op is aten.slice.Tensor:
-        return [repr(arguments[name]) for name in ("start", "end", "step")] == ["0", str(_END), "1"]
+        return [repr(arguments[name]) for name in ("start", "end", "step")] == [
+            "0",
+            str(OPEN_END),
+            "1",
+        ]
     may_copy = arguments.get("copy") or arguments.get("memory_format") is not None
     kinds = {(each.dtype, each.device, each.layout) for each in (source, result)}
     return not may_copy and len(kinds) == 1
@@ -207,7 +211,7 @@ def _does_nothing(op: Any, arguments: Mapping[str, Any], source: Any, result: An
 def _canonical(op: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments, without the differences that come from the way in which they were traced."""
     if op is aten.slice.Tensor:
-        ends = {"start": 0, "end": _END}
+        ends = {"start": 0, "end": OPEN_END}
         return arguments | {name: end for name, end in ends.items() if arguments[name] is None}
     return {name: value for name, value in arguments.items() if name not in _GLOBAL_SETTINGS}
 

@@ -13,8 +13,8 @@ from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind
-from torch.fx import Node
+from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, OutputKind
+from torch.fx import Graph, Node
 
 from exportkit._errors import GraphError, require_type
 from exportkit._graph.effects.memory import Memory, is_written_via_views
@@ -89,11 +89,7 @@ def find_state(program: ExportedProgram, node: Node) -> State | None:
     """
     require_type("program", program, ExportedProgram)
     require_type("node", node, Node, advice="to look up a name, use named_state")
-    if node.graph is not program.graph or is_erased(node):
-        raise GraphError(
-            f"node '{node.name}' is not in this program's top-level graph: it was erased, or "
-            "belongs to a subgraph, a copy or another program."
-        )
+    require_own_node(program.graph, node)
     if node.op != "placeholder":
         return None
     spec = spec_named(program, node.name) or input_specs(program)[node]
@@ -125,6 +121,21 @@ def named_state(program: ExportedProgram) -> dict[str, State]:
         for node, spec in specs.items()
     )
     return {state.name: state for state in states}
+
+
+def require_own_node(graph: Graph, node: Node) -> None:
+    """Raise `GraphError` unless the node is in `graph`, which is a program's top-level graph."""
+    if node.graph is not graph or is_erased(node):
+        raise GraphError(
+            f"node '{node.name}' is not in this program's top-level graph: it was erased, or "
+            "belongs to a subgraph, a copy or another program."
+        )
+
+
+def user_inputs(graph: Graph, signature: ExportGraphSignature) -> dict[Node, InputSpec]:
+    """The placeholder and the spec of each user input, in order."""
+    pairs = zip(placeholders(graph), signature.input_specs, strict=True)
+    return {node: spec for node, spec in pairs if spec.kind is InputKind.USER_INPUT}
 
 
 def memory_of(program: ExportedProgram, *, inputs_may_alias: bool = False) -> Memory:
