@@ -92,6 +92,15 @@ def test_constants_must_match_with_their_defaults():
     assert matches(forward, lambda x: x * 0) == []
 
 
+def test_a_float_is_no_int_for_a_tensor_of_integers():
+    def forward(x):
+        return x.long() == 16777217, x.long() == 16777217.0, x > 2
+
+    assert matches(forward, lambda x: x == 16777217.0) == [["eq_1"]]
+    assert matches(forward, lambda x: x == 16777217) == [["eq"]]
+    assert matches(forward, lambda x: x > 2.0) == [["gt"]]
+
+
 def test_a_parameter_stands_for_one_value():
     def forward(x):
         return (x + 2) * 2, (x + 2) * 3, x.sin() * x, x.sin() * x.cos()
@@ -176,6 +185,20 @@ def test_a_replacement_may_compare_sizes_if_the_outcome_is_always_the_same(waves
     assert_same(ek.replace_pattern(waves, sin_cos, checked).module()(X[:3]), checked(X[:3]))
 
 
+def test_a_replacement_need_not_work_at_sizes_that_the_program_refuses():
+    def narrow(x):
+        return x[:8].view(x.shape[0], -1) + x[2] if x.shape[0] else x
+
+    model = module_of(lambda self, x: sin_cos(x))
+    program = torch.export.export(model, (X,), dynamic_shapes=[{0: Dim("rows", min=3, max=8)}])
+    assert_same(ek.replace_pattern(program, sin_cos, narrow).module()(X[:3]), narrow(X[:3]))
+
+
+def test_a_replacement_keeps_a_contiguous_that_the_example_does_not_need(waves):
+    result = ek.replace_pattern(waves, sin_cos, lambda x: x.contiguous().view(-1).neg().view_as(x))
+    assert_same(result.module()(X.t().contiguous().t()), -X)
+
+
 def test_a_result_keeps_its_strides_and_its_own_memory():
     def forward(x):
         return (x.t() * 1).t().view(-1), (x * 1).add_(1), x * 1
@@ -211,6 +234,12 @@ def test_a_replacement_may_use_sizes_and_tensors_of_its_own(waves):
         (lambda x: x if x.shape[0] % 2 else -x, "branches on a dynamic size"),
         (lambda x: x if x.shape[0] == 1 else -x, "branches on a dynamic size"),
         (lambda x: x if x.shape[0] > 1 else -x, "branches on a dynamic size"),
+        (lambda x: x if x.shape[0] == 0 else -x, "branches on a dynamic size"),
+        (lambda x: -x if x.numel() else x, "branches on a dynamic size"),
+        (lambda x: -x[:8], r"returns f32\[8, 3\] for \(f32\[1000003, 3\]\), but the pattern"),
+        (lambda x: -x.squeeze(), r"returns f32\[3\] for \(f32\[1, 3\]\)"),
+        (lambda x: x + x[3], r"fails on \(f32\[0, 3\]\), and the pattern does not"),
+        (lambda x: x + torch.ones(8, 3)[: x.shape[0]], r"fails on \(f32\[1000003, 3\]\)"),
         (torch.no_grad()(sin_cos), "has a no_grad, autocast or vmap block"),
         (torch.autocast("cpu", enabled=False)(sin_cos), "has a no_grad, autocast or vmap block"),
         (torch.vmap(sin_cos), "has a no_grad, autocast or vmap block"),

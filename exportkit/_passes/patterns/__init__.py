@@ -10,4 +10,5 @@ once its inputs are known, and the search goes backward, one Python call at a ti
     search       Finds the inputs with those three, and then tests the whole pattern on them.
     hazards      Declines a match whose nodes cannot be run at one point.
     replacement  Traces the replacement, checks its types, and copies it into the graph.
+    sizes        Checks the replacement at other sizes than the example's.
 """

@@ -24,6 +24,7 @@ from exportkit._passes.framework.sharing import Sharing
 from exportkit._passes.patterns.hazards import MatchHazards
 from exportkit._passes.patterns.replacement import Replacer
 from exportkit._passes.patterns.search import Finder, PatternMatch
+from exportkit._passes.patterns.sizes import SizeChecks
 from exportkit._passes.patterns.sketch import Sketch
 from exportkit._passes.patterns.templates import Setting
 from exportkit._torch.shapes.environments import mode_without_inputs
@@ -72,14 +73,14 @@ def replace_pattern(
         TypeError: `program` is not an `ExportedProgram`, or another argument is not callable.
         ValueError: `pattern` cannot be a pattern, as when it branches on its arguments.
         GraphError: At some match, `replacement` fails, returns another type, writes to an
-            argument, has a block such as `no_grad`, or would hold only for the example's sizes.
+            argument, has a block such as `no_grad`, or does not hold at all the program's sizes.
     """
     require_type("program", program, ExportedProgram)
     require_type("pattern", pattern, Callable)
     require_type("replacement", replacement, Callable)
     require_type("where", where, Callable, NoneType)
     with without_autocast():
-        return run_pass(program, _PatternStep(Sketch(pattern), replacement, where))
+        return run_pass(program, _PatternStep(program, Sketch(pattern), replacement, where))
 
 
 class _PatternStep:
@@ -87,11 +88,13 @@ class _PatternStep:
 
     def __init__(
         self,
+        program: ExportedProgram,
         sketch: Sketch,
         replacement: Callable[..., Any],
         where: Callable[[tuple[Node, ...]], object] | None,
     ) -> None:
         self._sketch, self._replacement, self._where = sketch, replacement, where
+        self._checks = SizeChecks(program, sketch.whole)
         self._settings: dict[GraphModule, Setting] = {}
         self._returning_views: set[GraphModule] = set()
 
@@ -105,7 +108,7 @@ class _PatternStep:
                 self._settings[body.module] = replace(setting, autocasts=autocasts)
                 if hazards.must_stay_a_view(node, after=node):
                     self._returning_views.add(body.module)
-        replacer = Replacer(self._replacement, scope, sharing, setting)
+        replacer = Replacer(self._replacement, self._checks, scope, sharing, setting)
         matches = list(self._matches(scope, setting, hazards))
         with without_kernel_logs():
             return sum(map(replacer.replace_, matches)) > 0

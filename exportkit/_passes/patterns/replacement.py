@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -25,19 +22,17 @@ from exportkit._passes.framework.scope import Scope
 from exportkit._passes.framework.sharing import Sharing
 from exportkit._passes.patterns.hazards import attachments, is_incidental, place_for
 from exportkit._passes.patterns.search import PatternMatch, fake_arguments
+from exportkit._passes.patterns.sizes import SizeChecks
 from exportkit._passes.patterns.templates import Setting, reads_a_dynamic_size
 from exportkit._tensors.strides import axis_order
 from exportkit._text import counted, error_summary, type_of
 from exportkit._torch.codegen import set_name_
 from exportkit._torch.operators import switches_mode
 from exportkit._torch.origins import INSIDE_REPLACEMENT
-from exportkit._torch.shapes.assumptions import always_holds, assuming
-from exportkit._torch.tracing.options import SizeTest, noting_size_tests
+from exportkit._torch.shapes.assumptions import assuming
+from exportkit._torch.tracing.options import RecordingContiguous, noting_size_tests
 
 aten = torch.ops.aten
-
-# On sympy's expressions, `==` asks only whether the two are written alike.
-_RELATIONS: dict[Any, Any] = {operator.eq: sympy.Eq, operator.ne: sympy.Ne}
 
 
 @dataclass(frozen=True)
@@ -52,14 +47,15 @@ class Replacer:
     """Replaces the matches of one graph, which were all found before the first was replaced."""
 
     def __init__(
-        self, function: Callable[..., Any], scope: Scope, sharing: Sharing, setting: Setting
+        self,
+        function: Callable[..., Any],
+        checks: SizeChecks,
+        scope: Scope,
+        sharing: Sharing,
+        setting: Setting,
     ) -> None:
-        self._function, self._scope, self._sharing, self._setting = (
-            function,
-            scope,
-            sharing,
-            setting,
-        )
+        self._function, self._checks = function, checks
+        self._scope, self._sharing, self._setting = scope, sharing, setting
         self._traced: dict[Hashable, _TracedReplacement] = {}
         self._constants: dict[torch.Tensor, Node] = {}
         self._successors: dict[Node, Node] = {}
@@ -71,7 +67,7 @@ class Replacer:
         if any(node >= place for node in inputs):
             return False
         if match.types not in self._traced:
-            self._traced[match.types] = _trace(self._function, match, self._setting)
+            self._traced[match.types] = _trace(self._function, match, self._setting, self._checks)
         traced = self._traced[match.types]
         old = [*match.nodes, *attachments(match)]
         values = dict(zip(placeholders(traced.module.graph), inputs, strict=True))
@@ -149,11 +145,12 @@ class Replacer:
 
 
 def _trace(
-    function: Callable[..., Any], match: PatternMatch, setting: Setting
+    function: Callable[..., Any], match: PatternMatch, setting: Setting, checks: SizeChecks
 ) -> _TracedReplacement:
     def call(*inputs: Any) -> list[Any]:
         given = iter(inputs)
-        return flatten(function(*(_filled(each, given) for each in match.arguments)))
+        with RecordingContiguous():
+            return flatten(function(*(_filled(each, given) for each in match.arguments)))
 
     values = fake_arguments(match.inputs, setting)
     try:
@@ -166,11 +163,12 @@ def _trace(
     except Exception as error:
         types = ", ".join(map(_described, match.arguments))
         raise _refusal(match, f"fails on ({types}): {error_summary(error)}") from error
-    if reads_a_dynamic_size(assumed) or not all(_is_settled(test, setting) for test in tests):
+    if reads_a_dynamic_size(assumed) or not all(checks.is_settled(t, setting) for t in tests):
         raise _refusal(
             match,
             "branches on a dynamic size or turns one into a Python number, so it would hold only "
-            "for the example. Pass the size to ops as it is.",
+            "for the example. Pass the size to ops as it is, or export with a range that decides "
+            "the branch.",
         )
     for node in reversed(module.graph.nodes):
         if node.target is aten.detach_.default:  # It follows `torch.tensor`, and counts as a write.
@@ -180,25 +178,12 @@ def _trace(
     traced = _TracedReplacement(module, Memory(module.graph))
     _check_effects(traced, match)
     _check_types(outputs(module.graph), match, setting)
+    if problem := checks.problem(module, match, setting):
+        raise _refusal(
+            match,
+            f"{problem}. Make it work at those sizes, or export with a range that leaves them out.",
+        )
     return traced
-
-
-def _is_settled(test: SizeTest, setting: Setting) -> bool:
-    """Whether a comparison of sizes has the same outcome in every call."""
-    fact = _RELATIONS.get(test.compare, test.compare)(test.left, test.right)
-    if not fact.free_symbols:
-        return True
-    if not always_holds(setting.mode, fact):
-        fact = sympy.Not(fact)
-    cases = [fact]
-    # torch takes a dynamic size to be at least 2, though a call may give 1. Its own functions,
-    # such as `instance_norm`, test for 1 only to raise an error.
-    if not Path(test.place).is_relative_to(torch.__path__[0]):
-        assert setting.mode.shape_env is not None
-        bounds = setting.mode.shape_env.bound_sympy
-        ones = {symbol: 1 for symbol in fact.free_symbols if bounds(symbol).lower == 2}
-        cases += [fact.subs(ones), *(fact.subs(symbol, 1) for symbol in ones)]
-    return all(case is not sympy.false and always_holds(setting.mode, case) for case in cases)
 
 
 def _filled(argument: Any, given: Any) -> Any:

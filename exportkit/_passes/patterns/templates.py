@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from exportkit._graph.calls import NUMBERS, aten_ops, is_number, tensor_of
-from exportkit._graph.walk import arguments_of
+from exportkit._graph.walk import arguments_of, flatten
 from exportkit._torch.operators import schema_of
 from exportkit._torch.shapes.assumptions import Assumptions, assuming
 from exportkit._torch.shapes.fake import FakeTensorMode
@@ -179,7 +179,23 @@ class Overlay:
         self.calls[call] = node
         is_typed_alike = getattr(node.meta.get("val"), "dtype", None) == call.dtype
         arguments = list(_canonical(node.target, arguments_of(node)).values()) or node.args
-        return is_typed_alike and self.fits(call.arguments, arguments)
+        return (
+            is_typed_alike
+            and self.fits(call.arguments, arguments)
+            and (_computes_in_floats(node) or _floats(call.arguments) == _floats(arguments))
+        )
+
+
+def _computes_in_floats(node: Node) -> bool:
+    """Whether an op treats 2 as 2.0. Integers are rounded when they are compared with a float."""
+    values = flatten([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    return any(isinstance(value, torch.Tensor) and value.is_floating_point() for value in values)
+
+
+def _floats(arguments: Any) -> list[bool]:
+    """For each argument of a template's call or of a node, whether it is a float."""
+    values = (x.meta.get("val") if isinstance(x, Node) else x for x in flatten(arguments))
+    return [isinstance(value, float | torch.SymFloat) for value in values]
 
 
 def is_idle(node: Node) -> bool:
@@ -198,11 +214,8 @@ def is_idle(node: Node) -> bool:
 
 def _does_nothing(op: Any, arguments: Mapping[str, Any], source: Any, result: Any) -> bool:
     if op is aten.slice.Tensor:
-        return [repr(arguments[name]) for name in ("start", "end", "step")] == [
-            "0",
-            str(OPEN_END),
-            "1",
-        ]
+        whole = {"start": 0, "end": OPEN_END, "step": 1}
+        return all(_is_same(arguments[name], value) for name, value in whole.items())
     may_copy = arguments.get("copy") or arguments.get("memory_format") is not None
     kinds = {(each.dtype, each.device, each.layout) for each in (source, result)}
     return not may_copy and len(kinds) == 1
@@ -217,7 +230,7 @@ def _canonical(op: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    """`2` is the same as `2.0`, since the dtypes of the results are compared as well."""
+    """Whether two constants have the same value. `2` is the same as `2.0` here."""
     if not (isinstance(first, NUMBERS) and isinstance(second, NUMBERS)):
         return type(first) is type(second) and bool(first == second)
     first, second = expression(first), expression(second)
