@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from functools import partial
 from typing import Any
 
@@ -115,6 +115,11 @@ def _names(graph: Graph, nodes: Iterable[Node | str]) -> list[str]:
                 f"node '{name}' cannot be returned. Only tensors and numbers can, and none from "
                 "inside vmap or jvp."
             )
+        if isinstance(by_name[name].meta["val"], torch.SymBool):
+            raise GraphError(
+                f"node '{name}' is a condition, and torch cannot save a program that returns one. "
+                "Ask for the numbers that it compares."
+            )
         names.append(name)
     return list(dict.fromkeys(names))
 
@@ -122,7 +127,10 @@ def _names(graph: Graph, nodes: Iterable[Node | str]) -> list[str]:
 def _add_outputs_(names: Sequence[str], program: ExportedProgram) -> bool:
     graph, memory = program.graph, memory_of(program)
     by_name = {node.name: node for node in graph.nodes}
-    values = {name: _kept_value_(by_name[name], memory) for name in names}
+    results = zip(outputs(graph), program.graph_signature.output_specs, strict=True)
+    # In place of an output that updates a buffer or an input, `module()` returns that very tensor.
+    updates = {result for result, spec in results if spec.kind is not OutputKind.USER_OUTPUT}
+    values = {name: _kept_value_(by_name[name], memory, updates) for name in names}
     added, structure = pytree.tree_flatten(values)
     graph.output_node().args = ((*outputs(graph), *added),)
     program.graph_signature.output_specs += [
@@ -133,7 +141,7 @@ def _add_outputs_(names: Sequence[str], program: ExportedProgram) -> bool:
     return True
 
 
-def _kept_value_(node: Node, memory: Memory, whole: Node | None = None) -> Any:
+def _kept_value_(node: Node, memory: Memory, updates: Set[Node], whole: Node | None = None) -> Any:
     """The node, or tuple of nodes, that still holds the value of `node` when the graph ends.
 
     `whole` is the node to ask `memory` about, if `node` is a new one that picks an item of it.
@@ -141,11 +149,11 @@ def _kept_value_(node: Node, memory: Memory, whole: Node | None = None) -> Any:
     value, whole = node.meta["val"], whole or node
     if isinstance(value, tuple | list):
         return tuple(
-            None if item is None else _kept_value_(_item_(node, index), memory, whole)
+            None if item is None else _kept_value_(_item_(node, index), memory, updates, whole)
             for index, item in enumerate(value)
         )
     if isinstance(value, torch.Tensor):
-        return copy_after_(node, node) if memory.is_written(whole) else node
+        return copy_after_(node, node) if node in updates or memory.is_written(whole) else node
     return node if isinstance(value, SYMBOLIC) else value
 
 

@@ -62,6 +62,20 @@ def test_inputs_weights_sizes_and_several_results():
     assert_same(reloaded(tapped).module()(X.clone(), shift=1), (model(X.clone(), shift=1), values))
 
 
+def test_the_update_of_a_buffer_is_not_changed_by_the_next_call():
+    model = module_of(lambda self, x: x * self.calls.add_(1), calls=nn.Buffer(torch.zeros(())))
+    program = torch.export.export(model, (X,)).run_decompositions({})
+    module = ek.add_outputs(program, ["add"]).module()
+    values = [module(X)[1]["add"] for _ in range(2)]
+    assert [value.item() for value in values] == [1, 2]
+
+
+def test_a_condition_is_refused_because_it_could_not_be_saved():
+    program = torch.export.export(module_of(lambda self, x: x[x > 0]), (X,))
+    with pytest.raises(ek.GraphError, match="'ge' is a condition"):
+        ek.add_outputs(program, ["ge"])
+
+
 def test_no_nodes():
     program = torch.export.export(nn.ReLU(), (X,))
     assert_same(ek.add_outputs(program, []).module()(X), (X.relu(), {}))
