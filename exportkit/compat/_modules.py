@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from exportkit._text import full_name
-from exportkit._torch.modules import share_children_, share_tensors_, with_tensors
+from exportkit._torch.modules import own_tensors, share_children_, share_tensors_, with_tensors
 from exportkit._torch.trees import registry
 from exportkit._torch.trees.pytree import pytree
 
@@ -50,7 +50,20 @@ def sync_state(*wrapped_method_modules: nn.Module) -> None:
     owners: dict[str, nn.Module] = {}
     for module in wrapped_method_modules:
         for path, submodule in module.named_modules(remove_duplicate=False):
-            share_tensors_(owners.setdefault(path, submodule), submodule)
+            owner = owners.setdefault(path, submodule)
+            _add_missing_tensors_(submodule, owner)
+            share_tensors_(owner, submodule)
+
+
+def _add_missing_tensors_(source: nn.Module, target: nn.Module) -> None:
+    """A strict export leaves out some of the state that its method does not use."""
+    for name, tensor in own_tensors(source).items():
+        if hasattr(target, name):
+            continue
+        if isinstance(tensor, nn.Parameter):
+            target.register_parameter(name, tensor)
+        else:
+            target.register_buffer(name, tensor, persistent=name in source.state_dict())
 
 
 class _Template:

@@ -58,6 +58,15 @@ def test_saved_methods_share_their_state_again(cls):
     assert_same(read(X), model.read(X))
 
 
+def test_a_buffer_that_only_the_second_program_has_is_kept():
+    scale = nn.Buffer(torch.full((), 2.0), persistent=False)
+    first = module_of(lambda self, x: x + 1)
+    second = torch.export.export(module_of(lambda self, x: x * self.scale, scale=scale), (X,))
+    modules = torch.export.export(first, (X,)).module(), second.module()
+    compat.sync_state(*modules)
+    assert_same(modules[1](X), X * 2)
+
+
 @both
 def test_what_is_no_method_or_module(helpers):
     for wrong in (len, Counter(), Counter.read):
