@@ -20,6 +20,7 @@ from exportkit._graph.types.fake import graph_module_of
 from exportkit._graph.walk import attribute_of, placeholders
 from exportkit._program.naming import PREFIXES
 from exportkit._program.state.lookup import state_specs, values_of
+from exportkit._torch.codegen import nested_call_of
 from exportkit._torch.objects import object_class
 from exportkit._torch.shapes.environments import mend_loaded_
 from exportkit._torch.storage import view_key
@@ -125,7 +126,8 @@ def _state_nodes(source: GraphModule | ExportedProgram) -> list[tuple[str, Node]
         if _is_state(attribute_of(node, source))
     ]
     owns_nothing = not nodes and not source.state_dict()
-    if owns_nothing and any(map(_is_lifted_state, placeholders(graph))):
+    is_flat = nested_call_of(graph) is None  # The graph of `program.module()` is not.
+    if owns_nothing and is_flat and any(map(_is_lifted_state, placeholders(graph))):
         raise GraphError(
             "this graph takes its weights as inputs, so it does not know their names. Pass the "
             "program itself, not its graph_module."

@@ -181,3 +181,8 @@ def test_a_lifted_graph_alone_is_refused(prepare):
 def test_metadata_of_another_form_is_refused():
     with pytest.raises(TypeError, match="qualified names to dictionaries"):
         ek.restore_metadata_(tagged({}), {"table": 4})
+
+
+def test_an_argument_that_is_named_like_a_weight_is_no_weight():
+    program = torch.export.export(module_of(lambda self, p_mask: p_mask + 1), (torch.ones(2),))
+    assert ek.collect_metadata(program.module()) == {}
