@@ -35,7 +35,7 @@ from exportkit._passes.batch_norm import BATCH_NORMS
 from exportkit._passes.framework.layers import CONVOLUTIONS
 from exportkit._passes.framework.scope import Scope
 from exportkit._passes.framework.sharing import Sharing
-from exportkit._torch.transforms import is_type_assertion, without_autocast
+from exportkit._torch.transforms import is_type_assertion, nodes_in_transforms, without_autocast
 from exportkit._torch.trees.pytree import pytree
 
 _ANY_LAYOUT = {
@@ -89,9 +89,10 @@ def use_channels_last_(scope: Scope, *, force: bool) -> bool:
 def _regions(scope: Scope) -> Iterator[_Region]:
     """Find the nodes that would become channels-last, and split them into connected sets."""
     members: dict[Node, None] = {}
+    transformed = nodes_in_transforms(scope.graph)  # Inside `vmap`, a tensor has hidden axes.
     for node in scope.graph.nodes:
         joins = _has_constant_weight(scope, node) or _passes_layout_on(scope, node, members)
-        if joins and _has_layout(node, _ROW_MAJOR):
+        if joins and node not in transformed and _has_layout(node, _ROW_MAJOR):
             members[node] = None
     unvisited = set(members)
     for start in members:

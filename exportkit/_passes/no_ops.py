@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections import Counter
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from exportkit._graph.calls import (
-    READS_SHAPE_ONLY,
     aten_name,
     aten_ops,
     both_feed_data_sizes,
@@ -20,11 +18,11 @@ from exportkit._graph.calls import (
     set_argument_,
     tensor_of,
 )
-from exportkit._graph.types.recorded import expressions, symbolic_values
+from exportkit._graph.types.recorded import expressions
 from exportkit._graph.walk import arguments_of
 from exportkit._passes.framework.scope import ProgramScope, Scope
 from exportkit._passes.framework.sharing import Sharing
-from exportkit._torch.operators import ASSERT_SCALAR, TO_COPY
+from exportkit._torch.operators import TO_COPY
 from exportkit._torch.spellings import DROPOUTS, OPEN_END
 
 _aten = torch.ops.aten
@@ -35,11 +33,6 @@ _RESHAPES = aten_ops("view", "_unsafe_view", "reshape", "flatten.using_ints")
 _PERMUTATIONS = aten_ops("permute", "transpose.int", "t")
 _SCALES = aten_ops("mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar")
 _SHIFTS = aten_ops("add.Tensor", "add.Scalar", "sub.Tensor", "sub.Scalar")
-# The shapes that torch records for these ops are right for sizes 0 and 1 too.
-_EXACT_SHAPE_OPS = {
-    *(*_RESHAPES, *READS_SHAPE_ONLY, ASSERT_SCALAR, operator.getitem),
-    *aten_ops("select.int", "index.Tensor", "sum", "sum.dim_IntList", "mean", "mean.dim"),
-}
 
 
 def drop_no_ops_(scope: Scope) -> bool:
@@ -52,21 +45,18 @@ def drop_no_ops_(scope: Scope) -> bool:
 
 
 class _NoOpRemover:
-    """Visits a graph's nodes in order, and tracks which of their recorded types can be trusted."""
+    """Visits a graph's nodes in order, and tracks which of their results are dense."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._sharing = Sharing(scope)
         self._output = scope.graph.output_node()
-        # The nodes whose real shape may not be the recorded one when a dynamic size is 1.
-        self._inexact: set[Node] = set()
+        self._inexact = scope.inexact
         # The nodes whose result has no gaps in memory, whatever strides the user's inputs have.
         self._dense: set[Node] = set()
 
     def visit_(self, node: Node) -> bool:
         """Drop or simplify the node if that is possible, and return whether it was."""
-        if not self._inexact.isdisjoint(node.all_input_nodes) or _assumes_large_size(node):
-            self._inexact.add(node)
         if self._is_dense(node):
             self._dense.add(node)
         source = first_argument(node)
@@ -128,7 +118,10 @@ class _NoOpRemover:
 
     def _can_skip_copy(self, node: Node, source: Node) -> bool:
         alike = same_layout(node.meta["val"], source.meta["val"])
-        return alike and self._sharing.try_merge(node, source)
+        # Autograd forbids the caller of a `no_grad` block to write to a view that the block made.
+        leaves_body = not isinstance(self._scope, ProgramScope) and self._sharing.is_returned(node)
+        returns_view = leaves_body and bool(self._scope.memory.effects[source].aliases)
+        return alike and not returns_view and self._sharing.try_merge(node, source)
 
     def _is_dense(self, node: Node) -> bool:
         if node.target is operator.getitem:
@@ -172,18 +165,3 @@ def _permuted_axes(permutation: Node) -> list[int]:
         one, other = arguments.get("dim0", 0), arguments.get("dim1", -1)
         axes[one], axes[other] = axes[other], axes[one]
     return axes
-
-
-def _assumes_large_size(node: Node) -> bool:
-    """Whether the recorded shape may assume that a size is 2 or more, as that of `x[:2]` does.
-
-    The sign of this is a symbolic size of an input that is missing from the result.
-    """
-    if node.target in _EXACT_SHAPE_OPS:
-        return False
-    after = Counter(expressions(symbolic_values(node)))
-    for source in node.all_input_nodes:
-        before = Counter(() if tensor_of(source) is None else expressions(symbolic_values(source)))
-        if before - after or (before and aten_name(node).startswith("squeeze")):
-            return True
-    return False

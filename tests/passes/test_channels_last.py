@@ -64,3 +64,11 @@ def test_convolutions_in_an_autocast_block():
     frozen = ek.freeze(recipe.export(), channels_last=True)
     assert frozen.constants["steps.0.conv.weight"].stride(1) == 1
     assert_same_calls(frozen.module(), recipe.model(), recipe)
+
+
+def test_convolutions_inside_vmap_keep_their_layout():
+    layers = nn.Sequential(nn.Conv2d(2, 2, 2), nn.ReLU(), nn.Conv2d(2, 2, 2))
+    model = module_of(lambda self, x: torch.vmap(self.layers)(x), layers=layers)
+    x = torch.randn(2, 2, 2, 4, 4)
+    frozen = ek.freeze(torch.export.export(model, (x,)), channels_last=True)
+    torch.testing.assert_close(frozen.module()(x), model(x))

@@ -38,6 +38,36 @@ def test_what_does_nothing_only_from_size_two_up_stays():
     assert (ops(pruned)["expand"], ops(pruned)["reshape"]) == (1, 1)
 
 
+def test_a_shape_that_is_wrong_at_size_one_is_followed_into_and_out_of_a_block():
+    def forward(self, x):
+        first = x[:2]
+        with torch.no_grad():
+            inside = first.expand(2, 2).sin()
+        y = x.cos()
+        with torch.no_grad():
+            last, z = y[-2:].sin(), y.sin()
+        return inside, last.expand(2, 2).sin(), z
+
+    options = {"dynamic_shapes": DYNAMIC, "others": [(X[:1],)], "sound": False}
+    assert ops(passed(ek.prune, module_of(forward), X, **options))["expand"] == 2
+
+
+def test_copies_that_autograd_needs_stay():
+    def forward(self, x):
+        with torch.no_grad():
+            scale = x.sin().view(-1).clone()
+        fixed = x.cos().view(-1).clone().detach_()
+        return scale.mul_(x.view(-1)) + fixed, x.exp() * x.exp().detach_()
+
+    model = module_of(forward)
+    frozen = ek.freeze(torch.export.export(model, (X,))).module()
+    x = X.clone().requires_grad_()
+    actual, expected = (
+        torch.autograd.grad([y.sum() for y in run(x)], x) for run in (frozen, model)
+    )
+    torch.testing.assert_close(actual, expected)
+
+
 def test_copies_that_matter_stay():
     def forward(self, x):
         y = x.sin()

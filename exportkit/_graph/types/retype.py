@@ -21,7 +21,7 @@ from exportkit._graph.walk import all_nodes, arguments_of, flatten, outputs
 from exportkit._torch.operators import higher_order_name, schema_of, switches_mode
 from exportkit._torch.shapes.assumptions import NEEDS_REAL_VALUES
 from exportkit._torch.shapes.fake import FakeTensorMode, fake_like
-from exportkit._torch.transforms import is_type_assertion, nesting_change, without_autocast
+from exportkit._torch.transforms import is_type_assertion, nodes_in_transforms, without_autocast
 
 
 @contextmanager
@@ -84,13 +84,12 @@ class _Retyper:
 
     def visit_(self, module: GraphModule) -> None:
         self._visited.add(module)
-        depth = 0
+        inside = nodes_in_transforms(module.graph)
         for node in module.graph.nodes:
-            depth += nesting_change(node.target)
             if is_type_assertion(node):
                 self._update_assertion_(node)
             elif node.op == "call_function":
-                self._visit_call_(node, transformed=depth > 0 or switches_mode(node.target))
+                self._visit_call_(node, transformed=node in inside or switches_mode(node.target))
 
     def _visit_call_(self, node: Node, *, transformed: bool) -> None:
         sources = node.all_input_nodes

@@ -15,7 +15,7 @@ from exportkit._graph.types.recorded import sizes_from_data
 from exportkit._graph.walk import flatten, placeholders
 from exportkit._passes.deduplicate.labels import Labels, operands_of
 from exportkit._torch.operators import higher_order_name
-from exportkit._torch.transforms import is_type_assertion, nesting_change
+from exportkit._torch.transforms import is_type_assertion, nodes_in_transforms
 
 Column = tuple[Node, ...]
 """The matching node from each copy of a region."""
@@ -48,11 +48,10 @@ class GraphFacts:
         self.labels: dict[Node, int] = {}
         self.origin: dict[Node, Node] = {}
         labels = Labels()
-        depth = 0  # How many `vmap`, `jvp` or autocast blocks are open.
+        transformed = nodes_in_transforms(graph)
         numbers: dict[str, int] = {}
         for node in graph.nodes:
-            depth += nesting_change(node.target)
-            if depth == 0 and node.name not in pinned and self._fits_in_body(node):
+            if node not in transformed and node.name not in pinned and self._fits_in_body(node):
                 self.labels[node] = numbers.setdefault(labels.label(node), len(numbers))
             self.origin[node] = self._origin(node, labels)
         self.following = dict(pairwise(self.labels))

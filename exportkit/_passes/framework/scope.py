@@ -17,6 +17,8 @@ from torch.fx import GraphModule, Node
 
 from exportkit._graph.effects.memory import Memory
 from exportkit._graph.types.fake import detect_fake_mode
+from exportkit._graph.types.inexact import inexact_nodes
+from exportkit._graph.walk import placeholders
 from exportkit._passes.framework.operands import CallSites
 from exportkit._program.state.edits import NewState, add_states_, remove_states_
 from exportkit._program.state.lookup import memory_of, state_specs, value_of
@@ -49,6 +51,11 @@ class Scope(ABC):
         self.memory = memory
         self.constants = constants
         self.call_count = call_count
+
+    @cached_property
+    def inexact(self) -> set[Node]:
+        """The nodes whose real shape may not be the recorded one when a dynamic size is 0 or 1."""
+        return inexact_nodes(self.graph)
 
     @abstractmethod
     def add_constant_(
@@ -172,6 +179,13 @@ class BodyScope(Scope):
         }
         call_count = 0 if sites is None else len(sites.calls) * parent.call_count
         super().__init__(module, Memory(module.graph), constants, call_count)
+
+    @cached_property
+    def inexact(self) -> set[Node]:
+        is_given_exact = self._sites is not None and all(
+            self._parent.inexact.isdisjoint(call.all_input_nodes) for call in self._sites.calls
+        )
+        return inexact_nodes(self.graph, () if is_given_exact else placeholders(self.graph))
 
     def add_constant_(
         self, values: Values, name: str | None, named_after: Node | None = None

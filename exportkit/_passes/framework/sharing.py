@@ -35,6 +35,7 @@ class Sharing:
         self._reshaped: set[Hashable] = set()
         self._body_operands: set[Hashable] = set()
         self._storage_read: set[Hashable] = set()
+        self._detached: set[Hashable] = set()
         # A caller may pass one tensor twice, so all inputs but the constants count as one block.
         inputs = self._blocks(n for n in placeholders(scope.graph) if n not in scope.constants)
         self._merged.update(dict.fromkeys(inputs, object()))
@@ -48,6 +49,8 @@ class Sharing:
                 self._body_operands |= self._blocks(node.all_input_nodes)
             if aten_name(node) in READS_STORAGE:
                 self._storage_read |= self._blocks(node.all_input_nodes)
+            if aten_name(node) == "detach_":  # It changes the tensor's history, and refuses a view.
+                self._detached |= self._blocks([node])
         self._inputs = self._blocks(n for n in self._positions if n.op != "call_function")
         self._returned = self._blocks(filter(memory.is_returned, self._positions))
 
@@ -98,7 +101,7 @@ class Sharing:
         if (
             (old_escapes and (new_escapes or self.aliases_input(new)))
             or any(self.is_written_after(n, old) or self.is_reshaped(n) for n in (old, new))
-            or any(map(self.is_storage_read, (old, new)))
+            or any(self.is_storage_read(n) or self._is_in(n, self._detached) for n in (old, new))
             or both_feed_data_sizes(old, new)
         ):
             return False
