@@ -228,3 +228,27 @@ def test_windows_in_the_padding_run_unpacked():
     module = ek.checked_module(ek.export(model, (x,)), prepack=True)
     assert not packed_ops(module, x)
     assert_same(module(x), model(x))
+
+
+@torch.no_grad()
+def test_a_weight_that_is_passed_as_a_written_input_is_not_stale():
+    def forward(self, x, scratch):
+        scratch.mul_(2)
+        return self.layer(x)
+
+    model, x = module_of(forward, layer=nn.Linear(4, 4)), torch.randn(2, 4)
+    module = ek.checked_module(ek.export(model, (x, torch.ones(4, 4))), prepack=True)
+    assert packed_ops(module, x, torch.ones(4, 4))
+    assert_same(module(x, model.layer.weight), model.layer(x))
+
+
+@torch.no_grad()
+def test_weights_of_another_shape_give_eager_s_result_or_its_error(pair):
+    model, module = pair
+    module(X)
+    for each in pair:
+        each.get_submodule("3").bias = nn.Parameter(torch.ones(1))
+    assert_same(module(X), model(X))
+    module.get_submodule("3").weight = nn.Parameter(torch.ones(1, 20))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        module(X)

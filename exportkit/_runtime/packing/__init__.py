@@ -1,7 +1,7 @@
 """Running linear layers and convolutions on weights that are packed for the CPU's kernels.
 
-`find.py` marks the layers of a graph, `layers.py` runs one of them, and `graphs.py` puts those in a
-copy of the graph. `watch.py` sees when a weight changes.
+`find.py` marks the layers of a graph, `layers.py` runs one of them on a kernel from `kernels.py`,
+and `graphs.py` puts the layers in a copy of the graph. `watch.py` sees when a weight changes.
 """
 
 PACKED = "packed"

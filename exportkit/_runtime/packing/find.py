@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from exportkit._graph.calls import aten_name, aten_ops, tensor_of
 from exportkit._graph.effects.memory import Memory
 from exportkit._graph.types.recorded import expressions
-from exportkit._graph.walk import arguments_of
+from exportkit._graph.walk import arguments_of, placeholders
 from exportkit._tensors.strides import axis_order, has_gaps
 from exportkit._torch.kernels.packed import changes_modes
 from exportkit._torch.shapes.symbols import typical_size
@@ -36,25 +36,31 @@ def find_layers(
     """The mark of each layer. `slots` has the place of each weight among the graph's inputs."""
     if any(changes_modes(node.target) for node in graph.nodes if node.op == "call_function"):
         return {}
+    # A caller could pass a weight as an input that the graph writes.
+    writes_input = any(memory.is_written(x) for x in placeholders(graph) if x not in slots)
     marks = {}
     for node in graph.nodes:
         if (mark := _layer(node)) is None:
             continue
-        weight, is_flipped = node.args[mark["operands"][1]], mark["is_transposed"]
+        _, weight, bias = operands_of(node, mark)
+        is_flipped = mark["is_transposed"]
         if _is_transpose(weight):
             weight, is_flipped = weight.args[0], not is_flipped
-        if weight in slots and not memory.is_written(weight):
+        if all(x is None or (x in slots and not memory.is_written(x)) for x in (weight, bias)):
             stored = {"slot": slots[weight], "is_stored_transposed": is_flipped}
-            marks[node] = mark | stored | _followers(node, memory)
+            marks[node] = mark | stored | _followers(node, memory) | {"checks_late": writes_input}
     return marks
+
+
+def operands_of(node: Node, mark: Mapping[str, Any]) -> list[Any]:
+    """A layer's input, weight and bias. The bias may be None."""
+    return [node.args[i] if i < len(node.args) else None for i in mark["operands"]]
 
 
 def _layer(node: Node) -> dict[str, Any] | None:
     """`operands` has the positions of the input, the weight and the bias among the arguments."""
-    result, mark = (
-        tensor_of(node),
-        {"operands": (0, 1, 2), "is_transposed": False, "geometry": None},
-    )
+    result = tensor_of(node)
+    mark: dict[str, Any] = {"operands": (0, 1, 2), "is_transposed": False, "geometry": None}
     if result is None or node.kwargs or has_gaps(result) or result.device.type != "cpu":
         return None
     if node.target in _CONVOLUTIONS:
@@ -77,8 +83,7 @@ def _layer(node: Node) -> dict[str, Any] | None:
         mark["is_transposed"] = True
     elif node.target is not _aten.linear.default:
         return None
-    places: Any = mark["operands"]
-    x, weight, bias = (tensor_of(node.args[i]) if i < len(node.args) else None for i in places)
+    x, weight, bias = map(tensor_of, operands_of(node, mark))
     if x is None or weight is None or x.dim() < 2 or weight.dim() != (4 if mark["geometry"] else 2):
         return None
     outputs = result.shape[1 if mark["geometry"] else -1]

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx
 
+from exportkit._graph.calls import aten_name, aten_ops
 from exportkit._graph.direct import direct_module
+from exportkit._graph.walk import placeholders
 from exportkit._runtime.packing import PACKED
+from exportkit._runtime.packing.find import operands_of
 from exportkit._runtime.packing.layers import PackedLayer
 from exportkit._torch.kernels.packed import runs_plainly
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+# Between the layers of a small model these are most of the calls, and as methods they are quicker.
+_VIEWS = aten_ops("view.default", "reshape.default", "transpose.int", "permute.default")
 
 
 class PackedGraphs:
@@ -35,7 +41,7 @@ class PackedGraphs:
         """Pack the weights now, so that the first call does not wait."""
         for layer in self._layers.values() if runs_plainly() else ():
             if type(weight := weights[layer.mark["slot"]]) in _PLAIN:
-                layer.prepare(weight)
+                layer.kernel(weight, None)
 
     def for_call(self, module: fx.GraphModule, operands: Sequence[Any]) -> fx.GraphModule:
         """The packed copy of the graph, or the graph itself if the call needs its ordinary ops."""
@@ -53,26 +59,37 @@ class PackedGraphs:
         return self._copies[module]
 
     def _packed(self, module: fx.GraphModule) -> fx.GraphModule:
+        """A copy that first gets the kernel of every layer, and then hands each to its layer."""
         result = direct_module(module)
-        nodes = list(result.graph.nodes)
+        graph = result.graph
+        nodes, inputs = list(graph.nodes), placeholders(graph)
+        start, transposes = inputs[-1].next, set[fx.Node]()
         for index, layer in self._layers.items():
             count = layer.mark["adds"] + (layer.mark["activation"] is not None)
             node, *fused = nodes[index : index + 1 + count]
-            operands = [
-                node.args[i] if i < len(node.args) else None for i in layer.mark["operands"]
-            ]
-            other = next(x for x in fused[0].args if x is not node) if layer.mark["adds"] else None
-            node.target, node.args = _function_of(layer), (*operands, other)
+            x, weight, bias = operands_of(node, layer.mark)
+            stored = inputs[layer.mark["slot"]]
+            other = next(a for a in fused[0].args if a is not node) if layer.mark["adds"] else None
+            with graph.inserting_before(node if layer.mark["checks_late"] else start):
+                kernel = graph.call_function(_function(layer.kernel), (stored, bias))
+            node.target, node.args = _function(layer.run), (kernel, x, stored, bias, other)
             if fused:
                 fused[-1].replace_all_uses_with(node)
             for each in reversed(fused):
-                result.graph.erase_node(each)
+                graph.erase_node(each)
+            transposes |= {weight} - {stored}
+        for node in transposes:
+            if not node.users:
+                graph.erase_node(node)
+        for node in graph.nodes:
+            if node.target in _VIEWS and not node.kwargs:
+                node.op, node.target = "call_method", aten_name(node)
         result.recompile()
         return result
 
 
-def _function_of(layer: PackedLayer) -> Any:
-    def packed_layer(*operands: Any) -> Any:  # fx needs a function with a name.
-        return layer(*operands)
-
-    return packed_layer
+def _function(method: Any) -> Any:
+    """fx calls a function by its name, which a bound method would make it look up in our module."""
+    function: Any = partial(method)
+    function.__name__ = f"packed_{method.__name__}"
+    return function

@@ -7,6 +7,7 @@ block at a time.
 
 from __future__ import annotations
 
+import itertools
 import warnings
 
 import torch
@@ -17,8 +18,11 @@ ALWAYS_READ = 4096
 """A weight with at most this many elements is compared in full in every call."""
 
 SAMPLES = 64
-BLOCKS = 64
-CALLS_PER_BLOCK = 4
+BLOCKS = 16
+CALLS_PER_BLOCK = 16
+
+# Each watch starts at another point, so that they do not all read a block in the same call.
+_starts = itertools.cycle(range(CALLS_PER_BLOCK))
 
 _BITS = {2: torch.int16, 4: torch.int32}
 
@@ -27,7 +31,8 @@ class WeightWatch:
     """Watches a weight of 2 or 4 bytes an element that has no gaps. It never changes the weight."""
 
     def __init__(self, weight: torch.Tensor) -> None:
-        self._weight, self._writes, self._calls = weight.detach(), write_count(weight), 0
+        self._weight, self._writes = weight.detach(), write_count(weight)
+        self._calls = next(_starts)
         count = weight.numel()
         bits = self._weight.as_strided((count,), (1,)).view(_BITS[weight.element_size()])
         # An odd step does not keep to one column of a matrix whose width is even.

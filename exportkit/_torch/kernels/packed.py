@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -21,6 +21,10 @@ Geometry: TypeAlias = tuple[Sequence[int], Sequence[int], Sequence[int], int]
 """The padding, stride, dilation and groups of a convolution."""
 
 NO_FUSION: Fusion = ("none", (), "")
+
+# torch gives the `gelu` of a contiguous tensor to oneDNN, whose set-up takes longer than torch's own
+# kernel does on fewer elements than this. A transposed view is not contiguous.
+_SMALL = 2**16
 
 _dnn, _mkl = torch.ops.mkldnn, torch.ops.mkl
 
@@ -54,6 +58,13 @@ def changes_modes(target: Any) -> bool:
     return module.startswith(("torch._C", "torch._functorch", "torch.amp", "torch.autograd"))
 
 
+def activation_in_place(name: str, variant: str) -> Callable[[Tensor], object]:
+    """The ATen activation with this name, for a tensor of two or more axes."""
+    if name != "gelu":
+        return cast(Callable[[Tensor], object], getattr(torch.ops.aten, f"{name}_").default)
+    return lambda x: torch._C._nn.gelu_(x.mT if x.numel() < _SMALL else x, approximate=variant)
+
+
 def pack_for_rows(weight: Tensor, rows: int) -> Any:
     """MKL's form of a linear layer's weight. It holds only for inputs with this number of rows."""
     return _mkl._mkl_reorder_linear_weight.default(weight.detach().contiguous(), rows)
@@ -68,8 +79,8 @@ def pack_linear(weight: Tensor, rows: int) -> Any:
     return _dnn._reorder_linear_weight.default(weight.detach().contiguous(), rows)
 
 
-def linear(x: Tensor, packed: Any, bias: Tensor | None, fusion: Fusion) -> Any:
-    return _dnn._linear_pointwise.default(x, packed, bias, *fusion)
+def linear(x: Tensor, packed: Any, bias: Tensor | None, fusion: Fusion) -> Tensor:
+    return cast(Tensor, _dnn._linear_pointwise.default(x, packed, bias, *fusion))
 
 
 def linear_and_add(x: Tensor, packed: Any, bias: Tensor | None, other: Tensor) -> Any:
@@ -83,9 +94,9 @@ def pack_convolution(weight: Tensor, geometry: Geometry, shape: Sequence[int]) -
 
 def convolution(
     x: Tensor, packed: Any, bias: Tensor | None, geometry: Geometry, fusion: Fusion
-) -> Any:
+) -> Tensor:
     """The result is channels-last."""
-    return _dnn._convolution_pointwise.default(x, packed, bias, *geometry, *fusion)
+    return cast(Tensor, _dnn._convolution_pointwise.default(x, packed, bias, *geometry, *fusion))
 
 
 def convolution_and_add(
