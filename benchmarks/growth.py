@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from tqdm import tqdm
 
 import exportkit as ek
 from benchmarks._measure import duration, table, verdict
@@ -122,6 +123,7 @@ OPERATIONS = {
         p, ek.collect_metadata(p)
     ),
     "split_sequential, inline_all_": split_and_inline,
+    "detect_fake_mode": lambda _, p: ek.detect_fake_mode(p),
     "split_program": lambda s, p: ek.split_program(p, s.cuts),
     "prune": lambda _, p: ek.prune(p),
     "fold_constants": lambda _, p: ek.fold_constants(p),
@@ -131,6 +133,11 @@ OPERATIONS = {
     "deduplicate_subgraphs, inline_subgraphs": lambda _, p: ek.inline_subgraphs(
         ek.deduplicate_subgraphs(p)
     ),
+    "replace_pattern": lambda _, p: ek.replace_pattern(p, torch.relu, lambda x: x.clamp(min=0)),
+    "partition": lambda _, p: ek.partition(p, lambda node: "relu" not in node.name),
+    "add_outputs": lambda _, p: ek.add_outputs(p, [n for n in p.graph.nodes if "relu" in n.name]),
+    "compare": lambda s, p: ek.compare(s.program, p, (X,)),
+    "summarize": lambda _, p: ek.summarize(p, {"batch": 3}),
     "minify, 3 tests": lambda _, p: ek.minify(p, has_sigmoid, max_calls=3, progress=False),
 }
 
@@ -164,7 +171,7 @@ def row(name, subjects):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         subjects = [Subject(blocks, folder) for blocks in (BLOCKS, 10 * BLOCKS)]
-        rows = [row(name, subjects) for name in OPERATIONS]
+        rows = [row(name, subjects) for name in tqdm(OPERATIONS, disable=None, leave=False)]
     header = (
         "operation",
         f"{BLOCKS} blocks",

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
-from itertools import repeat
+from itertools import chain
 from typing import Any
 
 import torch
@@ -43,15 +42,15 @@ def shares_storage(value: object, tensors: list[torch.Tensor]) -> bool:
     return False
 
 
-def is_tied(value: object, values: Iterable[Any]) -> bool:
-    """Whether `value`, which is one of `values`, shares its memory with another of them."""
+def is_tied(value: object, *groups: Iterable[Any]) -> bool:
+    """Whether `value`, which is in one of the groups, shares its memory with another member."""
     if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
         storage = value.untyped_storage()
         # `value` and `storage` are two users. Without a third, no other tensor is a view of it.
         if torch._C._storage_Use_Count(storage._cdata) > 2:
-            dense = filter(torch._C._has_storage, filter(torch.is_tensor, values))
+            dense = filter(torch._C._has_storage, filter(torch.is_tensor, chain(*groups)))
             return sum(map(partial(_is_alias_of, value), dense)) > 1
-    return sum(map(operator.is_, values, repeat(value))) > 1
+    return len([None for group in groups for other in group if other is value]) > 1
 
 
 def view_key(value: object) -> Hashable:

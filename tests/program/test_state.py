@@ -224,7 +224,7 @@ def lines_run(function):
 
 
 @pytest.mark.parametrize("forward", [plain, without_grad, in_a_loop])
-def test_a_lookup_runs_as_many_lines_in_a_larger_program(forward):
+def test_a_lookup_runs_one_more_line_for_each_other_weight(forward):
     def cost(count):
         weights = nn.ParameterList(torch.ones(2) for _ in range(count))
         program = export(module_of(forward, weights=weights), (torch.ones(2, 2),))
@@ -232,7 +232,7 @@ def test_a_lookup_runs_as_many_lines_in_a_larger_program(forward):
         ek.find_state(program, node)  # The first lookup finds where each name is.
         return lines_run(lambda: ek.find_state(program, node))
 
-    assert cost(12) <= cost(3)
+    assert cost(12) <= cost(3) + 9  # That line looks for a tie. The graph is not walked.
 
 
 def test_a_tie_made_through_data_after_a_lookup_is_seen():

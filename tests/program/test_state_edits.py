@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -217,3 +219,31 @@ def test_fresh_names_can_all_be_added(original, program):
     add_states_(program, [NewState(name, torch.ones(1)) for name in fresh])
     ek.sync_signature_(program)
     assert_sound(program, like=original)
+
+
+READERS = {
+    "call": lambda module, args: module(*args),
+    "copy": lambda module, args: copy.deepcopy(module)(*args),
+    "shallow copy": lambda module, args: copy.copy(module)(*args),
+    "trace": lambda module, args: torch.fx.symbolic_trace(module)(*args),
+    "compile": lambda module, args: torch.compile(lambda: module(*args), backend="eager")(),
+}
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+def test_the_code_follows_an_edit_however_it_is_next_read(read):
+    x, extra = torch.ones(2), torch.zeros(2)
+    program = export(nn.Tanh(), (x,))
+    ek.add_state_(program, "extra", extra)
+    assert_same(read(program.graph_module, (extra, x))[0], x.tanh())
+    ek.remove_state_(program, "extra")
+    assert "c_extra" not in program.graph_module.code
+    ek.add_state_(program, "other", extra)
+    assert "c_other" in str(program.graph_module)
+
+
+def test_an_edit_refuses_a_placeholder_that_the_signature_lacks(program):
+    with program.graph.inserting_before(placeholders(program.graph)[0]):
+        program.graph.placeholder("stray")
+    with pytest.raises(ek.GraphError, match="sync_signature_"):
+        ek.add_state_(program, "extra", torch.ones(1))

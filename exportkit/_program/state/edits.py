@@ -1,16 +1,19 @@
 """Adding, replacing and removing state, with graph, signature and dictionaries kept in step.
 
-Each public function takes time in proportion to the program. A pass uses `add_states_` and
-`remove_states_` instead, which pay that once for many edits. They leave it to `finish_edit_` to
-generate the code again. `StateNames.fresh` finds free names for new state.
+Users call these for every weight in turn, so an edit only scans lists of names, and the graph's
+code is generated when it is next needed. Nothing is remembered between edits, because users also
+edit programs by hand. A pass uses `add_states_` and `remove_states_`, which scan once for many
+edits. `StateNames.fresh` finds free names for new state.
 """
 
 from __future__ import annotations
 
 import copy
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -24,12 +27,21 @@ from exportkit._graph.names import Namespace
 from exportkit._graph.types.fake import detect_fake_mode
 from exportkit._program.naming import lifted_name
 from exportkit._program.signature import finish_edit_, forget_value_
-from exportkit._program.state.lookup import KINDS, Kind, input_specs, named_state, values_of
+from exportkit._program.state.inputs import Inputs
+from exportkit._program.state.lookup import (
+    KINDS,
+    Kind,
+    has_ties,
+    input_specs,
+    named_state,
+    values_of,
+)
 from exportkit._program.state.names import StateNames
 from exportkit._tensors.copy import TensorCopier
 from exportkit._tensors.strides import may_overlap_itself
 from exportkit._text import did_you_mean, type_of
 from exportkit._torch.codegen import set_name_
+from exportkit._torch.lazy_code import recompile_later_
 from exportkit._torch.objects import object_class, why_not_addable
 from exportkit._torch.shapes.environments import mend_loaded_
 from exportkit._torch.shapes.fake import (
@@ -38,11 +50,9 @@ from exportkit._torch.shapes.fake import (
     fake_mode_of,
     unset_fake_temporarily,
 )
-from exportkit._torch.storage import is_tied, storage_key, view_key
+from exportkit._torch.storage import storage_key, view_key
 
 _INPUT_KINDS = {kind: input_kind for input_kind, kind in KINDS.items()}
-# The order of the placeholders in a graph.
-_ORDER = [InputKind.TOKEN, *KINDS, InputKind.USER_INPUT]
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,7 @@ def add_state_(
     """
     require_type("name", name, str, error=GraphTypeError)
     (node,) = add_states_(program, [NewState(name, value, kind, persistent)])
-    program.graph_module.recompile()
+    recompile_later_(program.graph_module)
     return node
 
 
@@ -119,11 +129,11 @@ def set_state_(program: ExportedProgram, name: str, value: Any, *, retype: bool 
             a node cannot take the new type, or could do so for only some of the program's sizes.
     """
     require_type("name", name, str, error=GraphTypeError)
-    specs = input_specs(program)  # Raises if the signature does not match the graph.
+    require_type("program", program, ExportedProgram)
     _require_state(program, [name])
-    held = values_of(program)
+    held = ChainMap(program.state_dict, program.constants)
     old, new = held[name], _replacement(name, held[name], value, retype)
-    others = held if is_tied(old, held.values()) else [name]
+    others = held if has_ties(program, old) else [name]
     sharing = [other for other in others if storage_key(held[other]) == storage_key(old)]
     tied = {other: held[other] for other in sharing if view_key(held[other]) == view_key(old)}
     if len(tied) < len(sharing) and storage_key(old) in _written_storages(program):
@@ -133,6 +143,7 @@ def set_state_(program: ExportedProgram, name: str, value: Any, *, retype: bool 
         )
     values = _for_tied_names(new, tied)
     if type_of(new) != type_of(old):
+        specs = input_specs(program)
         changed = {node: values[str(s.target)] for node, s in specs.items() if s.target in values}
         try:
             finish_edit_(program, recheck=True, new_state=changed)
@@ -162,55 +173,55 @@ def remove_state_(program: ExportedProgram, name: str) -> None:
     """
     require_type("name", name, str, error=GraphTypeError)
     remove_states_(program, [name])
-    program.graph_module.recompile()
+    recompile_later_(program.graph_module)
 
 
 def add_states_(program: ExportedProgram, states: Sequence[NewState]) -> list[Node]:
     """Add all of these or none, and return their placeholders in the same order."""
-    specs = input_specs(program)
+    inputs = Inputs(program)
     names = StateNames(program)
     for state in states:
         names.claim(state.name)
     states = [_checked(state) for state in states]
-    mode = detect_fake_mode(program) or FakeTensorMode()
+    mode = inputs.fake_mode() or detect_fake_mode(program) or FakeTensorMode()
     fakes = {s.name: fake_like(s.value, mode) for s in states if s.kind != "object"}
+    ends = {kind: inputs.end_of(_INPUT_KINDS[kind]) for kind in {state.kind for state in states}}
 
     graph = program.graph
-    namespace = Namespace(node.name for node in graph.nodes)
-    last = {spec.kind: node for node, spec in specs.items()}
-    added = []
+    namespace = Namespace(map(attrgetter("name"), graph.nodes))
+    added: dict[str, Node] = {}
+    wishes = {s.name: namespace.claim(lifted_name(_INPUT_KINDS[s.kind], s.name)) for s in states}
+    # Each goes in front of the one before, so that no insertion moves the place of a later one.
+    for state in sorted(states, key=lambda state: list(_INPUT_KINDS).index(state.kind))[::-1]:
+        position, earlier = ends[state.kind]
+        with graph.inserting_before(earlier.next if earlier else next(iter(graph.nodes))):
+            node = added[state.name] = graph.placeholder(wishes[state.name])
+        set_name_(node, wishes[state.name])  # fx adds a suffix if an erased node had this name.
+        inputs.specs.insert(position, _spec_of(node, state, fakes.get(state.name)))
     for state in states:
-        kind = _INPUT_KINDS[state.kind]
-        name = namespace.claim(lifted_name(kind, state.name))
-        earlier = [last[other] for other in _ORDER[: _ORDER.index(kind) + 1] if other in last]
-        with graph.inserting_before(max(earlier).next if earlier else next(iter(graph.nodes))):
-            node = last[kind] = graph.placeholder(name)
-        set_name_(node, name)  # fx adds a suffix if a node that was erased had this name.
-        specs[node] = _store_(program, node, state, fakes.get(state.name))
-        added.append(node)
-    program.graph_signature.input_specs[:] = [specs[node] for node in sorted(specs)]
+        saved = state.kind == "parameter" or (state.kind == "buffer" and state.persistent)
+        (program.state_dict if saved else program.constants)[state.name] = state.value
     mend_loaded_(program.graph_module)
-    return added
+    return [added[state.name] for state in states]
 
 
 def remove_states_(program: ExportedProgram, names: Iterable[str]) -> None:
     """Remove all of these or none."""
-    specs, names = input_specs(program), set(names)
+    inputs, names = Inputs(program), set(names)
     _require_state(program, names)
-    removed = {spec.target: node for node, spec in specs.items() if spec.target in names}
+    removed = inputs.of_state(names)
     updated = {s.target for s in program.graph_signature.output_specs if "USER" not in s.kind.name}
-    for name, node in removed.items():
-        if node.users or name in updated:
+    for position, node in removed.items():
+        if (name := inputs.specs[position].target) in updated or node.users:
             users = ", ".join(user.name for user in node.users) or "an output that updates it"
             raise GraphError(f"{name!r} is still used by {users}. Replace those uses first.")
-    for node in removed.values():
-        del specs[node]
+    for position, node in reversed(removed.items()):
+        del inputs.specs[position]
         program.graph.erase_node(node)
     for name in names:
         forget_value_(program, name)
-    program.graph_signature.input_specs[:] = specs.values()
     gone = {node.name for node in removed.values()}
-    for entry in program.module_call_graph[1:]:
+    for entry in filter(attrgetter("signature"), program.module_call_graph[1:]):
         call = entry.signature
         if call and any(argument.name in gone for argument in (*call.inputs, *call.outputs)):
             entry.signature = None
@@ -289,10 +300,8 @@ def _for_tied_names(new: Any, olds: dict[str, Any]) -> dict[str, Any]:
     return {name: forms[isinstance(old, nn.Parameter)] for name, old in olds.items()}
 
 
-def _store_(program: ExportedProgram, node: Node, state: NewState, fake: Any) -> InputSpec:
-    """Store the value and the recorded type of a new placeholder, and return its spec."""
-    saved = state.kind == "parameter" or (state.kind == "buffer" and state.persistent)
-    (program.state_dict if saved else program.constants)[state.name] = state.value
+def _spec_of(node: Node, state: NewState, fake: Any) -> InputSpec:
+    """Record the type of a new placeholder, and return its spec."""
     if state.kind == "object":
         node.meta["val"] = CustomObjArgument(node.name, str(object_class(state.value)))
         return InputSpec(InputKind.CUSTOM_OBJ, copy.copy(node.meta["val"]), state.name)
@@ -302,10 +311,9 @@ def _store_(program: ExportedProgram, node: Node, state: NewState, fake: Any) ->
 
 
 def _require_state(program: ExportedProgram, names: Iterable[str]) -> None:
-    held = values_of(program)
     for name in names:
-        if name not in held:
-            hint = did_you_mean(name, held, "named_state lists the names")
+        if name not in program.state_dict and name not in program.constants:
+            hint = did_you_mean(name, values_of(program), "named_state lists the names")
             raise GraphError(f"the program has no state named {name!r}; {hint}")
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -183,6 +182,11 @@ def values_of(program: ExportedProgram) -> dict[str, Any]:
     return {**program.constants, **program.state_dict}
 
 
+def has_ties(program: ExportedProgram, value: object) -> bool:
+    """Whether one of the program's values shares its memory with another of them."""
+    return is_tied(value, program.state_dict.values(), program.constants.values())
+
+
 def spec_named(program: ExportedProgram, name: str) -> InputSpec | None:
     """The spec of the placeholder with this name, in constant time if it has not moved."""
     specs: list[InputSpec] = program.graph_signature.input_specs
@@ -203,7 +207,7 @@ def _is_mutated(program: ExportedProgram, node: Node, spec: InputSpec) -> bool:
     if _is_written_by_name(program, node, spec):
         return True
     value = value_of(program, spec)
-    if not is_tied(value, chain(program.state_dict.values(), program.constants.values())):
+    if not has_ties(program, value):
         return False
     return any(
         _is_written_by_name(program, other, its_spec)

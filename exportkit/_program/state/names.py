@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import keyword
 import re
+from collections import ChainMap
+from typing import Any
 
 from torch import nn
 from torch.export import ExportedProgram
@@ -24,11 +26,11 @@ class StateNames:
 
     def __init__(self, program: ExportedProgram) -> None:
         self._attributes = {*dir(program.graph_module), *MODULE_ATTRIBUTES}
-        self._modules = {entry.fqn for entry in program.module_call_graph}
-        self._values: set[str] = set()
+        self._program = program
+        self._claimed: dict[str, Any] = {}
+        self._values = ChainMap(self._claimed, program.state_dict, program.constants)
+        self._modules: set[str] = set()
         self._namespaces: dict[str, Namespace] = {}
-        for name in (*program.state_dict, *program.constants):
-            self._add(name)
 
     def claim(self, name: str) -> None:
         """Take exactly this name, or raise `GraphError`."""
@@ -52,8 +54,19 @@ class StateNames:
         return name
 
     def _add(self, name: str) -> None:
-        self._values.add(name)
-        self._modules.update(_parents(name))
+        self._claimed[name] = None
+        if self._modules:
+            self._modules.update(_parents(name))
+
+    def _is_module(self, name: str) -> bool:
+        if not self._modules:
+            paths = [entry.fqn for entry in self._program.module_call_graph]
+            # For a single name, searching the text of all names is quicker than splitting each.
+            names = [*self._program.state_dict, *self._program.constants, *self._claimed]
+            if not self._claimed and name not in paths and f"{name}." not in " ".join(names):
+                return False
+            self._modules = {"", *paths, *(path for each in names for path in _parents(each))}
+        return name in self._modules
 
     def _problem(self, name: str) -> str | None:
         first, *rest = parts = name.split(".")
@@ -61,7 +74,7 @@ class StateNames:
             return "each dotted part must be letters, digits, '_' or '-', and not a Python keyword"
         if name in self._values:
             return "it is in use (set_state_ replaces a value)"
-        if name in self._modules:
+        if self._is_module(name):
             return "it is the path of a module"
         if weight := next((path for path in _parents(name) if path in self._values), None):
             return f"{weight!r} is a value, not a module"

@@ -22,8 +22,8 @@ Geometry: TypeAlias = tuple[Sequence[int], Sequence[int], Sequence[int], int]
 
 NO_FUSION: Fusion = ("none", (), "")
 
-# torch gives the `gelu` of a contiguous tensor to oneDNN, whose set-up takes longer than torch's own
-# kernel does on fewer elements than this. A transposed view is not contiguous.
+# torch gives the `gelu` of a contiguous tensor to oneDNN, whose set-up takes longer than torch's
+# own kernel does on fewer elements than this. A transposed view is not contiguous.
 _SMALL = 2**16
 
 _dnn, _mkl = torch.ops.mkldnn, torch.ops.mkl
