@@ -20,5 +20,5 @@ def private_names() -> Iterator[None]:
 
         raise UnsupportedError(
             f"this feature needs a part of torch that torch {torch.__version__} lacks: {error}; "
-            "upgrade exportkit, or install a torch from 2.13 to 2.16"
+            "upgrade exportkit, or install a torch from 2.10 to 2.16"
         ) from error

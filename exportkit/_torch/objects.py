@@ -6,12 +6,13 @@ import torch
 
 from exportkit._torch import private_names
 from exportkit._torch.trees.nodes import script_type_name
+from exportkit._torch.versions import is_at_least
 
 with private_names():
     from torch._library.fake_class_registry import has_fake_class, tracing_with_real
     from torch._library.opaque_object import get_opaque_type_name
 
-KEEPS_PYTHON_OBJECT_NAMES = torch.__version__ >= "2.16.0.dev0"
+KEEPS_PYTHON_OBJECT_NAMES = is_at_least("2.16")
 """Whether `run_decompositions` keeps the name of a weight that is a Python object."""
 
 

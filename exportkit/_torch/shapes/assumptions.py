@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 
 from exportkit._torch import private_names
 from exportkit._torch.shapes.fake import FakeTensorMode
+from exportkit._torch.shapes.symbols import input_values
 
 with private_names():
     from torch._dispatch.python import enable_python_dispatcher
@@ -93,7 +94,7 @@ def _intercepting(env: ShapeEnv, assumed: Assumptions) -> Iterator[None]:
     def guard_or_defer_runtime_assert(expr: sympy.Basic, *args: Any, **kwargs: Any) -> bool:
         if not expr.free_symbols <= old_symbols:  # Facts about the op's new symbols are recorded.
             return bool(require(expr, *args, **kwargs))
-        if expr.free_symbols <= env.backed_var_to_val.keys():
+        if expr.free_symbols <= input_values(env).keys():
             return bool(evaluate_expr(expr))
         assumed.conditions.append(expr)
         return True

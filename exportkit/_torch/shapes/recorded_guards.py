@@ -9,6 +9,7 @@ import sympy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from exportkit._torch import private_names
+from exportkit._torch.shapes.symbols import input_values
 
 with private_names():
     from torch._guards import ShapeGuard
@@ -20,7 +21,7 @@ def value_at(env: ShapeEnv, expr: sympy.Basic, sizes: Mapping[sympy.Symbol, int]
 
     It is None if the expression has no value there, or depends on the values in tensors.
     """
-    free = {**env.backed_var_to_val, **{s: sympy.Integer(size) for s, size in sizes.items()}}
+    free = {**input_values(env), **{s: sympy.Integer(size) for s, size in sizes.items()}}
     try:
         value = expr.xreplace({s: env.replace(s).xreplace(free) for s in expr.free_symbols})
     except (ArithmeticError, TypeError):

@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import CallMethodKey
+from torch.fx.experimental.symbolic_shapes import CallMethodKey, ShapeEnv
 
 from exportkit._torch import private_names
 from exportkit._torch.trees.pytree import pytree
@@ -20,6 +20,23 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 # Stands for a number that is read from data. Any number above 1 gives the same order of axes.
 _SOME_SIZE = 64
+
+# torch 2.11 renamed the two tables in which a shape environment keeps the values of its symbols.
+_INPUT_VALUES, DATA_VALUES = (
+    ("var_to_val", "unbacked_var_to_val")
+    if hasattr(ShapeEnv, "set_unbacked_var_to_val")
+    else ("backed_var_to_val", "real_tensor_prop_unbacked_vals")
+)
+
+
+def input_values(env: ShapeEnv) -> Any:
+    """The value in the example of each symbol that comes from the inputs, such as a size."""
+    return getattr(env, _INPUT_VALUES)
+
+
+def data_values(env: ShapeEnv) -> Any:
+    """The values of the symbols that are read from data. Only a trace with real values has any."""
+    return getattr(env, DATA_VALUES)
 
 
 def expression(number: Any) -> Any:

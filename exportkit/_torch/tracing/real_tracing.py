@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
 from torch.overrides import BaseTorchFunctionMode
 
 from exportkit._torch import private_names
+from exportkit._torch.shapes.symbols import DATA_VALUES, data_values, input_values
 from exportkit._torch.tracing.control_flow import forget_compiled_bodies
 from exportkit._torch.tracing.custom_ops import OpCall
 from exportkit._torch.tracing.real_values import NoValueError, RealValues, eager, example_value
@@ -124,7 +125,7 @@ class _ObservedEnv(ShapeEnv):
     def guard_or_defer_runtime_assert(  # type: ignore[override]
         self, orig_expr: Any, msg: str, fx_node: Any = None
     ) -> bool:
-        is_on_data = not orig_expr.free_symbols <= self.backed_var_to_val.keys()
+        is_on_data = not orig_expr.free_symbols <= input_values(self).keys()
         if is_on_data and example_value(self, orig_expr) is sympy.false and not _in_subgraph():
             raise FalseCheckError("a condition that this line checks is false on the example")
         # A Python `assert` is no problem: a plain export also makes it a run-time assertion.
@@ -172,7 +173,7 @@ class _RealValueMode(FakeTensorMode):
     def retire(self) -> None:
         """Become a plain mode with a plain environment, since the program keeps both."""
         env: Any = self.shape_env
-        env.real_tensor_prop_unbacked_vals.clear()
+        data_values(env).clear()
         del env.observer, self.observer, self.values, self.inside_op, self.convert
         del vars(self.fake_tensor_converter)["from_real_tensor"]
         env.__class__ = ShapeEnv
@@ -188,7 +189,7 @@ class _RealValueMode(FakeTensorMode):
     def _make_cache_entry(self, *args: Any, **kwargs: Any) -> Any:
         # torch compares sizes to see whether it may cache a result, and skips the cache if it
         # cannot. With the real values in sight, each comparison would become an assumption.
-        with mock.patch.object(self.shape_env, "real_tensor_prop_unbacked_vals", {}):
+        with mock.patch.object(self.shape_env, DATA_VALUES, {}):
             return super()._make_cache_entry(*args, **kwargs)
 
     @contextmanager

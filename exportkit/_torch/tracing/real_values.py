@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.weak import WeakIdKeyDictionary
 
 from exportkit._torch import private_names
-from exportkit._torch.shapes.symbols import SYMBOLIC, expression
+from exportkit._torch.shapes.symbols import SYMBOLIC, data_values, expression, input_values
 from exportkit._torch.trees.pytree import pytree
 
 with private_names():
@@ -50,7 +50,7 @@ def as_sympy(value: Any) -> sympy.Basic:
 
 def example_value(env: ShapeEnv, expr: sympy.Basic) -> sympy.Basic:
     """The value of `expr` on the example. Symbols whose value is unknown stay in it."""
-    return expr.xreplace({**env.backed_var_to_val, **env.real_tensor_prop_unbacked_vals})
+    return expr.xreplace({**input_values(env), **data_values(env)})
 
 
 def example_number(number: Any) -> Any:
@@ -128,7 +128,7 @@ class RealValues:
             value = number // (expr / symbol)
         else:
             return []
-        self._env.set_real_tensor_prop_unbacked_vals(symbol, value)
+        data_values(self._env)[symbol] = sympy.sympify(value)
         return [expr]
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
