@@ -62,7 +62,8 @@ def activation_in_place(name: str, variant: str) -> Callable[[Tensor], object]:
     """The ATen activation with this name, for a tensor of two or more axes."""
     if name != "gelu":
         return cast(Callable[[Tensor], object], getattr(torch.ops.aten, f"{name}_").default)
-    return lambda x: torch._C._nn.gelu_(x.mT if x.numel() < _SMALL else x, approximate=variant)
+    gelu_ = vars(torch._C._nn)["gelu_"]
+    return lambda x: gelu_(x.mT if x.numel() < _SMALL else x, approximate=variant)
 
 
 def pack_for_rows(weight: Tensor, rows: int) -> Any:
