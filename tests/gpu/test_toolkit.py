@@ -26,7 +26,8 @@ def exported(name, dtype=torch.float32):
 
     example = inputs(2, 7)
     shapes = dict.fromkeys(example, "batch ..." if name == "resnet" else "batch seq")
-    return model, ek.export(model, (), example, dynamic_shapes=shapes), inputs
+    program = ek.export(model, (), example, dynamic_shapes=shapes, dims={"batch": (1, 16)})
+    return model, program, inputs
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -53,12 +54,11 @@ def test_a_model_is_verified_summarized_and_cut():
     assert_same(second.module()(*first.module()(**call)), model(**call), **CLOSE)
 
 
-def wrong_tanh(module, _=None):
-    for node in module.graph.nodes:
+def wrong_tanh(program, _):
+    for node in program.graph.nodes:
         if node.target is torch.ops.aten.tanh.default:
             node.target = torch.ops.aten.sin.default
-    module.recompile()
-    return module
+    return program.module()
 
 
 def test_a_wrong_op_is_found_and_minified():
@@ -68,7 +68,7 @@ def test_a_wrong_op_is_found_and_minified():
     assert ek.compare(program, ek.freeze(program), args).ok
     assert ek.compare(program, wrong_tanh, args).culprit.name == "tanh"
     result = ek.minify(program, ek.differs_from_eager(wrong_tanh), progress=False)
-    assert "tanh" in str(result) and "linear" not in result.graph_module.code
+    assert "tanh" in str(result) and "linear" not in str(result)
     assert torch.equal(torch.cuda.get_rng_state(), state)
 
 
