@@ -20,8 +20,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from exportkit._contract.text import report
-from exportkit._errors import InputError, UnsupportedError, Violation
+from exportkit._errors import UnsupportedError, Violation
 from exportkit._graph.calls import is_read
 from exportkit._graph.direct import as_data, direct_module, from_data
 from exportkit._graph.walk import outputs, placeholders
@@ -37,6 +36,7 @@ from exportkit._runtime.hazards import (
 from exportkit._runtime.index_checks import INDEX_MARK
 from exportkit._runtime.old_pickles import upgrade_graph_
 from exportkit._runtime.packing import PACKED
+from exportkit._runtime.refusals import refuse, shares_memory
 from exportkit._runtime.ties import are_equal, untie
 from exportkit._stored import stored
 from exportkit._tensors.overlap import overlapping, overlaps_itself
@@ -244,7 +244,7 @@ class Runner:
                     "as_strided and was exported with a view that had others; export again with "
                     "a contiguous clone"
                 )
-                _refuse([Violation("layout", self._paths[slot], None, wanted, actual, message)])
+                refuse(Violation("layout", self._paths[slot], None, wanted, actual, message))
             operands[slot] = given[slot]
         for slot in self._from_start:
             if operands[slot].storage_offset():
@@ -263,15 +263,13 @@ class Runner:
         copies = self._copies(given, operands)
         reason = "so elements that the program writes share memory"
         self_overlapping = [s for s in copies if s in self._written and overlaps_itself(given[s])]
-        _refuse(
-            [self._layout_violation(slot, given, operands, reason) for slot in self_overlapping]
-        )
+        refuse(*[self._layout_violation(s, given, operands, reason) for s in self_overlapping])
         if copies and self._has_hazards and not self._is_safe(given, operands):
             reason = (
                 "but the program was exported with others, and it calls as_strided or writes "
                 "through a reshape, so a copy would not give the model's result"
             )
-            _refuse([self._layout_violation(slot, given, operands, reason) for slot in copies])
+            refuse(*[self._layout_violation(slot, given, operands, reason) for slot in copies])
         if self.writes and not self._updates:  # With updates, `run` checks every call for this.
             self._refuse_overlap(given, operands)
 
@@ -330,12 +328,8 @@ class Runner:
                 written, other = other, written
             if other in self._paths and not written_late.isdisjoint((written, other)):
                 name = self._paths.get(written) or f"the module's {self.state_names[written]}"
-                message = f"shares memory with {name}, which the program mutates; pass a clone"
-                path = self._paths[other]
-                violations.append(
-                    Violation("aliased", path, None, "memory of its own", name, message)
-                )
-        _refuse(violations)
+                violations.append(shares_memory(self._paths[other], name))
+        refuse(*violations)
 
     def _write_back(self, given: list[Any], operands: list[Any], results: Sequence[Any]) -> None:
         """Copy the updates, and the copies that the graph wrote, into the caller's tensors."""
@@ -357,11 +351,6 @@ def _packed_graphs(module: fx.GraphModule) -> PackedGraphs | None:
     from exportkit._runtime.packing.graphs import PackedGraphs
 
     return PackedGraphs(module)
-
-
-def _refuse(violations: Sequence[Violation]) -> None:
-    if violations:
-        raise InputError(report(violations, {}), violations)
 
 
 def _has_strides(value: object) -> bool:

@@ -13,8 +13,10 @@ def overlapping(
     tensors: Mapping[int, torch.Tensor], written: Collection[int]
 ) -> Iterator[tuple[int, int]]:
     """The keys of each pair of tensors that share a byte, where the first key is in `written`."""
+    if not torch.compiler.is_dynamo_compiling():  # Under `vmap`, only a whole batch has an address.
+        tensors = {key: torch.func.debug_unwrap(tensor) for key, tensor in tensors.items()}
     spans = sorted((*_span(tensor), key) for key, tensor in tensors.items())
-    # Going up through memory, these are the tensors that have started and not yet ended.
+    # The loop goes by address. These are the earlier tensors that reach past the current start.
     unfinished: list[tuple[int, int]] = []
     for start, end, key in spans:
         unfinished = [(other_end, other) for other_end, other in unfinished if other_end > start]
@@ -36,11 +38,18 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
     return int(used.sum()) < tensor.numel()
 
 
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's address and strides tell where its elements are.
+
+    They do not for a sparse, meta or fake tensor, nor for a subclass that runs ops in its own way.
+    """
+    has_own_ops = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return not has_own_ops and tensor.layout is torch.strided and not tensor.is_meta
+
+
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
     """The addresses of a tensor's first byte and of the one after its last, or (0, 0)."""
-    if tensor.layout is not torch.strided or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        return 0, 0
-    if tensor.is_meta or tensor.numel() == 0:
+    if not is_plain_memory(tensor) or tensor.numel() == 0:
         return 0, 0
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()

@@ -51,6 +51,10 @@ def exported(writes, transposed=True):
     return model, program, ek.InputContract.from_program(program)
 
 
+class Subclass(torch.Tensor):
+    pass
+
+
 def misaligned(tensor):
     return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
 

@@ -7,10 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from torch.export import Dim
+from torch.testing._internal.two_tensor import TwoTensor
 
 import exportkit as ek
+from exportkit._runtime.guards.layouts import InputLayouts, write_back_
 from tests.contract.support import contract_of
-from tests.guards.support import Served, assert_eager_or_refused, call, exported, requests
+from tests.guards.support import Served, Subclass, assert_eager_or_refused, call, exported, requests
 from tests.support.programs import assert_same
 from tests.support.properties import examples
 
@@ -73,6 +75,8 @@ def test_a_package(package, tmp_path):
     args, _ = call()
     with pytest.raises(ek.InputError, match="shares memory with cache"):
         guarded(*args, cache=args[1]["weights"][0])
+    with pytest.raises(ek.InputError, match="is a TwoTensor whose elements"):
+        guarded(*args, cache=TwoTensor(torch.ones(3, 2).t(), torch.ones(3, 2).t()))
     with pytest.raises(
         ek.GraphError, match=r"positional arguments \(_\), but the package has \(_, "
     ):
@@ -103,3 +107,12 @@ def test_a_package(package, tmp_path):
     assert_same(loaded(*args, **kwargs)["hidden"], stock["hidden"])
     with pytest.raises(ek.InputError, match="batch must be between 1 and 2"):
         loaded(*call(3)[0], **kwargs)
+
+
+@pytest.mark.parametrize("cls", [torch.Tensor, Subclass])
+def test_a_written_input_with_another_stride_on_an_axis_of_size_one(cls):
+    layouts = InputLayouts(contract_of(lambda self, x: x.add_(1), torch.zeros(1, 3)), "package")
+    (given,), (operand,) = layouts.arranged((torch.zeros(3, 1).t().as_subclass(cls),), {})
+    assert (type(operand), operand.stride()) == (torch.Tensor, (3, 1))
+    write_back_(given, operand.add_(1))
+    assert given.tolist() == [[1, 1, 1]]

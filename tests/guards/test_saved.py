@@ -113,3 +113,11 @@ def test_what_is_no_runtime_is_named(served):
     for runtime, advice in ((served[1], "checked_module"), ("model.pt2", "load opens a file")):
         with pytest.raises(TypeError, match=advice):
             ek.guard(runtime, served[2])
+
+
+def test_a_callable_gets_keys_in_the_order_of_the_export():
+    x = torch.ones(1)
+    model = module_of(lambda self, pair, *, u, v: pair["a"] - pair["b"] + u - v)
+    program = torch.export.export(model, ({"a": x + 1, "b": x + 2},), {"u": x + 3, "v": x + 4})
+    guarded = ek.guard(lambda pair, **rest: [*pair, *rest], ek.InputContract.from_program(program))
+    assert guarded({"b": x, "a": x}, v=x, u=x) == ["a", "b", "u", "v"]

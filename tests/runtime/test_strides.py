@@ -8,6 +8,7 @@ from torch import nn
 
 import exportkit as ek
 from tests.contract.support import error_text, every_finish, exported, laid_out
+from tests.guards.support import Subclass
 from tests.support.programs import assert_same, module_of
 from tests.support.properties import examples
 
@@ -201,3 +202,14 @@ def test_views_and_writes_give_eagers_result_or_a_layout_violation(steps, traced
             assert_same(ours, theirs)
         else:
             assert_same((actual, ours), (forward(None, theirs), theirs))
+
+
+def test_shared_memory_is_seen_in_a_subclass_and_under_vmap():
+    program = exported(lambda self, x, y: x.add_(1) + y, torch.zeros(2), torch.zeros(2))
+    module = ek.checked_module(program.run_decompositions({}))
+    x, batch = torch.zeros(2).as_subclass(Subclass), torch.zeros(3, 2)
+    for function, shared in ((module, x), (torch.vmap(module), batch)):
+        with pytest.raises(ek.InputError, match="shares memory"):
+            function(shared, shared)
+        assert function(shared, shared + 2).unique().tolist() == [3]
+        assert shared.unique().tolist() == [1]

@@ -35,9 +35,7 @@ class GuardedRuntime:
         self.enforced = InputContract(replace(narrowed(spec, [*assumed, *needs]), values=True))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        checker = checker_of(self.enforced)
-        if checker.accept(args, kwargs) is None:
-            args, kwargs = checker.bind(args, kwargs)
+        args, kwargs = checker_of(self.enforced).bind(args, kwargs)
         return self._runtime(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -45,7 +43,10 @@ class GuardedRuntime:
 
 
 def needs_of_compiled_code(contract: InputContract, runtime: str) -> list[Condition]:
-    """No size may be 0, since kernels divide by sizes, and some may not be 1."""
+    """The conditions that compiled code puts on dynamic sizes.
+
+    None may be 0, since kernels divide by sizes. The contract knows which may not be 1 either.
+    """
     sizes: dict[Expr, None] = dict.fromkeys(
         site.size
         for site in plan_of(contract).sites
@@ -62,9 +63,11 @@ def result_builder(
     convert: Builder | None = None,
     path: str = "output",
 ) -> Builder:
-    """`places` has the position of each output in the runtime's list, by path.
+    """The builder of the output at `path`. A class that is not defined here becomes a dict.
 
-    A class that is not defined in this process is replaced by a dict of its fields.
+    Args:
+        places: The position of each output in the runtime's list, by path.
+        convert: Is applied to each tensor of that list.
     """
     match node:
         case ContainerNode(keys=keys):

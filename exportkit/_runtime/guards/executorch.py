@@ -32,7 +32,7 @@ from exportkit._symbolic.intervals import bounds
 from exportkit._text import counted
 
 _METHOD = "ExecuTorch method"
-# By c10's numbers, which ExecuTorch shares.
+# ExecuTorch numbers the dtypes as torch's `ScalarType` does.
 _DTYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32"]))
 _DTYPES |= {7: "float64", 9: "complex64", 10: "complex128", 11: "bool", 15: "bfloat16"}
 _DTYPES |= {27: "uint16", 28: "uint32", 29: "uint64"}
@@ -57,7 +57,7 @@ class MethodGuard(GuardedRuntime):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given, operands = self._layouts.arranged(args, kwargs)
-        with self._lock:
+        with self._lock:  # The runtime refuses a `Parameter`, so each tensor is detached.
             results = self._execute([x.detach() if torch.is_tensor(x) else x for x in operands])
         for slot, value in zip(self._layouts.written, results, strict=False):
             write_back_(given[slot], value)
@@ -78,7 +78,10 @@ def _require_plain_leaves(plan: Plan) -> None:
 
 
 def _distinct_layouts(plan: Plan) -> Iterator[Condition]:
-    """The Python runtime calls a channels-last tensor contiguous if it is that too."""
+    """The conditions under which a channels-last input is not contiguous as well.
+
+    The Python runtime passes a tensor that is both as contiguous, and the method then refuses it.
+    """
     sizes = {dim.name: max(dim.example or 0, dim.min or 0, 2) for dim in plan.spec.dims}
     for _, (path, leaf) in _tensors(list(plan.leaves.items())):
         shape, strides = (
@@ -125,7 +128,7 @@ def _tensors(leaves: Sequence[tuple[str, Any]]) -> Iterator[tuple[int, tuple[str
 
 
 def _port(read: Callable[[int], Any], index: int) -> Port | None:
-    """Its shape has the largest sizes for which memory is planned."""
+    """An input or output with the largest sizes that it has room for, or None for no tensor."""
     try:
         info = read(index)
     except IndexError:
