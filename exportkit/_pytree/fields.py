@@ -25,8 +25,9 @@ from exportkit._formats.layout import (
     read_saved,
     step_to,
 )
+from exportkit._pytree.cached import differing_cached
 from exportkit._pytree.ignored import Ignored, wants_stand_ins
-from exportkit._pytree.storage import Attributes, FieldStorage, Values
+from exportkit._pytree.storage import Attributes, FieldStorage, Values, cached_properties
 
 STRUCTURAL = (type(None), enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format)
 """A field that holds one of these, or a registered class, is static without being declared so."""
@@ -52,7 +53,8 @@ class Fields:
         names: The declared fields that are not ignored, or None if each instance has its own.
         static: The fields that were declared static. A name stands for the item of that key too.
         ignored: What each ignored field holds during a trace, by name.
-        class_values: The class attributes that are neither fields nor methods.
+        can_override: Whether an instance can hold a value that is no field, and that a traced model
+            would take from the class instead: a class attribute, or a `cached_property`.
         traced: The instances that `__init__` rebuilt during an export, with their layouts, by id.
             That happens only for a program that torch's own registration saved. `__init__` sets
             fields that the saved layout lacks, so these instances must flatten to the layout that
@@ -71,25 +73,32 @@ class Fields:
         self.traced: dict[int, tuple[object, Layout]] = {}
         self._checked: set[tuple[FieldName, ...]] = set()
         kept = storage.listed
-        self.class_values = tuple(
+        self._class_values = tuple(
             name
             for name in (() if kept is None else dir(cls))
             if name not in (*(kept or ()), *ignore)
             and not name.startswith(("__", "_abc_"))
             and not hasattr(inspect.getattr_static(cls, name, None), "__get__")
         )
+        self._cached = [x for x in cached_properties(cls) if x not in (*(kept or ()), *ignore)]
+        self.can_override = bool(self._class_values or self._cached)
 
     def read(self, instance: object) -> Values:
-        """The value of each field that is set and is not ignored."""
+        """The value of each field that is set and is not ignored, for a contract to check.
+
+        Overrides are included, so that the contract refuses them as unexpected fields.
+        """
         values = self.storage.read(instance)
+        if self.can_override:
+            values = values | self._overrides(instance)
         return self._without_ignored(values) if self.ignored else values
 
     def skipped_in_dict(self) -> frozenset[str] | None:
-        """If the fields are just the entries of `__dict__` but for some names, those names."""
+        """The entries of `__dict__` that are no fields, or None unless all the others are."""
         storage = self.storage
         if type(storage) is not Attributes or storage.slots or storage.listed is not None:
             return None
-        return storage.derived.union(self.ignored)
+        return storage.derived.difference(self._cached).union(self.ignored)
 
     def _without_ignored(self, values: Values) -> Values:
         return {name: value for name, value in values.items() if label(name) not in self.ignored}
@@ -112,7 +121,7 @@ class Fields:
         if self.traced and id(instance) in self.traced:
             _, layout = self.traced[id(instance)]
             return [getattr(instance, str(name)) for name in layout.children], layout
-        if self.class_values:
+        if self.can_override:
             self.refuse_overrides(instance)
         found = self.storage.read(instance)
         ignored_items: tuple[FieldName, ...] = ()
@@ -185,13 +194,18 @@ class Fields:
 
     def refuse_overrides(self, instance: object) -> None:
         """Refuse an attribute that unflattening would silently replace with the class's value."""
-        for name in self.class_values:
-            if name in getattr(instance, "__dict__", ()):
-                raise UnsupportedError(
-                    f"{self.cls.__name__}.{name} is set on this instance but is not a field, so "
-                    "a traced model would see the class's value instead; make it a field, with "
-                    "dataclasses.field(init=False) or with fields=, or name it in ignore="
-                )
+        for name in self._overrides(instance):
+            seen = "compute another value" if name in self._cached else "see the class's value"
+            raise UnsupportedError(
+                f"{self.cls.__name__}.{name} is set on this instance but is not a field, so a "
+                f"traced model would {seen} instead; make it a field, with "
+                "dataclasses.field(init=False) or with fields=, or name it in ignore="
+            )
+
+    def _overrides(self, instance: object) -> Values:
+        own = getattr(instance, "__dict__", {})
+        found = {name: own[name] for name in self._class_values if name in own}
+        return found | differing_cached(self.storage, instance, self._cached)
 
     def _check_names(self, names: tuple[FieldName, ...]) -> None:
         """Refuse a field that torch could not write in a guard, or that we could not save."""

@@ -19,22 +19,11 @@ MARK = "<ignored field "
 
 _standing_in = threading.local()
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
+_OTHER_USES = "bool int float index len iter contains getitem neg abs invert round"
+_COMPARISONS = "eq ne lt le gt ge hash"
 _USES = [
-    *[
-        "bool",
-        "int",
-        "float",
-        "index",
-        "len",
-        "iter",
-        "contains",
-        "getitem",
-        "neg",
-        "abs",
-        "invert",
-        "round",
-    ],
-    *["eq", "ne", "lt", "le", "gt", "ge", "hash"],
+    *_OTHER_USES.split(),
+    *_COMPARISONS.split(),
     *(side + name for name in _OPERATORS.split() for side in ("", "r")),
 ]
 
@@ -54,7 +43,10 @@ def wants_stand_ins() -> bool:
 
 
 class Ignored:
-    """It can be passed on, printed, and called as a logger is. Any use of its value raises."""
+    """The stand-in for an ignored field. Any use of its value raises.
+
+    A model may still pass it on, print it, or call it as it would call a logger.
+    """
 
     def __init__(self, field: str) -> None:
         self._exportkit_field = field

@@ -18,6 +18,7 @@ Values = dict[Any, Any]
 """The value of each field that is set, by its `FieldName`."""
 
 _UNSET = object()
+_ATTRS_HASH = "_attrs_cached_hash"
 
 
 class FieldStorage:
@@ -46,29 +47,31 @@ class HashCaching(FieldStorage):
     """An attrs class with `cache_hash=True`, whose `__hash__` fails if the cache is unset."""
 
     def build(self, values: Values) -> Any:
-        return super().build({**values, "_attrs_cached_hash": None})
+        return super().build({**values, _ATTRS_HASH: None})
 
 
 class Attributes(FieldStorage):
-    """Whatever an instance has in its slots and its `__dict__`."""
+    """Whatever an instance has in its slots and its `__dict__`.
+
+    Attributes:
+        derived: The attributes that are no fields, because Python or the class computes them.
+    """
 
     def __init__(self, cls: type[Any], listed: tuple[str, ...] | None) -> None:
         super().__init__(cls, None)
         self.listed, self.slots = listed, slots_of(cls)
         self.has_dict = has_dict(cls)
-        members = {name: each for base in cls.__mro__[::-1] for name, each in vars(base).items()}
-        cached = (name for name, each in members.items() if isinstance(each, cached_property))
         # `Box[int]()` notes its alias in `__orig_class__`.
-        self.derived = frozenset({"__orig_class__", *cached})
+        self.derived = frozenset({"__orig_class__", *cached_properties(cls)})
         self.base: Any = SimpleNamespace if issubclass(cls, SimpleNamespace) else object
 
     def read(self, instance: Any) -> Values:
         values = dict(instance.__dict__) if self.has_dict else {}
         if self.slots:
             values = {**self._in_slots(instance), **values}
-        return self.counted(values)
+        return self.only_fields(values)
 
-    def counted(self, values: Values) -> Values:
+    def only_fields(self, values: Values) -> Values:
         if self.listed is not None:
             return {name: values[name] for name in self.listed if name in values}
         if self.derived.isdisjoint(values):
@@ -167,7 +170,7 @@ class PydanticFields(Attributes):
             **(instance.__pydantic_private__ or {}),
         }
         values.pop("__pydantic_private__", None)  # A `RootModel` has it in its `__dict__`.
-        return self.counted(values)
+        return self.only_fields(values)
 
     def build(self, values: Values) -> Any:
         cls, own = self.cls, dict(values)
@@ -200,7 +203,7 @@ def storage_of(cls: type[Any], fields: tuple[str, ...] | None) -> FieldStorage:
     declared = _declared_fields(cls) if fields is None else fields
     if declared is None:
         return Attributes(cls, None)
-    caches_hash = "_attrs_cached_hash" in _names_used_by(cls.__hash__)
+    caches_hash = _ATTRS_HASH in _names_used_by(cls.__hash__)
     return (HashCaching if caches_hash else FieldStorage)(cls, declared)
 
 
@@ -219,6 +222,16 @@ def dataclass_fields(cls: type[Any]) -> tuple[str, ...]:
 
 def _names_used_by(function: object) -> Iterable[str]:
     return getattr(getattr(function, "__code__", None), "co_names", ())
+
+
+def cached_properties(cls: type) -> list[str]:
+    """The name of each `cached_property`. In a slotted class, attrs turns one into a slot."""
+    members = {name: each for base in cls.__mro__[::-1] for name, each in vars(base).items()}
+    names = [name for name, each in members.items() if isinstance(each, cached_property)]
+    if "__attrs_attrs__" in vars(cls) and "__getattr__" in members:
+        declared = {_ATTRS_HASH, *(_declared_fields(cls) or ())}
+        names += [name for name in slots_of(cls) if name not in declared]
+    return names
 
 
 def is_named_tuple(cls: type) -> bool:

@@ -89,20 +89,20 @@ def unroll(fields: Fields) -> tuple[Flatten, Unflatten]:
 
 
 def _for_own_fields(fields: Fields) -> tuple[Flatten, Unflatten]:
-    """Where the fields are not known beforehand, the layouts without static values are kept."""
+    """The functions for a class that declares no fields. They reuse the layouts that they meet."""
     layouts: dict[tuple[Any, ...], Layout] = {}
     read, build = fields.storage.read, fields.storage.build
     is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
     def flatten(instance: Any) -> tuple[list[Any], Layout]:
-        if is_dynamo_compiling() or fields.class_values:
+        if is_dynamo_compiling() or fields.can_override:
             return fields.flatten(instance)
         found = read(instance)
         layout = layouts.get(names := tuple(found))
         if layout is not None and COMMON.issuperset(map(type, found.values())):
             return list(found.values()), layout
         children, layout = fields.flatten(instance)
-        # Other keys may be equal and yet differ, as 1 and True do.
+        # Only string keys are safe to look up, since 1 and True are equal but are saved apart.
         is_named = all(type(label(name)) is str for name in names)
         if not layout.values and is_named and len(layouts) < _MAX_LAYOUTS and not fields.ignored:
             layouts[names] = layout
@@ -128,7 +128,7 @@ def _source(fields: Fields, namespace: dict[str, Any]) -> str:
 
     is_tensor = for_each_field("type({variable}) is Tensor", "False")
     return _SOURCE.format(
-        refuse_overrides="fields.refuse_overrides(instance)" if fields.class_values else "",
+        refuse_overrides="fields.refuse_overrides(instance)" if fields.can_override else "",
         variables=", ".join(variables.values()),
         attributes=", ".join(f"instance.{name}" for name in variables),
         all_tensors=" and ".join(is_tensor) or "True",

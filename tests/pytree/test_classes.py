@@ -394,3 +394,36 @@ def test_a_stored_program_opens_in_a_fresh_process(request):
     path = request.path.parent / "saved" / "format_2.pt2"
     output = subprocess.run([sys.executable, "-c", FRESH, path], stdout=subprocess.PIPE, check=True)
     assert json.loads(output.stdout) == [["batch['ids']", "batch.kind"], [2] * 3, None, True, "cat"]
+
+
+def with_cached_mask(decorate):
+    class Masked:
+        ids: torch.Tensor
+
+        @functools.cached_property
+        def mask(self):
+            return self.ids > 0
+
+    return ek.register_class(decorate(Masked), name=f"Masked{decorate.__name__}")
+
+
+def plain(cls):
+    cls.__init__ = lambda self, ids: setattr(self, "ids", ids)
+    return cls
+
+
+@pytest.mark.parametrize("decorate", [plain, dataclasses.dataclass, attrs.define])
+def test_a_cached_value_is_dropped_only_if_the_fields_give_it_again(decorate):
+    cls, model = with_cached_mask(decorate), module_of(lambda self, x: x.ids + x.mask)
+    computed, assigned, stale = cls(X), cls(X), cls(X)
+    expected = model(computed)
+    assigned.mask, stale.ids = X == 0, model(stale) - 5
+    program = ek.export(model, (computed,))
+    module = ek.checked_module(program)
+    assert module(computed).tolist() == module(cls(X)).tolist() == expected.tolist()
+    for other in (assigned, stale):
+        with pytest.raises(ek.UnsupportedError, match=r"Masked\.mask is set on this instance"):
+            ek.export(model, (other,))
+        if decorate is plain:
+            with pytest.raises(ek.InputError, match=r"x\.mask: unexpected field"):
+                module(other)
