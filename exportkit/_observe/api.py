@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from inspect import Parameter
@@ -17,6 +16,7 @@ from exportkit._export.api import export
 from exportkit._export.examples import independent_copy
 from exportkit._export.shape_strings import names_in
 from exportkit._observe.check import fit_to_calls_
+from exportkit._observe.hooks import Hooks
 from exportkit._observe.record import Recorder
 from exportkit._observe.unify import UnifiedCalls
 from exportkit._pytree.signatures import POSITIONAL, names_of_kind
@@ -40,8 +40,8 @@ def observe(
         torch.Size([7, 2])
 
     The calls give their usual results, and the model ends as it began. A call that raises is not
-    kept, and a direct call of `forward` is not seen. The model has hooks inside the block, so do
-    not copy or save it there.
+    kept, and a direct call of `forward` is not seen. The model has hooks inside the block, so it
+    cannot be pickled there. A copy that is made there is not observed.
 
     Args:
         model: The module whose calls to record.
@@ -66,40 +66,17 @@ def observe(
 
 @contextmanager
 def _observing(model: torch.nn.Module, recorder: Recorder) -> Iterator[Observed]:
-    running = threading.local()
-
-    def numbers() -> list[int | None]:
-        """The number of each call that this thread is in. One inside another has None."""
-        found: list[int | None] = vars(running).setdefault("numbers", [])
-        return found
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        is_own = not numbers() and not torch.compiler.is_exporting()
-        numbers().append(recorder.add(args, kwargs) if is_own else None)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def returned(*_: Any) -> None:
-        numbers()[-1] = None
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def ended(*_: Any) -> None:
-        if numbers() and (number := numbers().pop()) is not None:
-            recorder.forget(number)
-
-    with (
-        model.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
-        model.register_forward_hook(returned),
-        model.register_forward_hook(ended, always_call=True),
-    ):
-        yield Observed(model, recorder)
+    hooks = Hooks(recorder)
+    with hooks.on(model):
+        yield Observed(model, recorder, hooks)
 
 
 class Observed:
     """The calls that `observe` has seen, and what follows from them."""
 
-    def __init__(self, _model: torch.nn.Module, _recorder: Recorder, /) -> None:
-        self._model, self._recorder = _model, _recorder
+    def __init__(self, _model: torch.nn.Module, _recorder: Recorder, _hooks: Hooks, /) -> None:
+        self._model, self._recorder, self._hooks = _model, _recorder, _hooks
+        self._latest: UnifiedCalls | None = None
         self._signature = inspect.signature(_model.forward)
 
     @property
@@ -147,26 +124,23 @@ class Observed:
         used = names_in(pytree.tree_leaves(shapes))
         dims = {name: limits for name, limits in unified.dims.items() if name in used}
         args, kwargs = unified.example.call
-        program = export(
-            self._model,
-            args,
-            kwargs | unified.extra,
-            dynamic_shapes=shapes,
-            dims=dims | dict(given["dims"]),
-            **options,
-        )
-        fit_to_calls_(program, self._model, list(self._recorder.seen), unified)
+        options |= {"dynamic_shapes": shapes, "dims": dims | dict(given["dims"])}
+        with self._hooks.paused():  # Both steps may run the model.
+            program = export(self._model, args, kwargs | unified.extra, **options)
+            fit_to_calls_(program, self._model, unified)
         return program
 
     def _unified(self) -> UnifiedCalls:
         for problem in self._recorder.problems.values():
             raise problem
-        if not self._recorder.seen:
+        if not (calls := self._recorder.seen):
             raise InputError(
                 "no call of the model was seen; inside the block, call the model itself, and not "
                 "its forward"
             )
-        return UnifiedCalls(self._recorder.seen, self._signature)
+        if self._latest is None or self._latest.calls is not calls:
+            self._latest = UnifiedCalls(calls, self._signature)
+        return self._latest
 
     def _shapes(self, unified: UnifiedCalls) -> dict[str, Any]:
         shapes = {name: unified.shapes_of(name) for name in unified.example.arguments}

@@ -1,4 +1,7 @@
-"""Teaching a program the short forms of the calls that were seen, and holding it to those calls."""
+"""Checking a program against the calls that were seen, and noting the shorthands that they use.
+
+A *shorthand* is what a call may give in place of an argument: nothing, or an empty cache.
+"""
 
 from __future__ import annotations
 
@@ -27,18 +30,13 @@ from exportkit._tensors.compare import leaves_of_all
 _MAX_MASKS = 3
 
 
-def fit_to_calls_(
-    program: ExportedProgram,
-    model: torch.nn.Module,
-    calls: Sequence[SeenCall],
-    unified: UnifiedCalls,
-) -> None:
+def fit_to_calls_(program: ExportedProgram, model: torch.nn.Module, unified: UnifiedCalls) -> None:
     """Note the shorthands under which the program is right for all calls, or raise `InputError`."""
     names = [*unified.example.arguments, *unified.extra]
     renamed = dict(zip(names, argument_names(program), strict=True))
     trial, noted = SideBySide(model, program), notes_of(program).get(SHORTHANDS, {})
     _refuse_lost_state(trial, model, unified.example)
-    calls = [*calls, *_without_masks(calls, unified)]
+    calls = [*unified.calls, *_without_masks(unified.calls, unified)]
     masks, problems = sorted(unified.masks), []
     # A mask that a call leaves out may stand for ones, as in attention, or for zeros.
     for fills in itertools.islice(itertools.product((1, 0), repeat=len(masks)), 2**_MAX_MASKS):
@@ -59,7 +57,8 @@ def fit_to_calls_(
 def _without_masks(calls: Sequence[SeenCall], unified: UnifiedCalls) -> Iterator[SeenCall]:
     """More calls to test the shorthands on: those that have a mask, with the mask taken out.
 
-    One short call proves little. At length 1, even positions look like a tensor of zeros.
+    One call without the mask proves little. At length 1, for example, positions that default to
+    `arange` cannot be told from a mask of zeros.
     """
     for name, giving in unified.short.items():
         if name not in unified.masks:

@@ -49,12 +49,12 @@ def infer(columns: Mapping[Place, Column], masks: set[str]) -> Inference:
     axes = {place: column for place, column in columns.items() if place[1] is not None}
     whole = {place: column for place, column in axes.items() if None not in column}
     partial = {place: column for place, column in axes.items() if place not in whole}
-    # An axis of a cache may equal another in the calls that have a cache, but not be a sum.
+    # An axis of a cache is a dim of its own, unless it equals another in each call with a cache.
     for place, column in partial.items():
         is_new = _varies(column) and not any(_agree(column, other) for other in whole.values())
         if is_new and place[0] not in masks:
             whole[place] = tuple(size or 0 for size in column)
-    # A sum is larger than its terms, so these come first.
+    # Smaller columns come first, so that the terms of a sum have names before the sum is met.
     for place, column in sorted(whole.items(), key=lambda item: sum(filter(None, item[1]))):
         if _varies(column):
             formula = _formula(column, found.dims)

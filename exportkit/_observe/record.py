@@ -31,6 +31,7 @@ class SeenCall:
         arguments: The same values by name.
         leaves: The same values by path, with the static fields of registered classes.
         devices: The device of each tensor, by path.
+        size: The bytes that its tensors took.
         label: What messages call it.
     """
 
@@ -40,6 +41,7 @@ class SeenCall:
     arguments: dict[str, Any]
     leaves: dict[str, Any]
     devices: dict[str, torch.device]
+    size: int
     label: str
 
 
@@ -47,15 +49,16 @@ class Recorder:
     """Keeps calls from any thread. It never raises into the call that it sees.
 
     Attributes:
+        seen: The calls that are kept. Each change replaces the tuple.
         problems: Why some calls could not be kept, by their numbers.
     """
 
     def __init__(self, signature: Signature, max_calls: int, max_bytes: int) -> None:
-        self.seen: list[SeenCall] = []
+        self.seen: tuple[SeenCall, ...] = ()
         self.count = 0
         self.problems: dict[int, Exception] = {}
         self._signature = signature
-        self._calls_left, self._bytes_left = max_calls, max_bytes
+        self._max_calls, self._max_bytes = max_calls, max_bytes
         self._shapes: set[Hashable] = set()
         self._lock = threading.Lock()
 
@@ -74,7 +77,7 @@ class Recorder:
         """Drop a call that the model itself refused."""
         with self._lock:
             self.problems.pop(number, None)
-            self.seen = [each for each in self.seen if each.number != number]
+            self.seen = tuple(each for each in self.seen if each.number != number)
             self._shapes = {_key(each.leaves) for each in self.seen}
 
     def _keep(self, call: Example) -> None:
@@ -84,13 +87,12 @@ class Recorder:
         leaves = leaves_of_all(arguments)
         tensors = {path: x for path, x in leaves.items() if isinstance(x, torch.Tensor)}
         size = sum(x.numel() * x.element_size() for x in tensors.values())
+        copied = [each.size for each in self.seen if each.has_values]
         shapes = _key(leaves)
-        has_values = self._calls_left > 0 and size <= self._bytes_left
+        has_values = len(copied) < self._max_calls and sum(copied) + size <= self._max_bytes
         if not has_values and shapes in self._shapes:
             return
         if has_values:
-            self._calls_left -= 1
-            self._bytes_left -= size
             with torch.inference_mode(False):
                 call = independent_copy(call)
         else:
@@ -98,8 +100,8 @@ class Recorder:
         self._shapes.add(shapes)
         arguments = by_name(self._signature, *call)
         devices = {path: x.device for path, x in tensors.items()}
-        parts = (call, has_values, arguments, leaves_of_all(arguments), devices)
-        self.seen.append(SeenCall(self.count, *parts, label=f"call {self.count}"))
+        parts = (call, has_values, arguments, leaves_of_all(arguments), devices, size)
+        self.seen += (SeenCall(self.count, *parts, label=f"call {self.count}"),)
 
 
 def by_name(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

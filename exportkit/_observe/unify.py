@@ -23,6 +23,7 @@ class UnifiedCalls:
     """Making it raises `InputError` if the calls cannot be those of one program.
 
     Attributes:
+        calls: The calls.
         example: The call to export, which has every tensor that any call has.
         extra: Arguments that it leaves at their defaults, but that other calls spell out.
         short: For each argument, the calls that give it without some of its tensors.
@@ -30,7 +31,7 @@ class UnifiedCalls:
     """
 
     def __init__(self, calls: Sequence[SeenCall], signature: Signature) -> None:
-        self._calls, self._signature = calls, signature
+        self.calls, self._signature = calls, signature
         self.example = max(calls, key=_fullness)
         self.extra: dict[str, Any] = {}
         self.short: dict[str, list[SeenCall]] = {}
@@ -69,7 +70,7 @@ class UnifiedCalls:
     def _columns(self) -> dict[Place, Column]:
         columns: dict[Place, Column] = {}
         for path, leaf in self.example.leaves.items():
-            values = [call.leaves.get(path) for call in self._calls]
+            values = [call.leaves.get(path) for call in self.calls]
             if isinstance(leaf, torch.Tensor):
                 shapes = [None if _is_lacking(x, leaf) else getattr(x, "shape", ()) for x in values]
                 for axis in range(leaf.dim()):
@@ -80,7 +81,7 @@ class UnifiedCalls:
         return columns
 
     def _refuse_lack(self, path: str, reason: str) -> NoReturn:
-        lacking = next(call for call in self._calls if not torch.is_tensor(call.leaves.get(path)))
+        lacking = next(call for call in self.calls if not torch.is_tensor(call.leaves.get(path)))
         refuse(lacking, self.example, f"the first lacks {path}, and {reason}")
 
     @property

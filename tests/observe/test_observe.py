@@ -1,4 +1,5 @@
 import copy
+import pickle
 import threading
 
 import pytest
@@ -145,6 +146,33 @@ def test_calls_from_threads_and_in_inference_mode():
                 getattr(thread, step)()
     assert len(seen.calls) == 4
     assert reloaded(seen.export()).module()(torch.ones(7, 2)).shape == (7, 2)
+
+
+def test_a_copy_made_in_the_block_is_not_observed_and_keeps_no_hook():
+    model = nn.ReLU()
+    before = repr(vars(model))
+    with ek.observe(model) as seen:
+        twin = copy.deepcopy(model)
+        second = copy.deepcopy(twin)
+        twin(torch.ones(2)), model(torch.ones(3))
+        with pytest.raises(ek.UnsupportedError, match="save it after the block"):
+            pickle.dumps(model)
+    assert [args[0].shape for args, _ in seen.calls] == [(3,)]
+    assert [repr(vars(each)) for each in (model, twin, second)] == [before] * 3
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_only_good_calls_of_the_user_count_toward_the_limit(strict):
+    model = nn.Linear(2, 2)
+    with ek.observe(model, max_calls=2) as seen:
+        with pytest.raises(RuntimeError):
+            model(torch.ones(3))
+        model(torch.ones(2, 2))
+        assert seen.dynamic_shapes == {}
+        seen.export(strict=strict)
+        model(torch.ones(3, 2))
+    assert [len(args[0]) for args, _ in seen.calls] == [2, 3]
+    assert seen.dynamic_shapes == {"input": "batch _"}
 
 
 def test_an_axis_that_never_varied_can_be_named():
