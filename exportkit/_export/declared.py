@@ -49,7 +49,7 @@ class DynamicSize:
 
     @property
     def line(self) -> tuple[str, int, int] | None:
-        """`(name, slope, offset)`, if a `Dim` can stand for it."""
+        """`(name, slope, offset)` if it is `slope*name + offset`, which a `Dim` can express."""
         terms = {} if self.expr is None or self.axis is None else dict(terms_of(self.expr))
         offset = terms.pop((), 0)
         match list(terms.items()):
@@ -67,8 +67,8 @@ class DeclaredSizes:
     Attributes:
         limits: The range of each named dim.
         values: The value of each named dim in the example.
-        open_names: The names that only strings use, and that have no maximum. Nobody has asked for
-            all of their values, so the model may put conditions on them.
+        open_names: The names that only strings use, and that have no maximum. The user gave them no
+            full range that the model must handle, so it may put conditions on them.
     """
 
     def __init__(self, leaves: Mapping[int, FittedLeaf], dims: Mapping[str, Any] | None) -> None:

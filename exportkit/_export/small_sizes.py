@@ -48,7 +48,7 @@ class SmallSizes:
     """The sizes below 2 that were asked of a program that torch has just traced.
 
     Attributes:
-        _least: The least value of each symbol for which that is below 2.
+        _least: The declared minimum of each symbol whose minimum is 0 or 1.
         _example: The values below 2 that symbols have in the user's example.
     """
 
@@ -146,6 +146,7 @@ class SmallSizes:
                 self._refuse_(sizes, problem, places)
 
     def _corners(self) -> Iterator[Sizes]:
+        """The sizes to try: the example's, each dim at 1 and at 0 by itself, and all at 1."""
         corners = [self._example]
         for value in (1, 0):
             corners += [{symbol: value} for symbol, least in self._least.items() if least <= value]
@@ -154,6 +155,7 @@ class SmallSizes:
         yield from distinct.values()
 
     def _flips(self, test: SizeTest, sizes: Sizes) -> bool:
+        """Whether a comparison has another answer at these sizes than it had in the trace."""
         sides = [
             [value_at(self._env, x, at) for x in (test.left, test.right)] for at in ({}, sizes)
         ]
@@ -168,7 +170,7 @@ class SmallSizes:
             for axis, size in axes:
                 if isinstance(size, torch.SymInt):
                     wanted[leaf, axis] = value_at(self._env, expression(size), sizes)
-        call = self._structure.unflatten(self._leaves)
+        call = self._request.args, self._request.kwargs
         if any(size is None or size < 0 for size in wanted.values()) or not trial.is_possible(call):
             return None
         leaves = resized(self._leaves, {place: int(size) for place, size in wanted.items()})
@@ -210,7 +212,7 @@ def _varied(leaf: Any, generator: torch.Generator) -> Any:
 def _cut(node: Node) -> set[sympy.Symbol]:
     """The symbols of the axes that a node cuts to a fixed length, or drops if they have size 1."""
     packet = getattr(node.target, "overloadpacket", None)
-    if packet not in (_aten.slice, _aten.squeeze, _aten.diagonal):
+    if packet not in (_aten.slice, _aten.squeeze, _aten.squeeze_, _aten.diagonal):
         return set()
     arguments = arguments_of(node)
     shape = getattr(arguments["self"].meta.get("val"), "shape", ())

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from exportkit._export.examples import independent_copy
+from exportkit._export.rehearsal import rehearsing
 from exportkit._program.rebuild import Example
 from exportkit._program.state.lookup import named_state
 from exportkit._pytree.ignored import standing_in
@@ -40,6 +41,7 @@ class SideBySide:
         self._volatile = [*beside_parameters(*self._roots), *written]
 
     def is_possible(self, call: Example) -> bool:
+        """Whether the call and the weights have data, and a run on them can be undone."""
         leaves = pytree.tree_leaves((call, list(self._state.values())))
         return not any(cannot_run(x) or isinstance(x, torch.nn.Module) for x in leaves)
 
@@ -47,7 +49,7 @@ class SideBySide:
         """How the program goes wrong, given the call as the model and as the program takes it.
 
         It is right if it agrees with the model as that runs under export, or as it runs eagerly.
-        Nothing is held against it where the model itself raises.
+        A call for which the model itself raises gives no problem.
         """
         problem = None
         for mode in (as_if_exporting, nullcontext):
@@ -70,7 +72,9 @@ class SideBySide:
         with standing_in():
             args, kwargs = independent_copy(call)
         with restoring(*self._roots), restoring_data(self._volatile), torch.no_grad():
-            return independent_copy(function(*args, **kwargs))
+            with rehearsing((args, kwargs, list(self._state.values()))):
+                result = function(*args, **kwargs)
+            return independent_copy(result)
 
     def _call_program(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the graph itself, which is quicker than building `module()` and checks nothing."""

@@ -7,12 +7,14 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 from torch.export import Dim
 
 import exportkit as ek
+from exportkit._export.rehearsal import rehearse_and_run
+from exportkit._torch.interception import intercepting
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
 from tests.support.properties import examples
 
@@ -113,12 +115,14 @@ SMALL = {
     "fraction": lambda x: x * 2 if x.shape[0] / 2 < 1 else x + 1,
     "cut": lambda x: x[:2].sum() / x[:2].shape[0],
     "squeeze": lambda x: x.sum() + x.squeeze().dim(),
+    "squeeze in place": lambda x: x.sum() + (x + 1).squeeze_().dim(),
     "differences": lambda x: x[1:] - x[:-1],
 }
 ALWAYS_GENERAL = ("plain", "harmless branch", "differences")
 
 
 @examples(12)
+@example("squeeze in place", 4, "n")
 @given(
     st.sampled_from(list(SMALL)),
     st.sampled_from([0, 1, 4]),
@@ -247,3 +251,20 @@ def test_an_argument_at_its_default_can_be_left_out(tmp_path):
     assert "bind() and checked_module fill it in" in contract.violations(X, shift=1)[0].message
     stock = ek.InputContract.from_program(torch.export.export(module_of(forward), (X, (0,)), given))
     assert ek.diff(stock, contract).ok and not ek.diff(contract, stock).ok
+
+
+def test_a_rehearsed_op_with_a_bad_index_does_not_start():
+    x = torch.zeros(2)
+    with intercepting(rehearse_and_run):
+        x.scatter_add_(0, torch.tensor([1, 0]), X)
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            x.scatter_add_(0, torch.tensor([0, 2]), X)  # By itself, it would write to x[0] first.
+    assert x.tolist() == [5, 3]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_trying_out_a_small_size_leaves_the_gpu_working():
+    model = module_of(lambda self, x, edges: x[edges].sum() + (x.shape[0] > 1))
+    args = X.cuda(), torch.tensor([1, 0, 1]).cuda()
+    program = ek.export(model, args, dynamic_shapes={"x": "n"})
+    assert ek.checked_module(program)(*args).item() == 14
