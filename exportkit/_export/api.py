@@ -98,7 +98,12 @@ def export(
 
 @dataclass(frozen=True)
 class _Traced:
-    """A program as torch gave it. `tests` is None under Dynamo, which only reads the code."""
+    """A program as torch gave it.
+
+    Attributes:
+        tests: The comparisons of sizes that the model made. They are not known in a strict export,
+            because Dynamo reads the model's code and does not run it.
+    """
 
     program: ExportedProgram
     small: SmallSizes

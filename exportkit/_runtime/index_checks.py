@@ -61,7 +61,7 @@ def index_marks(analysis: Analysis) -> dict[fx.Node, list[dict[str, Any]]]:
 
 
 def with_index_checks(module: fx.GraphModule, *, proven_too: bool) -> fx.GraphModule:
-    """A direct module that raises `BadIndex`. It is the same one if it needs no test."""
+    """A copy of a runner's graph that raises `BadIndex`, or `module` if it needs no test."""
 
     def is_tested(node: fx.Node) -> bool:
         return any(proven_too or not each["proven"] for each in node.meta.get(INDEX_MARK, ()))
@@ -88,7 +88,7 @@ def _tested(op: Any, mark: list[dict[str, Any]]) -> Callable[..., Any]:
             error = _bad_index(fault, [each for each in mark if each["position"] == position])
             if lookup.offsets or lookup.always or _has_work(lookup, arguments):
                 raise error
-            try:  # Some ops with nothing to do look at no index, and none starts a kernel.
+            try:  # An op with an empty operand may ignore its indices, so let torch decide.
                 return op(*args, **kwargs)
             except (IndexError, RuntimeError):
                 raise error from None
@@ -122,7 +122,7 @@ def _listed(value: Any) -> Any:
 
 
 def _bad_index(fault: Violation, mark: list[dict[str, Any]]) -> BadIndex:
-    """Several calls of a shared body may differ in their tables, so then none is named."""
+    """The error for a fault. It names the table, unless calls of a shared body have several."""
     first, rule = mark[0], fault.message.partition(", but ")[2]
     is_one_table = len({each["reason"] for each in mark}) == 1
     message = f"leads to the index {fault.actual} for {first['place']}, but "

@@ -1,8 +1,9 @@
 """Refusing the calls that would crash on an index, and no others.
 
-A call that meets the safe limits runs at once, and only the unproven ops test their indices. A call
-that breaks a certain limit is refused at once. Any other call runs with a test before every
-indexing op, and if one fails, what the graph has written so far is undone.
+A limit on the inputs is *safe* if a call that meets it cannot crash, and *certain* if a call that
+breaks it must. A call that meets the safe limits runs at once, and only the unproven ops test their
+indices. A call that breaks a certain limit is refused at once. Any other call runs with a test
+before every indexing op, and if one fails, what the graph has written so far is undone.
 """
 
 from __future__ import annotations
@@ -69,7 +70,7 @@ class LimitCheck:
     """Runs the calls that `check` lets through, unless an index would be out of range.
 
     Attributes:
-        accept: The quick check of both. It gives the graph's inputs for a call that is safe.
+        accept: The quick check of the contract and the safe limits. It gives the graph's inputs.
     """
 
     def __init__(self, data: Mapping[str, Any], check: CallCheck, runner: Runner) -> None:
@@ -132,7 +133,10 @@ class LimitCheck:
         return with_index_checks(self._runner.module, proven_too=True)
 
     def _are_as_analysed(self, weights: Sequence[Any]) -> bool:
-        """A table may have been replaced by a larger one, or a buffer of indices loaded anew."""
+        """Whether the weights are as they were when the limits were worked out.
+
+        A table may have been replaced by a larger one, or a buffer of indices loaded anew.
+        """
         shapes, elements = self.data["shapes"], self.data["elements"]
         return all(
             weight.shape == shapes.get(name)
@@ -142,7 +146,7 @@ class LimitCheck:
         )
 
     def _error_for(self, bad: BadIndex, call: Call) -> InputError:
-        """Name the element of the input where the limits can, and otherwise the index."""
+        """The error names an element of an input if a limit points to one, and else the index."""
         explanation = self._explain(self._safe, call)
         found = [v for v in explanation.violations if v.code == "element" and v.path in bad.limited]
         found = found or [bad.violation]

@@ -223,7 +223,7 @@ class CheckedModule(Holder):
         return limits.run_safe(weights, inputs)
 
     def __getattr__(self, name: str) -> Any:
-        """`contract` is no property, as a weight or a layer of the model may have that name."""
+        """Give `contract`, unless a weight or a layer of the model has that name."""
         try:
             return super().__getattr__(name)
         except AttributeError:

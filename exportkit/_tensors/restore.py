@@ -67,7 +67,10 @@ def unharmed_by_tracing(model: torch.nn.Module, inputs: list[Any]) -> Iterator[N
 
 
 def _helpers(owned: list[Any], seen: set[int]) -> Iterator[list[_Container]]:
-    """The containers of each other object that a model holds, and those of its classes."""
+    """The containers in the class attributes of a model's modules, and in its helpers.
+
+    A *helper* is an object that the model holds, and into which `reachable` does not look.
+    """
     classes = {cls for x in owned if isinstance(x, torch.nn.Module) for cls in type(x).__mro__}
     holders: list[Any] = [[*vars(cls).values()] for cls in classes]
     pending = owned
