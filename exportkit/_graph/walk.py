@@ -58,6 +58,13 @@ def attributes_of(nodes: Iterable[Node], root: nn.Module | None = None) -> dict[
     return {str(node.target): attribute_of(node, root) for node in nodes if names_attribute(node)}
 
 
+def weights_of_callee(node: Node, root: nn.Module | None = None) -> Iterator[str]:
+    """The qualified names of the parameters and buffers of what a `call_module` node calls."""
+    callee = attribute_of(node, root)
+    for members in (callee.named_parameters, callee.named_buffers):
+        yield from (name for name, _ in members(node.target, remove_duplicate=False))
+
+
 def names_attribute(node: Node) -> bool:
     """Whether the node's target is the qualified name of an attribute of the graph's module."""
     return node.op in ("get_attr", "call_module")

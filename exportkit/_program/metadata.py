@@ -6,7 +6,7 @@ A program's state is lifted: each value is an input of the graph. A graph module
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 from exportkit._errors import GraphError, require_type
 from exportkit._graph.copy import copy_meta
 from exportkit._graph.types.fake import graph_module_of
-from exportkit._graph.walk import attribute_of, placeholders
+from exportkit._graph.walk import attribute_of, placeholders, weights_of_callee
 from exportkit._program.naming import PREFIXES
 from exportkit._program.state.lookup import state_specs, values_of
 from exportkit._torch.codegen import nested_call_of
@@ -60,7 +60,8 @@ def collect_metadata(source: GraphModule | ExportedProgram) -> dict[str, dict[st
     """
     nodes = _state_nodes(source)
     if isinstance(source, GraphModule):
-        nodes = [*_weights_of_calls(source), *nodes]
+        calls = source.graph.find_nodes(op="call_module")
+        nodes[:0] = [(name, call) for call in calls for name in weights_of_callee(call, source)]
     metadata: dict[str, dict[str, Any]] = {}
     for name, node in nodes:
         _merge_(metadata.setdefault(name, {}), node.meta)
@@ -142,14 +143,6 @@ def _is_state(value: object) -> bool:
 def _is_lifted_state(node: Node) -> bool:
     # We go by the name, because in a loaded program a fake parameter looks like any other tensor.
     return "val" in node.meta and node.name.startswith(tuple(PREFIXES.values()))
-
-
-def _weights_of_calls(module: GraphModule) -> Iterator[tuple[str, Node]]:
-    """The name of each parameter and buffer of a called submodule, with the node that calls it."""
-    for node in module.graph.find_nodes(op="call_module"):
-        callee = attribute_of(node, module)
-        for members in (callee.named_parameters, callee.named_buffers):
-            yield from ((name, node) for name, _ in members(node.target, remove_duplicate=False))
 
 
 def _non_persistent(source: GraphModule | ExportedProgram) -> list[str]:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from exportkit._formats.notes import POSITIONAL_NAMES
+from exportkit._graph.stacks import stack_of
 from exportkit._program.notes import add_note_, notes_of
 from exportkit._program.signature import root_call
 from exportkit._pytree.signatures import POSITIONAL, names_of_kind
@@ -50,7 +51,7 @@ def _takes(signature: inspect.Signature, names: set[str]) -> bool:
 
 def _model_classes(program: ExportedProgram) -> Iterator[type[nn.Module]]:
     """The classes in this process that have the full name of the exported model's class."""
-    stacks = (node.meta.get("nn_module_stack", {}) for node in program.graph.nodes)
+    stacks = map(stack_of, program.graph.nodes)
     name = next((cls for stack in stacks for path, cls in stack.values() if path == ""), None)
     unseen = [nn.Module] if name else []
     while unseen:

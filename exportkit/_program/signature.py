@@ -10,6 +10,7 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ from torch.export.graph_signature import (
 from torch.fx import GraphModule, Node
 
 from exportkit._errors import GraphError, require_type
+from exportkit._graph.calls import tensor_of
 from exportkit._graph.types.recorded import example_sizes, symbolic_values
 from exportkit._graph.types.retype import retyped
 from exportkit._graph.walk import graph_modules, outputs, placeholders, used_children
@@ -70,8 +72,8 @@ def sync_signature_(program: ExportedProgram) -> None:
         program: The program to repair.
 
     Raises:
-        GraphError: The graph is not valid, the edit would make a dynamic size static, or it changed
-            how the program is called: it added or removed an output or a user input.
+        GraphError: The graph is not valid, a buffer's update does not fit it, the edit would make a
+            dynamic size static, or the edit added or removed an output or a user input.
     """
     require_type("program", program, ExportedProgram)
     finish_edit_(program, recheck=True)
@@ -94,8 +96,8 @@ def finish_edit_(
     matches = _match_inputs(program)
     renamed = {spec.arg.name: node.name for node, spec in matches.items()}
     with retyped(program.graph_module, recheck=recheck, inputs=new_state) as new_nodes:
-        if new_state:
-            _require_updates_fit(program, matches)
+        if new_state or recheck:
+            _require_updates_fit(program, matches, leniently=not new_state)
         inputs = [replace(spec, arg=_argument(node, spec.arg)) for node, spec in matches.items()]
         results = _output_specs(program, renamed)
         calls = _module_calls(program, renamed)
@@ -186,21 +188,29 @@ def _match_inputs(program: ExportedProgram) -> dict[Node, InputSpec]:
     return matches
 
 
-def _require_updates_fit(program: ExportedProgram, inputs: Mapping[Node, InputSpec]) -> None:
-    """Each output that is written back to a weight or an input must fit its type."""
+def _require_updates_fit(
+    program: ExportedProgram, inputs: Mapping[Node, InputSpec], *, leniently: bool
+) -> None:
+    """Each output that is written back to a weight or an input must fit its type.
+
+    With `leniently`, it is enough that `copy_` can write it, by broadcasting and casting.
+    """
     state = {spec.target: node for node, spec in inputs.items()}
     given = {spec.arg.name: node for node, spec in inputs.items()}
     specs = program.graph_signature.output_specs
     for result, spec in zip(outputs(program.graph), specs, strict=False):
-        if spec.kind.name.endswith("MUTATION"):
-            node = (given if spec.kind is OutputKind.USER_INPUT_MUTATION else state)[spec.target]
-            old, new = node.meta["val"], result.meta["val"]
-            castable = torch.can_cast(new.dtype, old.dtype)
-            if not castable or example_sizes(old.shape) != example_sizes(new.shape):
-                raise GraphError(
-                    f"the graph would write {type_of(new)} to {spec.target!r}, which is "
-                    f"{type_of(old)}"
-                )
+        owner = (given if spec.kind is OutputKind.USER_INPUT_MUTATION else state).get(spec.target)
+        old, new = tensor_of(owner), tensor_of(result)
+        if not spec.kind.name.endswith("MUTATION") or old is None or new is None:
+            continue
+        before, after = example_sizes(old.shape), example_sizes(new.shape)
+        axes = zip_longest(before[::-1], after[::-1], fillvalue=1)
+        broadcasts = len(after) <= len(before) and all(n in (size, 1, None) for size, n in axes)
+        is_alike = before == after and torch.can_cast(new.dtype, old.dtype)
+        if not (broadcasts if leniently else is_alike):
+            raise GraphError(
+                f"the graph would write {type_of(new)} to {spec.target!r}, which is {type_of(old)}"
+            )
 
 
 def _user_inputs(specs: Iterable[InputSpec]) -> list[str]:

@@ -10,7 +10,7 @@ from torch.export.graph_signature import ExportGraphSignature, InputKind
 from torch.fx import GraphModule, Node
 
 from exportkit._graph.copy import copy_meta
-from exportkit._graph.walk import attribute_of, placeholders
+from exportkit._graph.walk import attribute_of, placeholders, weights_of_callee
 from exportkit._torch.modules import holder_of
 from exportkit._torch.operators import higher_order_name
 from exportkit._torch.shapes.fake import fake_mode_of
@@ -40,9 +40,7 @@ def _attributes_read(node: Node, root: GraphModule) -> Iterator[str]:
     if node.op == "get_attr" and not isinstance(attribute_of(node, root), GraphModule):
         yield str(node.target)
     elif node.op == "call_module":
-        callee = attribute_of(node, root)
-        for members in (callee.named_parameters, callee.named_buffers):
-            yield from (name for name, _ in members(node.target, remove_duplicate=False))
+        yield from weights_of_callee(node, root)
 
 
 def _populate_param_buffer_metadata_to_new_gm(
@@ -56,9 +54,8 @@ def _populate_param_buffer_metadata_to_new_gm(
     for node in placeholders(gm.graph):
         if (name := names.get(str(node.target))) in params_buffers_to_node_meta:
             collected = copy_meta(params_buffers_to_node_meta[name])
-            fits = "val" not in node.meta or _tensor_type(collected.get("val")) == _tensor_type(
-                node.meta["val"]
-            )
+            old, new = (_tensor_type(meta.get("val")) for meta in (collected, node.meta))
+            fits = "val" not in node.meta or old == new
             skipped = _NOT_FOR_PLACEHOLDERS if fits else _NOT_FOR_PLACEHOLDERS | _ABOUT_THE_VALUE
             node.meta.update({k: value for k, value in collected.items() if k not in skipped})
 

@@ -134,3 +134,14 @@ def test_autocast_in_the_program_is_kept_and_autocast_around_the_pass_is_ignored
 def test_a_model_is_refused():
     with pytest.raises(TypeError, match="export the model first"):
         ek.fold_constants(nn.Linear(1, 1))
+
+
+def test_a_slice_keeps_its_storage_for_an_as_strided_inside_a_block():
+    def forward(self, x):
+        tail = self.table.exp()[2:]
+        with torch.no_grad():
+            return tail.as_strided((3,), (1,), 0) * x
+
+    model, x = module_of(forward, table=torch.arange(6.0)), torch.ones(3)
+    folded = ek.fold_constants(torch.export.export(model, (x,)))
+    torch.testing.assert_close(folded.module()(x), model(x))

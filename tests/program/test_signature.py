@@ -146,3 +146,13 @@ def test_an_edit_that_cannot_be_followed_is_refused(program, edit, message):
     with pytest.raises(ek.GraphError, match=message):
         ek.sync_signature_(program)
     assert snapshot(program) == before
+
+
+def test_an_update_that_does_not_fit_its_buffer_is_refused():
+    model = module_of(lambda self, x: x * self.n.add_(1), n=torch.nn.Buffer(torch.zeros(3)))
+    program = torch.export.export(model, (torch.ones(2, 3),)).run_decompositions({})
+    output = program.graph.output_node()
+    _, product = output.args[0]
+    output.args = ((product, product),)
+    with pytest.raises(ek.GraphError, match=r"would write f32\[2, 3\] to 'n', which is f32\[3\]"):
+        ek.sync_signature_(program)

@@ -157,9 +157,8 @@ def _written_arguments(schema: Schema, arguments: dict[str, Any]) -> Sequence[st
         return schema.written
     if schema.name in UPDATES_STATISTICS and arguments.get(UPDATES_STATISTICS[schema.name], True):
         return (*schema.written, "running_mean", "running_var")
-    idle_dropout = schema.name.removesuffix("_") in DROPOUTS and not _draws_random_numbers(
-        schema, arguments
-    )
+    is_dropout = schema.name.removesuffix("_") in DROPOUTS
+    idle_dropout = is_dropout and not _draws_random_numbers(schema, arguments)
     return () if idle_dropout or schema.name == "detach_" else schema.written
 
 

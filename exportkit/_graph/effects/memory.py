@@ -40,8 +40,8 @@ def effects_of(node: Node) -> Effects:
 def is_written_via_views(start: Node) -> bool:
     """Whether a placeholder may be written, judging only by its uses and those of its views.
 
-    It does not read the whole graph, and says yes less often than `Memory.is_written`. That takes
-    `a` and `b` to share memory once `broadcast_tensors(a, b)` may have returned either.
+    It does not read the whole graph, and says yes less often than `Memory.is_written`. After
+    `broadcast_tensors(a, b)`, for example, `Memory` counts a write to `a` as a write to `b` too.
     """
     return _views_unless_written(start) is None
 

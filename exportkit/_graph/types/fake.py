@@ -84,9 +84,8 @@ def _detect(module: GraphModule) -> tuple[FakeTensorMode | None, ShapeEnv | None
         env = shape_env_of(value) if isinstance(value, SYMBOLIC) else mode and mode.shape_env
         modes.setdefault(mode, node)
         shape_envs.setdefault(env, node)
-    return _single_owner(modes, "fake modes", module), _single_owner(
-        shape_envs, "shape environments", module
-    )
+    mode = _single_owner(modes, "fake modes", module)
+    return mode, _single_owner(shape_envs, "shape environments", module)
 
 
 def _single_owner(owners: dict[Any, Node], what: str, root: GraphModule) -> Any:

@@ -35,7 +35,7 @@ def inexact_nodes(graph: Graph, inputs: Iterable[Node] = ()) -> set[Node]:
 
 
 def _assumes_large_size(node: Node) -> bool:
-    """The sign of this is a symbolic size of an input that is missing from the result."""
+    """Whether a dynamic size of an input is missing from the result, as it is from `x[:2]`."""
     if node.op == "output" or node.target in _EXACT_OPS:
         return False
     if bodies := bodies_of(node):

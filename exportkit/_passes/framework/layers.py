@@ -41,7 +41,7 @@ class LinearLayer:
     Attributes:
         node: The call.
         weight: The name of its weight argument.
-        bias: The name of its bias argument, or None for a plain product.
+        bias: The name of its bias argument, or None for a plain product such as `mm`.
         axis: The axis of the result that holds the channels, counted from the end.
         groups: None if the output channels are the weight's first axis. If they are its second, as
             in a transposed convolution or `x @ w`, the number of groups along its first axis.

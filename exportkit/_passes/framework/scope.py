@@ -114,9 +114,8 @@ class ProgramScope(Scope):
     ) -> Node:
         (value,) = values
         if named_after is not None:
-            path, dot, last = (
-                self._added.get(named_after) or self.read_only[named_after]
-            ).rpartition(".")
+            namesake = self._added.get(named_after) or self.read_only[named_after]
+            path, dot, last = namesake.rpartition(".")
             name = path + dot + (name or last)
         assert name is not None
         fake = fake_like(value.detach(), self._mode)

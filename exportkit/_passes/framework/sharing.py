@@ -9,15 +9,16 @@ import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from functools import cache
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from exportkit._graph.bodies import bodies_of
 from exportkit._graph.calls import aten_name, both_feed_data_sizes, has_tag, writes_out
 from exportkit._graph.effects.calls import READS_STORAGE
 from exportkit._graph.effects.memory import root_of
-from exportkit._graph.walk import placeholders
+from exportkit._graph.walk import all_nodes, placeholders
 from exportkit._passes.framework.scope import Scope
 
 
@@ -39,15 +40,16 @@ class Sharing:
         # A caller may pass one tensor twice, so all inputs but the constants count as one block.
         inputs = self._blocks(n for n in placeholders(scope.graph) if n not in scope.constants)
         self._merged.update(dict.fromkeys(inputs, object()))
+        reads_storage = cache(_reads_storage)
         for node, position in self._positions.items():
             written = self._blocks(memory.effects[node].mutates)
             for block in written:
                 self._writes[block].append(position)
             if has_tag(node, torch.Tag.inplace_view) or writes_out(node) or not aten_name(node):
                 self._reshaped |= written
-            if bodies_of(node):
+            if bodies := bodies_of(node):
                 self._body_operands |= self._blocks(node.all_input_nodes)
-            if aten_name(node) in READS_STORAGE:
+            if aten_name(node) in READS_STORAGE or any(reads_storage(b.module) for b in bodies):
                 self._storage_read |= self._blocks(node.all_input_nodes)
             if aten_name(node) == "detach_":  # It changes the tensor's history, and refuses a view.
                 self._detached |= self._blocks([node])
@@ -122,3 +124,7 @@ class Sharing:
     def _blocks(self, nodes: Iterable[Node]) -> set[Hashable]:
         blocks = (block for node in nodes for block in self._memory.blocks(node))
         return {root_of(self._merged, block) for block in blocks}
+
+
+def _reads_storage(body: GraphModule) -> bool:
+    return any(aten_name(node) in READS_STORAGE for node in all_nodes(body))

@@ -111,7 +111,10 @@ class _PatternStep:
         replacer = Replacer(self._replacement, self._checks, scope, sharing, setting)
         matches = list(self._matches(scope, setting, hazards))
         with without_kernel_logs():
-            return sum(map(replacer.replace_, matches)) > 0
+            kept = [match for match in matches if not replacer.replace_(match)]
+        for match in kept:
+            _log_reason(match, "one of its results is used before one of its inputs is made")
+        return len(kept) < len(matches)
 
     def _matches(
         self, scope: Scope, setting: Setting, hazards: MatchHazards
@@ -129,12 +132,16 @@ class _PatternStep:
             if (nodes := match.nodes) in judged or not taken.isdisjoint(nodes):
                 continue
             if reason := hazards.reason(match):
-                _log.debug("the match at '%s' stays, because %s", nodes[-1].name, reason)
+                _log_reason(match, reason)
                 continue
             judged.add(nodes)
             if self._where is None or self._where(nodes):
                 taken.update(nodes)
                 yield match
+
+
+def _log_reason(match: PatternMatch, reason: str) -> None:
+    _log.debug("the match at '%s' stays, because %s", match.nodes[-1].name, reason)
 
 
 def _setting_of(root: GraphModule) -> Setting:

@@ -58,7 +58,7 @@ class Guess:
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What there is to guess from at one node. It is the same in each copy of a repeated layer.
+    """The types and constants near one node. They are equal in each copy of a repeated layer.
 
     Attributes:
         result: The node's own type.
@@ -167,7 +167,10 @@ def _backward(start: Node) -> Iterator[Node]:
 
 
 def _may_join(source: Node, user: Node) -> bool:
-    """Only a record of two different calls says no. Export may split one index into several."""
+    """Whether two nodes may come from one Python call, as the ops of `x[0, None]` do.
+
+    They may unless export has recorded that they come from two different calls.
+    """
     if source.op != "call_function":
         return False
     is_index = {aten_name(source), aten_name(user)} <= _INDEXING

@@ -61,7 +61,7 @@ class Replacer:
         self._successors: dict[Node, Node] = {}
 
     def replace_(self, match: PatternMatch) -> bool:
-        """Return whether the match was replaced. It is not if a result is used before an input."""
+        """Replace the match and return True, unless a result is used before an input is made."""
         inputs = list(map(self._current, match.inputs))
         place, graph = place_for(match), self._scope.graph
         if any(node >= place for node in inputs):

@@ -87,7 +87,7 @@ class Finder:
                     yield from self._confirmed(arguments, [bound[each] for each in whole.results])
 
     def _solve(self, goals: list[tuple[Node, Any]], bound: Bindings) -> Iterator[Bindings]:
-        """The ways to extend `bound` so that each goal's first node stands for its second."""
+        """The ways to extend `bound` so that in each goal, the sketch's node is the graph's."""
         if not goals:
             yield bound
             return
@@ -128,7 +128,11 @@ class Finder:
     def _bindings(
         self, step: Excerpt, guesses: Sequence[Guess], slots: dict[int, Node]
     ) -> Bindings:
-        """A fact is not bound, and nor is a tensor that no op reads, as `y` in `x.view_as(y)`."""
+        """The graph's node or constant for each operand of a step.
+
+        An operand that is computed from types, such as `x.shape[0]`, is left out. So is a tensor
+        that no op reads, as `y` is in `x.view_as(y)`.
+        """
         pairs = zip(step.operands, guesses, strict=True)
         constants = {
             operand: guess.argument

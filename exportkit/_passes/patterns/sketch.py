@@ -111,7 +111,7 @@ class _CallTracer(fx.Tracer):
         return forward(*args, **kwargs)
 
     def create_node(self, *args: Any, **kwargs: Any) -> Node:
-        """fx would leave an autocast block out, so the pattern would match in full precision."""
+        """Notice an autocast block, which fx would silently leave out of the graph."""
         self.saw_autocast |= is_autocast_on()
         return super().create_node(*args, **kwargs)
 

@@ -29,7 +29,7 @@ _GLOBAL_SETTINGS = {"cudnn_enable", "cudnn_enabled"}  # Export turns cuDNN off w
 
 @dataclass(frozen=True)
 class Setting:
-    """Where functions are run for one graph.
+    """The conditions under which a pattern or a replacement is traced for one graph.
 
     Attributes:
         mode: A fake mode with the program's symbols. It is a copy, so nothing reaches the program.
@@ -79,7 +79,7 @@ Template = Sequence[Any]
 def templates(
     function: Callable[..., list[Any]], make_arguments: Callable[[], list[Any]], setting: Setting
 ) -> list[Template]:
-    """The ways in which a graph may spell the function. There is none if it fails.
+    """The sequences of ops by which a graph may compute the function, or none if that raises.
 
     In the first, an op stays whole if the program calls it anywhere. The second is all decomposed,
     because an earlier replacement may have put a whole op into a decomposed program.
@@ -145,7 +145,7 @@ def _record(
 
 @dataclass
 class Overlay:
-    """Lays a template over a graph.
+    """Compares a template with a graph, and records which node stands for each of its parts.
 
     Attributes:
         number_of: Gives the value of a node that is a number, as the template would have it.

@@ -190,10 +190,8 @@ class _SavedTensor:
         self._version_and_view = write_count(tensor), view_key(tensor)
 
     def is_suspect(self) -> bool:
-        return self.suspect or self._version_and_view != (
-            write_count(self.tensor),
-            view_key(self.tensor),
-        )
+        now = write_count(self.tensor), view_key(self.tensor)
+        return self.suspect or now != self._version_and_view
 
     def holds(self, other: Any) -> bool:
         """Whether `other` has this value, bit for bit."""
