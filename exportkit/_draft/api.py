@@ -75,7 +75,7 @@ def draft_export(
 def _checked(result: DraftResult, request: ExportRequest) -> DraftResult:
     """The result, with a finding added if its program is wrong on the example."""
     model, program = request.model, result.program
-    found = program and disagreement(model, program, request.args, request.kwargs)
+    found = program and disagreement(model, program, (request.args, request.kwargs))
     if not found:
         return result
     wrong = untraceable.of_wrong_result(str(found.difference), forward_definition(model))

@@ -166,6 +166,22 @@ def test_chance_and_code_written_for_export_are_no_findings(body):
     assert ek.draft_export(model_of(body), (torch.ones(2),)).ok
 
 
+def test_a_cache_that_is_updated_and_returned_is_no_finding():
+    model = model_of("cache['k'] = torch.cat([cache['k'], x])\nreturn x + 1, cache", "x, cache")
+    assert ek.draft_export(model, (torch.ones(2), {"k": torch.ones(3)})).ok
+
+
+def test_an_ignored_field_does_not_switch_the_comparison_off():
+    @ek.register_class(ignore=["log"])
+    class Logged:
+        def __init__(self, x, log):
+            self.x, self.log = x, log
+
+    body = "b.log.info('hi')\nreturn b.x * 2 if isinstance(b.x.argmax().item(), int) else b.x + 0"
+    result = ek.draft_export(model_of(body, "b"), (Logged(torch.ones(2), logging.getLogger()),))
+    assert result.program is None and "it is 1, not 2" in result.findings[0].message
+
+
 def test_weights_on_the_meta_device_need_no_values():
     model = torch.nn.Linear(2, 2, device="meta")
     assert ek.draft_export(model, (torch.ones(3, 2, device="meta"),)).ok

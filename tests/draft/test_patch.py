@@ -137,6 +137,29 @@ def test_fix_that_fails_its_check_is_left_out_and_the_others_stay():
     assert finding.lineno == FIRST_LINE + 2 and "differs from the original" in finding.message
 
 
+def test_a_write_that_no_program_can_make_is_still_left_out():
+    model = model_of("d['a'] = d['a'] + 1\nreturn d['a'] * float(d['a'].sum())", "d")
+    result = ek.draft_export(model, ({"a": X},))
+    assert ".item()" in result.patch(model.path.parent)
+    (finding,) = result.left_out
+    assert "d['a'] is replaced by the model" in finding.message
+
+
+def test_a_buffer_that_the_model_writes_on_some_calls():
+    model = model_of("self.seen += (x.sum() < 0)\nreturn x * float(x.sum()) + self.seen")
+    model.seen = torch.nn.Buffer(torch.zeros(()))
+    result = ek.draft_export(model, (X,))
+    assert result.patch(model.path.parent) and result.left_out == ()
+    assert model.seen == 0
+
+
+@pytest.mark.parametrize(("error", "is_patched"), [("KeyError('x')", True), ("KeyError(3)", False)])
+def test_a_raise_is_patched_only_if_the_error_stays_the_same(error, is_patched):
+    model = model_of(f"if x.sum() < 0:\n    raise {error}\nreturn x + 1")
+    result = ek.draft_export(model, (X,))
+    assert bool(result.patch(model.path.parent)) == (result.left_out == ()) == is_patched
+
+
 def test_parameters_that_other_inputs_write_are_restored():
     model = model_of("if x.sum() < 0:\n    self.weight.data.copy_(x)\nreturn x * self.weight")
     model.weight = torch.nn.Parameter(torch.ones(4))

@@ -31,8 +31,8 @@ class LineFix:
         style: None once every style has failed.
     """
 
-    finding: Finding | None
-    depth: Depth
+    finding: Finding | None = None
+    depth: Depth = Depth.DATA
     style: Style | None = Style.PLAIN
     checks: tuple[str, ...] = ()
     reason: str = ""
@@ -125,7 +125,7 @@ class Revision:
 
         def rewrite_inner(line: int) -> None:
             spot = (filename, line)
-            fix = self._fixes.get(spot, LineFix(None, Depth.DATA))
+            fix = self._fixes.get(spot, LineFix())
             if fix.style is None:
                 raise NoRewriteError(f"line {line} would move with it, and there {fix.reason}")
             if fix.finding or self._watch.ways_out_of(*spot):

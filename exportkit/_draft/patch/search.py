@@ -58,6 +58,10 @@ class _PatchSearch:
         self._request, self._options, self._first = request, options, result
         self._open = cache(partial(SourceFile, root=root))
         self._trials = Trials(request, result.program)
+        # No rewrite mends a program that leaves other values in its arguments or state than the
+        # model does. That finding stays, and only the results of later programs are compared.
+        last = result.findings[-1]
+        self._wrong_writes = (last,) if result.program and last.kind == "untraceable" else ()
         self._fixes: dict[Spot, LineFix] = {}
         self._kernels: dict[str, KernelFix] = {}
         self._kernel_reasons: dict[str | None, str] = {}
@@ -72,10 +76,9 @@ class _PatchSearch:
             attempt = self._attempt(revision)
             if not self._improve(revision, attempt):
                 break
-        # Without a diff, the first draft also knows whether its program is wrong on the example.
-        remaining = attempt.findings if revision.files else self._first.findings
-        left_out = tuple(map(self._left_out, remaining))
         diff = revision.diff()
+        remaining = (*attempt.findings, *self._wrong_writes) if diff else self._first.findings
+        left_out = tuple(map(self._left_out, remaining))
         return diff and self._notes(revision, left_out) + diff, left_out
 
     def _revision(self, fixes: Mapping[Spot, LineFix]) -> Revision:
@@ -87,7 +90,7 @@ class _PatchSearch:
                 fixes = {**fixes, error.spot: self._fixes[error.spot]}
 
     def _fail(self, spot: Spot, reason: str) -> None:
-        self._fixes.setdefault(spot, LineFix(None, Depth.DATA)).fail(reason)
+        self._fixes.setdefault(spot, LineFix()).fail(reason)
 
     def _attempt(self, revision: Revision) -> _Attempt:
         if (diff := revision.diff()) not in self._attempts:
@@ -108,7 +111,9 @@ class _PatchSearch:
         hints = {original_spot(revision, *at): each for at, each in drafted.hints.items()}
         if (program := drafted.result.program) is None:
             return _Attempt(findings, hints, stop=findings[-1])
-        problem = self._trials.program_problem(program) if revision.files else None
+        if not revision.files:
+            return _Attempt(findings, hints)
+        problem = self._trials.program_problem(program, with_writes=not self._wrong_writes)
         return _Attempt(findings, hints, problem=problem)
 
     def _at_original(self, revision: Revision, finding: Finding) -> Finding:
@@ -145,9 +150,7 @@ class _PatchSearch:
         if not spots - self._tried_keeping_shapes:
             return False
         self._tried_keeping_shapes |= spots
-        fixes = {
-            spot: self._fixes.get(spot, LineFix(None, Depth.DATA)) for spot in revision.extents
-        }
+        fixes = {spot: self._fixes.get(spot, LineFix()) for spot in revision.extents}
         others = {
             at: replace(fix, keeps_shapes=True) for at, fix in fixes.items() if at not in spots
         }
@@ -163,7 +166,7 @@ class _PatchSearch:
         if finding.kind == "untraceable":
             return False
         spot, is_guard = _spot(finding), finding.kind == "guard_added"
-        fix = self._fixes.setdefault(spot, LineFix(None, Depth.DATA))
+        fix = self._fixes.setdefault(spot, LineFix())
         hints = attempt.hints.get(spot, LineHints())
         fix.traced.update(hints.traced)
         if fix.finding is None:

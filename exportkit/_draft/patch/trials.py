@@ -5,7 +5,6 @@ from __future__ import annotations
 import linecache
 import math
 from collections import Counter
-from dataclasses import dataclass
 from traceback import walk_tb
 from typing import Any
 
@@ -16,29 +15,22 @@ from exportkit._contract.contract import InputContract
 from exportkit._draft.data.assertions import is_about_an_assumption
 from exportkit._draft.patch.inputs import other_calls
 from exportkit._draft.patch.watch import EndlessRunError, LineWatch, Move
+from exportkit._draft.replay import Outcome, Runner
 from exportkit._errors import UnsupportedError
-from exportkit._export.examples import independent_copy
 from exportkit._export.prepare import ExportRequest
 from exportkit._export.trial import cannot_run
 from exportkit._program.rebuild import Example
-from exportkit._tensors.compare import compare
-from exportkit._tensors.restore import restoring, restoring_data
 from exportkit._text import error_summary
 from exportkit._torch.tracing.real_tracing import as_if_exporting
 from exportkit._torch.trees.pytree import pytree
 
-# These hold for the calls with the example's sizes, and again for those with other sizes.
+# A path is the set of moves that a call makes. These limits on the calls that are kept apply once
+# to the calls with the example's sizes, and once to those with other sizes.
 _CALLS_PER_PATH = 10
 _MOST_CALLS = 24
 
-
-@dataclass(frozen=True)
-class _Effect:
-    """What a call returned, and what it left in its arguments and in the buffers."""
-
-    output: Any
-    arguments: list[Any]
-    buffers: dict[str, torch.Tensor]
+_Expected = Outcome | str
+"""What the original model did with a call. If it refused it with a `raise`, this is the error."""
 
 
 class Trials:
@@ -53,10 +45,10 @@ class Trials:
             raise UnsupportedError(
                 "a patch is checked by running the model, which needs real weights and inputs"
             )
-        self.watch = LineWatch()
+        self.watch, self._runner = LineWatch(), Runner(self._model)
         try:
             with self.watch.watching(math.inf) as moves:
-                effect = self._run(self._model, example)
+                outcome = self._run(example)
         except Exception as error:
             raise UnsupportedError(
                 "a patch is checked against the model, which must run eagerly on its example; "
@@ -64,15 +56,14 @@ class Trials:
             ) from error
         # Other inputs may make a loop endless.
         self._limit = 20 * self.watch.steps + 2000
-        # The effect is None for a call that the model refuses with a `raise` of its own.
-        self._calls: list[tuple[Example, _Effect | None]] = [(example, effect)]
+        self._calls: list[tuple[Example, _Expected]] = [(example, outcome)]
         self._paths = Counter([(False, frozenset(moves))])
         self._moves = [moves]
         for call in other_calls(request, program):
             self._consider(call)
         try:
             with as_if_exporting(), self.watch.watching(self._limit):
-                self._run(self._model, example)
+                self._run(example)
         except (Exception, EndlessRunError):
             pass  # This run is only to find the functions that run under export alone.
 
@@ -81,15 +72,15 @@ class Trials:
 
     def _consider(self, call: Example) -> None:
         """Keep a call if it goes somewhere new, or if its path has few calls so far."""
-        known, effect = len(self.watch.moves), None
-        moves: set[Move] = set()
+        known = len(self.watch.moves)
         try:
             with self.watch.watching(self._limit) as moves:
                 try:
-                    effect = self._run(self._model, call)
+                    expected: _Expected = self._run(call)
                 except Exception as error:
                     if not _is_raised_on_purpose(error, moves):
                         raise
+                    expected = error_summary(error)
         except (Exception, EndlessRunError):
             return
         is_resized = _shapes(call) != _shapes(self._calls[0][0])
@@ -97,7 +88,7 @@ class Trials:
         kept = sum(min(n, _CALLS_PER_PATH) for p, n in self._paths.items() if p[0] == is_resized)
         has_room = self._paths[path] <= _CALLS_PER_PATH and kept <= _MOST_CALLS
         if has_room or len(self.watch.moves) > known:
-            self._calls.append((call, effect))
+            self._calls.append((call, expected))
             self._moves.append(moves)
 
     def calls_through(self, filename: str, line: int) -> list[Example]:
@@ -114,46 +105,44 @@ class Trials:
                     torch.compiler.set_stance("force_eager"),
                     LineWatch().watching(9 * self._limit),
                 ):
-                    problem = self._problem(self._model, call, expected)
+                    outcome = self._run(call)
             except EndlessRunError:
                 return "does not end"
-            if problem:
-                return problem
+            except Exception as error:
+                if error_summary(error) != expected:
+                    return f"raises {error_summary(error)}"
+            else:
+                if problem := _problem(self._runner, outcome, expected, with_writes=True):
+                    return problem
         return None
 
-    def program_problem(self, program: ExportedProgram) -> str | None:
+    def program_problem(self, program: ExportedProgram, *, with_writes: bool) -> str | None:
         """How a draft of the patched model differs, on the calls that its dims allow."""
         module, contract = program.module(), InputContract.from_program(program)
+        runner = Runner(self._model, program)
         calls = [each for each in self._calls if not contract.violations(*each[0][0], **each[0][1])]
-        problems = (self._problem(module, *each) for each in calls or self._calls[:1])
-        return next(filter(None, problems), None)
+        for call, expected in calls or self._calls[:1]:
+            try:
+                with torch.no_grad():
+                    outcome = runner.run(module, call)
+            except Exception as error:
+                if isinstance(expected, Outcome) and not is_about_an_assumption(error):
+                    return f"raises {error_summary(error)}"
+            else:
+                if problem := _problem(runner, outcome, expected, with_writes):
+                    return problem
+        return None
 
-    def _problem(
-        self, module: torch.nn.Module, call: Example, wanted: _Effect | None
-    ) -> str | None:
-        try:
-            got = self._run(module, call)
-        except Exception as error:
-            is_right = wanted is None or is_about_an_assumption(error)
-            return None if is_right else f"raises {error_summary(error)}"
-        if wanted is None:
-            return "takes a call for which the original raises"
-        names = got.buffers.keys() & wanted.buffers.keys()
-        differences = [
-            *compare(got.output, wanted.output),
-            *compare(got.arguments, wanted.arguments, path="arguments"),
-            *(d for n in sorted(names) for d in compare(got.buffers[n], wanted.buffers[n], path=n)),
-        ]
-        return f"differs from the original: {differences[0]}" if differences else None
+    def _run(self, call: Example) -> Outcome:
+        with torch.no_grad():
+            return self._runner.run(self._model, call)
 
-    def _run(self, module: torch.nn.Module, call: Example) -> _Effect:
-        args, kwargs = independent_copy(call)
-        arguments, roots = pytree.tree_leaves((args, kwargs)), (self._model, module)
-        with restoring(*roots), restoring_data(*roots), torch.no_grad():
-            output = pytree.tree_leaves(module(*args, **kwargs))
-            tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
-            buffers = dict(module.named_buffers())
-            return _Effect(independent_copy(output), tensors, independent_copy(buffers))
+
+def _problem(runner: Runner, actual: Outcome, expected: _Expected, with_writes: bool) -> str | None:
+    if isinstance(expected, str):
+        return "takes a call for which the original raises"
+    found = [each for each in runner.differences(actual, expected) if with_writes or each.in_result]
+    return f"differs from the original: {found[0].difference}" if found else None
 
 
 def _is_raised_on_purpose(error: Exception, moves: set[Move]) -> bool:
