@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from exportkit._draft.rewrite.sorts import Sorts
+
 
 class TraceableComparisons(TorchFunctionMode):
     """Runs `equal` and `allclose` as the truth of a tensor, which a draft can assume and assert."""
@@ -37,11 +39,14 @@ _REPLACEMENTS: dict[Any, Callable[..., bool]] = {
 }
 
 
-def as_tensor(node: ast.expr | None) -> ast.expr | None:
+def as_tensor(node: ast.expr | None, sorts: Sorts) -> ast.expr | None:
     """If `node` is such a test, an expression that gives the same answer as a tensor."""
     match node:
         case ast.Compare(item, [ast.In() | ast.NotIn() as operator], [owner]):
             test, name = (ast.Eq(), "any") if isinstance(operator, ast.In) else (ast.NotEq(), "all")
+            if sorts.of(item).is_tensor and not sorts.of(owner).is_tensor:  # `token in (1, 2)`
+                device = ast.keyword("device", ast.Attribute(item, "device"))
+                owner = ast.Call(ast.Attribute(ast.Name("torch"), "as_tensor"), [owner], [device])
             return ast.Call(ast.Attribute(ast.Compare(owner, [test], [item]), name), [], [])
         case ast.Call(ast.Attribute(owner, "is_nonzero"), []):
             return ast.Call(ast.Attribute(owner, "bool"), [], [])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import linecache
 import sys
@@ -16,7 +17,7 @@ import torch
 
 from exportkit._draft.describe import describe
 from exportkit._draft.result import Finding, Frame, Kind
-from exportkit._draft.rewrite.sorts import Dependence, Sort, sorts_in, traced_in
+from exportkit._draft.rewrite.sorts import Dependence, Sort, Sorts, sorts_in, traced_in
 from exportkit._draft.source import Instruction, file_lines, instruction_in
 from exportkit._torch.tracing.control_flow import frames_in_body, is_guard_of_a_body
 from exportkit._torch.tracing.real_tracing import is_op_boundary
@@ -57,6 +58,11 @@ class CodePlace:
         """The line on which the statement starts."""
         statement = self.instruction.statement
         return (self.line[0], statement.node.lineno) if statement else self.line
+
+    @property
+    def expression_sorts(self) -> Sorts:
+        """What the expressions of the statement are, judging by what the variables held."""
+        return Sorts(ast.Pass(), {name: {sort} for name, sort in self.sorts.items()}, self.traced)
 
     def finding(self, kind: Kind, message: str, fix: str, count: int = 1) -> Finding:
         *callers, here = self.stack

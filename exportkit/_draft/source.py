@@ -176,6 +176,15 @@ def file_lines(code: CodeType) -> list[str]:
     return linecache.getlines(code.co_filename)
 
 
+def function_lines(code: CodeType) -> list[str]:
+    """The lines of a function, with its decorators. A lambda or a comprehension has none."""
+    lines = [] if code.co_name.startswith("<") else file_lines(code)[code.co_firstlineno - 1 :]
+    try:
+        return list(inspect.getblock(lines))
+    except (SyntaxError, tokenize.TokenError):
+        return []
+
+
 def _stands_alone(node: ast.expr) -> bool:
     """Whether a fix could compute the expression by itself, above its statement."""
     match node:
@@ -197,12 +206,7 @@ class _FunctionSource(executing.Source):
     @classmethod
     def for_frame(cls, frame: FrameType, use_cache: bool = True) -> executing.Source:
         code = frame.f_code
-        lines = file_lines(code)[code.co_firstlineno - 1 :]
-        try:
-            # A lambda or a comprehension holds no statements.
-            block = [] if code.co_name.startswith("<") else inspect.getblock(lines)
-        except (SyntaxError, tokenize.TokenError):
-            block = []
+        block = function_lines(code)
         above = ["\n"] * (code.co_firstlineno - 1)
         if block and block[0][0].isspace():
             # An indented function needs a block around it. Python adds the class's name to

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import exportkit as ek
 from exportkit._draft.patch.files import SourceFile
+from exportkit._draft.rewrite.editor import NoRewriteError
 from tests.draft.functions import bodies, calls
 from tests.draft.support import FIRST_LINE, apply, imported, model_of, new_op, patched
 from tests.support.programs import assert_same
@@ -112,6 +113,16 @@ def test_other_peoples_files_are_not_patched(folder, root, reason, tmp_path):
     assert result.patch(tmp_path / root) == ""
     (finding,) = result.left_out
     assert reason in finding.message and finding.fix == result.findings[0].fix
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reason"),
+    [("net.py", b"x = 1\ry = 2\r", "carriage return"), ("a\n+++ b.py", b"", "control character")],
+)
+def test_file_that_a_diff_cannot_describe_is_not_patched(name, text, reason, tmp_path):
+    (tmp_path / name).write_bytes(text)
+    with pytest.raises(NoRewriteError, match=reason):
+        SourceFile(str(tmp_path / name), tmp_path.resolve())
 
 
 def test_file_that_changed_since_its_import_is_not_patched():

@@ -75,6 +75,7 @@ def test_rewrites_keep_what_a_function_does(body, style, seed):
             "    out.append(h)\nreturn torch.stack(out)",
             "scan(",
         ),
+        ("if x.argmax() in (0, 2):\n    y = y.sin()\nreturn y", "torch.as_tensor((0, 2), "),
         ("return x * int(x.sum()) * float(x.argmax())", "x.sum().long().item()"),
     ],
 )
@@ -92,6 +93,8 @@ def test_form(body, expected):
         ("z = []\nif x.sum() > 0:\n    z.append(x)\nreturn z", "with `append`"),
         ("if x.sum() > 0:\n    z = x[0]\n    z += 1\n    y = -y\nreturn y", "a view"),
         ("g = lambda: y\nif x.sum() > 0:\n    y = y.sin()\n    x = g()\nreturn x", "another scope"),
+        ("if x.sum() > 0:\n    raise OSError(2, 'x')\nreturn x", "can only raise"),
+        ("try:\n    if x.sum() > 0:\n        raise OSError()\nexcept OSError:\n    pass", "`try`"),
         ("if x.sum() > 0:\n    return None\nreturn x", "a constant"),
         ("if x.sum() > 0:\n    z = x.sin()\nreturn z", "only one branch sets `z`"),
         ("for s in (1, 2):\n    if x.sum() > s:\n        break\nreturn x * s", "read after"),
@@ -124,6 +127,15 @@ def test_input_that_a_check_is_unlikely_to_draw(body, values):
     exec(rewritten(body), new)
     with torch.compiler.set_stance("force_eager"):
         assert_same(new["f"](torch.tensor(values), None), old["f"](torch.tensor(values), None))
+
+
+def test_a_test_is_removed_only_if_its_branch_does_nothing_else():
+    body = "x = x * 1\nbad = x < 0\nif bad.any():\n    {}\n    x[bad] = 0\nreturn x"
+    assert "bad.any()" not in rewritten(body.format("y = x[bad]"), Style.OTHER_FORM)
+    assert "bad.any()" in rewritten(body.format("print('clipped')"), Style.OTHER_FORM)
+    for work in ("LOG.append('clipped')", "STATS.clipped += 1", "COUNTS['clipped'] += 1"):
+        with pytest.raises(NoRewriteError, match="it changes"):
+            rewritten(body.format(work), Style.OTHER_FORM)
 
 
 def test_no_gradient_is_added():

@@ -96,6 +96,7 @@ def test_checked_module_runs_a_draft():
         ),
         ("return x + 1 if 2 in x else x", "value"),
         ("return x + 1 if 0 not in x else x", "torch.sym_not(value)"),
+        ("stops = [2, 9]\nreturn x + 1 if x.argmax() in stops else x", "value"),
         ("assert x.sum() > 0\nreturn x + 1", "value"),
         ("return x * int(x.long()\n    .max()\n    .item())", "value == 3"),
     ],

@@ -13,6 +13,7 @@ import sympy
 
 from exportkit._draft import comparisons
 from exportkit._draft.data.assumptions import Assumption, Names, Origin
+from exportkit._draft.rewrite.sorts import Sorts
 from exportkit._draft.source import Instruction, line_range
 from exportkit._torch.tracing.printing import python_source
 
@@ -143,7 +144,7 @@ class CheckWriter:
             both = functools.reduce(lambda a, b: ast.BinOp(a, ast.BitAnd(), b), links)
             return _Extraction(chain, _method(both, "item"))
         node = origin.instruction.computed
-        value = _extract_truth(origin.instruction.tested, node)
+        value = _extract_truth(origin.instruction.tested, node, assumed.place.expression_sorts)
         if value is None:
             return _extract_number(node, origin.axis) if node else None
         # In `mask is not None and mask.any()`, the second part must not run without the first.
@@ -156,10 +157,12 @@ class CheckWriter:
         return any(part in self._variables for part in ast.walk(node))
 
 
-def _extract_truth(tested: ast.expr | None, node: ast.expr | None) -> _Extraction | None:
+def _extract_truth(
+    tested: ast.expr | None, node: ast.expr | None, sorts: Sorts
+) -> _Extraction | None:
     if tested:
         return _Extraction(tested, _truth(tested))
-    if node and (tensor := comparisons.as_tensor(_without_not(node))):
+    if node and (tensor := comparisons.as_tensor(_without_not(node), sorts)):
         return _Extraction(node, _method(tensor, "item"))
     match node:
         case ast.Call(ast.Name("bool"), [operand]):

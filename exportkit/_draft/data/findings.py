@@ -15,7 +15,7 @@ from exportkit._draft.data.checks import Check, CheckWriter
 from exportkit._draft.data.general import GeneralFix
 from exportkit._draft.places import CodePlace
 from exportkit._draft.result import Finding
-from exportkit._draft.source import Instruction, Statement
+from exportkit._draft.source import Statement
 
 
 def data_dependent_finding(
@@ -54,8 +54,7 @@ def data_dependent_finding(
     # A number that only goes into a variable need not be fixed: a later line will say if it must.
     is_freed = general.text and isinstance(statement and statement.node, ast.Assign)
     is_freed = is_freed and all(
-        each.fixes_a_symbol and not _is_branch(each.place.instruction)
-        for each in _strongest(assumptions)
+        each.fixes_a_symbol and not _is_branch(each.place) for each in _strongest(assumptions)
     )
     if not (varies or is_freed or any(map(_fixes_a_float, assumptions))):
         options.append(writer.fix(checks))
@@ -94,7 +93,7 @@ def needed_checks(
     writer = CheckWriter(assumptions[0].place.instruction, origins, set())
     checks = [writer.check(each) for each in assumptions]
     is_limit = all(
-        not isinstance(each.condition, sympy.Eq) and not _is_branch(each.place.instruction)
+        not isinstance(each.condition, sympy.Eq) and not _is_branch(each.place)
         for each in assumptions
     )
     is_named = not writer.adds_variables and not any(check.unnamed for check in checks)
@@ -117,7 +116,7 @@ def _because(reason: str) -> str:
 
 def _advice(statement: Statement | None, assumptions: Sequence[Assumption]) -> str:
     """How to make the program right for all inputs, where no code for that could be written."""
-    is_branch = all(_is_branch(each.place.instruction) for each in assumptions)
+    is_branch = all(_is_branch(each.place) for each in assumptions)
     match statement and statement.node:
         case ast.Assert() | ast.If(body=[ast.Raise()]):
             return _VALIDATION_ADVICE
@@ -128,12 +127,13 @@ def _advice(statement: Statement | None, assumptions: Sequence[Assumption]) -> s
     return _BRANCH_ADVICE if is_branch else _NUMBER_ADVICE
 
 
-def _is_branch(instruction: Instruction) -> bool:
+def _is_branch(place: CodePlace) -> bool:
     """Whether the instruction needed a truth value, and not a number."""
-    match instruction.computed:
+    match computed := place.instruction.computed:
         case ast.Call(ast.Name("bool")):
             return True
-    return instruction.takes_truth or bool(comparisons.as_tensor(instruction.computed))
+    is_comparison = comparisons.as_tensor(computed, place.expression_sorts) is not None
+    return place.instruction.takes_truth or is_comparison
 
 
 _BRANCH_ADVICE = (

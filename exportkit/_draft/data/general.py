@@ -6,7 +6,6 @@ They are made together, so that no two use one name or replace the same line.
 from __future__ import annotations
 
 import ast
-import inspect
 import tokenize
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from exportkit._draft.rewrite.api import Depth, rewrite_inner_lines, rewrite_lin
 from exportkit._draft.rewrite.editor import Editor, NoRewriteError
 from exportkit._draft.rewrite.snippet import Snippet, first_line
 from exportkit._draft.rewrite.sorts import Sort
-from exportkit._draft.source import file_lines, line_range
+from exportkit._draft.source import function_lines, line_range
 
 Problem = tuple[CodePlace, Depth]
 
@@ -81,9 +80,8 @@ def _hunk(problems: Sequence[Problem], others: Sequence[_Hunk]) -> _Hunk | None:
     first = code.co_firstlineno
     if any(place.line[0] != code.co_filename for place, _ in problems):
         return None  # The line is in a body that torch read, and its function never ran.
+    texts = [line.rstrip("\n") for line in function_lines(code)]
     try:
-        block = [] if code.co_name[0] == "<" else inspect.getblock(file_lines(code)[first - 1 :])
-        texts = [line.rstrip("\n") for line in block]
         original = Snippet.read(texts, first)
         if [type(node) for node in original.body] != [ast.FunctionDef]:
             return None

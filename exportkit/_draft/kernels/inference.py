@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from exportkit._draft.kernels.formulas import formula
 from exportkit._draft.kernels.samples import Metadata, Sample
+from exportkit._draft.rewrite.snippet import tuple_of
 
 _DYNAMIC_SIZE = "ctx.new_dynamic_size()"
 
@@ -120,7 +121,7 @@ def _result(rule: Rule, index: int) -> str:
     if first.alias:
         strides = _fit([s.results[index].strides for s in rule.samples], rule.samples)
         steps = [text or str(seen) for text, seen in zip(strides, first.strides, strict=True)]
-        return f"{first.alias}.as_strided({_tuple(sizes)}, {_tuple(steps)})"
+        return f"{first.alias}.as_strided({tuple_of(sizes)}, {tuple_of(steps)})"
     return _new_tensor(rule.samples, index, sizes)
 
 
@@ -147,10 +148,6 @@ def _new_tensor(samples: Sequence[Sample], index: int, sizes: Sequence[str]) -> 
         if base in matching("shape") and base in matching("order"):
             return f"torch.empty_like({base}{dtype_unless_from(base)})"
     if bases and list(first.order) == sorted(first.order):
-        return f"{bases[0]}.new_empty({_tuple(sizes)}{dtype_unless_from(bases[0])})"
+        return f"{bases[0]}.new_empty({tuple_of(sizes)}{dtype_unless_from(bases[0])})"
     device = f"{bases[0]}.device" if bases else f'"{first.device}"'
-    return f"torch.empty_permuted({_tuple(sizes)}, {first.order}, dtype={dtype}, device={device})"
-
-
-def _tuple(parts: Sequence[str]) -> str:
-    return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+    return f"torch.empty_permuted({tuple_of(sizes)}, {first.order}, dtype={dtype}, device={device})"

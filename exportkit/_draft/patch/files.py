@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,11 +41,15 @@ class SourceFile:
         self.filename, self.name = filename, path.relative_to(root).as_posix()
         if not {"site-packages", "dist-packages"}.isdisjoint(self.name.split("/")):
             raise NoRewriteError("its file belongs to an installed package")
+        if re.search(r"[\x00-\x1f]", self.name):
+            raise NoRewriteError("a diff cannot name its file, whose path has a control character")
         try:
             text = path.read_bytes().decode()
             self.tree = ast.parse(text.removeprefix(_BOM))
         except (UnicodeDecodeError, SyntaxError):
             raise NoRewriteError("its file is not Python source in UTF-8") from None
+        if re.search(r"\r(?!\n)", text):  # Python ends a line there, but a diff does not.
+            raise NoRewriteError("its file has a carriage return without a line feed")
         self._bom = _BOM * text.startswith(_BOM)
         self._raw = _split(text)
         self.lines = [line.rstrip("\r\n") for line in _split(text.removeprefix(_BOM))]

@@ -11,8 +11,8 @@ from exportkit._draft.rewrite import flow
 from exportkit._draft.rewrite.editor import Editor, NoRewriteError, Style
 from exportkit._draft.rewrite.numbers import keep_floats_as_tensors
 from exportkit._draft.rewrite.predicates import predicate
-from exportkit._draft.rewrite.regions import MovedBlocks, tuple_of
-from exportkit._draft.rewrite.snippet import Snippet
+from exportkit._draft.rewrite.regions import MovedBlocks
+from exportkit._draft.rewrite.snippet import Snippet, tuple_of
 from exportkit._draft.rewrite.sorts import Dependence, Sort, is_scalar
 
 _CHECKS = {
@@ -57,14 +57,21 @@ def _as_check(editor: Editor, node: ast.If) -> bool:
     """Turn `if test: raise ...` into a check, which raises the same error in eager mode."""
     code = editor.code
     match node:
-        case ast.If(test, [ast.Raise(ast.Call(error, message, []), None)], orelse):
+        case ast.If(test, [ast.Raise() as failure], orelse):
             test = ast.UnaryOp(ast.Not(), test)
-        case ast.If(test, orelse, [ast.Raise(ast.Call(error, message, []), None)]):
+        case ast.If(test, orelse, [ast.Raise() as failure]):
             pass
         case _:
             if any(isinstance(each, ast.Raise) for each in (*node.body, *node.orelse)):
                 raise NoRewriteError("one branch does other work and then raises")
             return False
+    match failure:
+        case ast.Raise(ast.Call(error, [] | [_] as message, []), None):
+            editor.refuse_inside_try(node)
+        case _:
+            raise NoRewriteError(
+                "a check can only raise an error as `raise SomeError(message)` does"
+            )
     name = code.inline(error)
     call = _CHECKS.get(name, f"torch._check_with({name}, ")
     text = code.inline(message[0]) if message else '""'
@@ -156,7 +163,7 @@ def _is_linear(node: ast.expr) -> bool:
 
 
 def _without_test(editor: Editor, node: ast.If) -> bool:
-    """Run the branch for "there is something to do" always, since ops take empty tensors."""
+    """Remove a test such as `if mask.any():`, whose branch does nothing for an empty selection."""
     code, test, busy, idle = editor.code, node.test, node.body, node.orelse
     while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         test, busy, idle = test.operand, idle, busy
@@ -172,6 +179,10 @@ def _without_test(editor: Editor, node: ast.If) -> bool:
     # The work must pick its elements with what is tested, or it would not be empty.
     picks = (n for n in flow.walk(busy) if isinstance(n, ast.Subscript))
     if idle or flow.read([subject]).isdisjoint(flow.read(pick.slice for pick in picks)):
+        return False
+    # Nor may it do anything else, such as log or count, since it will now run on every call.
+    MovedBlocks(editor, node, [code.part(busy)])
+    if any(isinstance(n, ast.Expr) and not flow.written(n.value) for n in flow.walk(busy)):
         return False
     editor.unproved[code.origin(node)] = 2
     editor.update(code.spliced([node], code.part(busy)))

@@ -112,6 +112,10 @@ class Editor:
         stores = (n for n in earlier if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
         return name in flow.parameters(scope) or any(each.id == name for each in stores)
 
+    def refuse_inside_try(self, node: ast.stmt) -> None:
+        if any(isinstance(n, ast.Try) and n.handlers for n in self.code.ancestors(node)):
+            raise NoRewriteError("it is inside a `try`, and a program cannot catch errors")
+
     def block(self, origin: int, header: str, body: Snippet) -> Snippet:
         body = body if body else body + Snippet.of(origin, "pass")
         return Snippet.of(origin, header) + body.indented(self.indent)

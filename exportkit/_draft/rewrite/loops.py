@@ -10,9 +10,9 @@ from exportkit._draft.rewrite.editor import Editor, NoRewriteError, Style
 from exportkit._draft.rewrite.exits import StraightLoop, is_endless, straightened
 from exportkit._draft.rewrite.numbers import keep_floats_as_tensors
 from exportkit._draft.rewrite.predicates import FALSE, scalar_predicate
-from exportkit._draft.rewrite.regions import MovedBlocks, tuple_of
+from exportkit._draft.rewrite.regions import MovedBlocks
 from exportkit._draft.rewrite.scans import collected_lists, rewrite_as_scan
-from exportkit._draft.rewrite.snippet import Snippet
+from exportkit._draft.rewrite.snippet import Snippet, tuple_of
 from exportkit._draft.rewrite.sorts import Dependence, Sort
 from exportkit._draft.rewrite.turns import Turns, turns_of
 

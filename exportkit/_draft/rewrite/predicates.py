@@ -30,8 +30,8 @@ def predicate(test: ast.expr, sorts: Sorts) -> ast.expr:
             return predicate(operand, sorts)
     sort = sorts.of(test)
     if sort.is_tensor:
-        is_bool = sort is Sort.BOOL_TENSOR
-        return comparisons.as_tensor(test) or (test if is_bool else _filled("{}.bool()", test))
+        truth = test if sort is Sort.BOOL_TENSOR else _filled("{}.bool()", test)
+        return comparisons.as_tensor(test, sorts) or truth
     if sort is Sort.TRUTH:
         return test
     return _filled("bool({})" if sort is Sort.OTHER else "{} != 0", test)

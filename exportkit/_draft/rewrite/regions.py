@@ -57,9 +57,7 @@ class MovedBlocks:
             target = flow.written(node)
             if isinstance(target, ast.Attribute):
                 raise NoRewriteError(f"it changes `{ast.unparse(target)}`")
-        around = self._editor.code.ancestors(self._statement)
-        if any(isinstance(node, ast.Try) and node.handlers for node in around):
-            raise NoRewriteError("it is inside a `try`, and a program cannot catch errors")
+        self._editor.refuse_inside_try(self._statement)
 
     def _refuse_closures(self) -> None:
         """Other scopes would no longer see a variable that an inner function sets."""
@@ -237,10 +235,6 @@ def _returning(block: Snippet, origin: int, value: str) -> Snippet:
 
 def _writes(node: ast.AST) -> bool:
     return any(map(flow.written, [node, *getattr(node, "targets", ())]))
-
-
-def tuple_of(texts: Sequence[str]) -> str:
-    return f"({', '.join(texts)}{',' * (len(texts) == 1)})"
 
 
 def _leaves(value: ast.expr) -> list[ast.expr]:

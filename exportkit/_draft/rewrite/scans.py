@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from exportkit._draft.rewrite import flow
 from exportkit._draft.rewrite.editor import Editor, NoRewriteError, Style
-from exportkit._draft.rewrite.regions import MovedBlocks, tuple_of
-from exportkit._draft.rewrite.snippet import Snippet
+from exportkit._draft.rewrite.regions import MovedBlocks
+from exportkit._draft.rewrite.snippet import Snippet, tuple_of
 from exportkit._draft.rewrite.sorts import Dependence, Sort
 from exportkit._draft.rewrite.turns import Rows, Turns
 

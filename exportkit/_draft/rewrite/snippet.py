@@ -208,6 +208,11 @@ def first_line(node: ast.stmt) -> int:
     return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
 
 
+def tuple_of(texts: Sequence[str]) -> str:
+    """The source of a tuple of these expressions."""
+    return f"({', '.join(texts)}{',' * (len(texts) == 1)})"
+
+
 def _tokens(source: str) -> Iterator[tokenize.TokenInfo]:
     return tokenize.generate_tokens(io.StringIO(f"{source}\n").readline)
 
