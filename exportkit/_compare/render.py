@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Sequence
-from importlib import resources
 from typing import TYPE_CHECKING
 
-import jinja2
-
+from exportkit._templates import filled_template
 from exportkit._text import MAX_SHOWN, counted, table
 
 if TYPE_CHECKING:
@@ -96,12 +94,10 @@ class _Plot:
 
 
 def page(result: Comparison) -> str:
-    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["number"] = _number
-    return environment.from_string(template).render(
+    return filled_template(
+        __package__,
+        "page.html",
+        number=_number,
         result=result,
         headline=headline(result),
         differences=_differences(result),

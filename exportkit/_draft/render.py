@@ -5,11 +5,9 @@ from __future__ import annotations
 import os
 import re
 import textwrap
-from importlib import resources
 from typing import TYPE_CHECKING
 
-import jinja2
-
+from exportkit._templates import filled_template
 from exportkit._text import counted
 
 if TYPE_CHECKING:
@@ -77,12 +75,10 @@ def _wrapped(text: str) -> list[str]:
 
 
 def page(result: DraftResult, diff: str | None) -> str:
-    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["basename"] = os.path.basename
-    return environment.from_string(template).render(
+    return filled_template(
+        __package__,
+        "page.html",
+        basename=os.path.basename,
         findings=result.findings,
         headline=headline(result),
         outlook=outlook(result),

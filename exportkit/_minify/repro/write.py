@@ -6,11 +6,9 @@ import tempfile
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -23,6 +21,7 @@ from exportkit._minify.repro.check import COMPARING, REPRODUCED, problem_with
 from exportkit._minify.repro.function_source import source_of
 from exportkit._minify.repro.graph_source import GraphSource
 from exportkit._stored import stored
+from exportkit._templates import filled_template
 from exportkit._tensors.compare import SMALLEST_SCALE, limits
 from exportkit._torch.generators import States, generator_states
 
@@ -105,8 +104,9 @@ def _write(
     state = graph.state if graph else {}
     saved = {"args": tuple(args), "state": state, "rng_states": conditions.rng_states}
     _save(torch.save, saved, folder / "inputs.pt")
-    template = resources.files(__package__).joinpath("repro.py.jinja").read_text(encoding="utf-8")
-    script = jinja2.Template(template, trim_blocks=True, keep_trailing_newline=True).render(
+    script = filled_template(
+        __package__,
+        "repro.py.jinja",
         version=torch.__version__,
         listing=listing(reduced, args).encode("ascii", "backslashreplace").decode().splitlines(),
         imports=sorted({*_IMPORTS, *(graph.imports if graph else ())}),
@@ -117,7 +117,7 @@ def _write(
         grad_enabled=conditions.grad_enabled,
         reproduced=REPRODUCED,
         comparing=COMPARING,
-        **check,
+        **{"user_source": None, "backend_name": None, **check},
     )
     (folder / "repro.py").write_text(script, encoding="utf-8")
 
