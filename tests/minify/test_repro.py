@@ -108,6 +108,20 @@ def test_a_ready_predicate_says_why_it_has_nothing_to_find(make, message):
         minify(traced(), make(), (X,))
 
 
+def test_the_script_passes_once_a_backend_that_returns_numpy_arrays_is_mended(tmp_path, capsys):
+    def backend(candidate, args):
+        return lambda *args: [out.numpy() for out in wrong_backend(candidate, args)(*args)]
+
+    result = minify(traced(), ek.differs_from_eager(backend), (X,))
+    assert ops_in(result.reduced) == ["erf"]
+    with pytest.raises(AssertionError, match="not close"):
+        run_here(result, tmp_path)
+    script = tmp_path / "repro.py"
+    script.write_text(script.read_text().replace("aten.tanh", "aten.erf"))
+    runpy.run_path(str(script), run_name="__main__")
+    assert "The failure is gone" in capsys.readouterr().out
+
+
 def test_a_named_backend_compiles_every_candidate(tmp_path):
     # torch's own test back end, which raises on a graph with `torch.relu`.
     fails = ek.raises_same_error("relu_compile_error_TESTING_ONLY")
@@ -146,15 +160,6 @@ def test_the_script_gives_the_backend_fake_values(tmp_path):
     with pytest.raises(RuntimeError, match="cannot compile") as caught:
         run_here(result, tmp_path)
     assert "erf of torch.float32" in str(caught.value.__cause__)
-
-
-def test_the_script_passes_once_the_backend_is_mended(tmp_path, capsys):
-    script = minify(traced(), ek.differs_from_eager(wrong_backend), (X,)).write_repro(
-        tmp_path, check=False
-    )
-    script.write_text(script.read_text().replace("aten.tanh", "aten.erf"))
-    runpy.run_path(str(script), run_name="__main__")
-    assert "The failure is gone" in capsys.readouterr().out
 
 
 def test_the_script_repeats_a_predicate_with_its_closure_and_grad_mode(tmp_path, capsys):
@@ -242,6 +247,16 @@ def test_the_script_keeps_the_values_that_defaults_had(tmp_path):
         predicates.append(fails)
     with pytest.raises(SystemExit, match="reproduced"):
         run_here(minify(traced(), predicates[0], (X,)), tmp_path)
+
+
+def test_the_script_keeps_the_strings_of_an_inner_function():
+    def fails(gm, args):
+        return """first
+        second"""
+
+    namespace = {}
+    exec(source_of(fails, "fails", ()), namespace)
+    assert namespace["fails"](None, ()) == fails(None, ())
 
 
 def test_the_script_imports_the_submodules_that_its_predicate_uses(tmp_path):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from types import NoneType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -90,7 +91,8 @@ def differs_from_eager(
         1
 
     The outputs are compared, and so are the inputs after the call. Both runs start from the same
-    weights and random state. A candidate on which either raises does not count as failing.
+    weights and random state. A candidate on which either raises does not count as failing. The back
+    end may return NumPy arrays.
 
     A candidate must show the subject's worst kind of difference: a wrong structure, dtype or shape,
     a NaN or an infinity, or else an error at least a tenth as large. So the search cannot end at
@@ -182,6 +184,7 @@ class DiffersFromEager(BackendPredicate):
         self.remark = "the back end agrees with eager; a smaller rtol and atol may show more"
         got = _leaves(actual, args)
         if len(got) == len(expected):
+            got = list(map(_from_numpy, got, expected))
             got, expected = ([each[at] for at in defined] for each in (got, expected))
         found = symptoms_of(got, expected, self.tolerance)
         if found and self.in_search:
@@ -251,6 +254,15 @@ def _module(candidate: Candidate) -> Any:
     if isinstance(candidate, ExportedProgram):
         return candidate.module(check_guards=False)
     return candidate
+
+
+def _from_numpy(got: Any, wanted: Any) -> Any:
+    """A back end may return NumPy's values in the place of tensors and numbers."""
+    if not isinstance(got, np.ndarray | np.generic):
+        return got
+    if isinstance(wanted, torch.Tensor):
+        return torch.as_tensor(got.copy(), device=wanted.device)
+    return got.tolist()
 
 
 def _leaves(results: Any, args: Sequence[Any]) -> list[Any]:

@@ -8,7 +8,6 @@ import inspect
 import itertools
 import symtable
 import sys
-import textwrap
 from collections.abc import Collection, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
@@ -176,7 +175,10 @@ def _is_importable(value: Any) -> bool:
 
 def _source(value: Any) -> str:
     try:
-        source = textwrap.dedent(inspect.getsource(value)).strip()
+        source = inspect.getsource(value).rstrip()
+        if source[0].isspace():  # Dedenting the text would change the strings that span lines.
+            block: Any = ast.parse(f"if True:\n{source}").body[0]
+            source = ast.unparse(block.body[0])
         compile(source, "<source>", "exec")  # `nonlocal` cannot stand alone.
     except (OSError, TypeError, SyntaxError):
         raise _NoSourceError from None

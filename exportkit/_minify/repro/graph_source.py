@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -98,7 +98,7 @@ class GraphSource:
     def _reference(self, value: Any) -> str:
         name = getattr(value, "__name__", "")
         for home in (*_HOMES, getattr(value, "__module__", None) or "torch"):
-            if home != "__main__" and getattr(importlib.import_module(home), name, None) is value:
+            if home != "__main__" and getattr(sys.modules.get(home), name, None) is value:
                 self.imports.add(home)
                 return f"{home}.{name}"
         raise UnsupportedError(
