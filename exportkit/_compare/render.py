@@ -31,7 +31,7 @@ def comparison_text(result: Comparison) -> str:
     if not result.ok:
         lines = [
             [">" * (row is result.culprit), row.name, row.module, *_numbers(row)]
-            for row in _telling_rows(result)
+            for row in _rows_to_show(result)
         ]
         parts.append(table([["", "node", "module", "error", "own error"], *lines], numbers=2))
     parts.append("\n".join(_differences(result)))
@@ -46,7 +46,7 @@ def _differences(result: Comparison) -> list[str]:
     return [*result.differences[:MAX_SHOWN], *([f"and {hidden:,} more"] if hidden > 0 else [])]
 
 
-def _telling_rows(result: Comparison) -> Sequence[ComparisonRow]:
+def _rows_to_show(result: Comparison) -> Sequence[ComparisonRow]:
     """The rows around the culprit, or else those with the largest own errors."""
     if result.culprit is None:
         return sorted(result.rows, key=lambda row: -(row.own_error or 0))[:_WORST_ROWS]

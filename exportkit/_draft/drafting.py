@@ -53,7 +53,7 @@ def draft(request: ExportRequest, options: Mapping[str, Any]) -> Drafted:
         return result, shapes
 
     first, shapes = trace(Approach())
-    # What `export` would put right by itself is no finding.
+    # `export` tries other approaches if the dims are refused. If one works, there is no finding.
     for approach in other_approaches(request, Approach(), True) if first.violation else ():
         if (other := trace(approach))[0].program is not None:
             first, shapes = other
@@ -102,7 +102,7 @@ def _with_corrected_shapes(
     first: Trace,
     trace: Callable[[Any], Trace],
 ) -> tuple[Trace, Any, list[Finding]]:
-    """Trace again with dims that the code accepts, which proves that the fix works.
+    """Trace again with dims that the code accepts, to confirm the suggested shapes.
 
     Returns:
         The last trace, the dynamic shapes that it had, and the findings that explain them.

@@ -46,7 +46,8 @@ class Finding:
         lineno: The line in that file. For an op, it is the line that calls the op.
         message: The problem in a sentence or two. Its wording may improve between releases.
         fix: Python to paste, with comments that say where; for `untraceable`, what to try. If it
-            has two choices, an empty line parts them, and the one that narrows the model is last.
+            has two choices, an empty line separates them, and the one that narrows the model comes
+            last.
         count: How often it happened.
         function: The function that holds the line.
         source: The text of the line, or `""` when Python has no source for it.

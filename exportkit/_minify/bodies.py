@@ -154,7 +154,7 @@ def _path(module: GraphModule, body: Body) -> str:
 
 
 def _writes_or_returns_input(graph: Graph) -> bool:
-    """Most control-flow ops allow their bodies neither."""
+    """Most control-flow ops do not let a body write to an input or return one."""
     memory = Memory(graph)
     return any(memory.is_written(node) or memory.is_returned(node) for node in placeholders(graph))
 

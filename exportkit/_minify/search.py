@@ -133,9 +133,8 @@ class Search:
             for inputs in bodies.round_inputs(self._case, name, index)[:1]:
                 body = bodies.known_bodies(self._case.nodes[name])[index]
                 inner = Case(body.module, inputs, is_body=True)
-                if loops.ends_within(
-                    inner, self._loop_limit
-                ):  # A branch that is not taken may not.
+                # A branch that the case does not take may hold a loop that never ends.
+                if loops.ends_within(inner, self._loop_limit):
                     accepts = partial(self._attempt_body, name, index)
                     Search(inner, accepts, self._store, self._max_step).run()
 

@@ -51,7 +51,7 @@ def data_dependent_finding(
         else f"{' and '.join(shown)}, as on the example."
     )
     options = [general.text or _advice(statement, assumptions) + _because(general.reason)]
-    # A number that only goes into a variable need not be fixed: a later line will say if it must.
+    # For `n = int(x)`, no check that fixes `n` is offered. If a later line needs one, it says so.
     is_freed = general.text and isinstance(statement and statement.node, ast.Assign)
     is_freed = is_freed and all(
         each.fixes_a_symbol and not _is_branch(each.place) for each in _strongest(assumptions)

@@ -23,12 +23,13 @@ class LineFix:
     """What is being tried for one line.
 
     Attributes:
-        finding: The problem, or None for a line that only needs a fix inside another one.
+        finding: The problem. It is None if the line needs a fix only because another fix has moved
+            it into an inner function.
         checks: The conditions that an op on the line needs. If there are any, they are the fix.
         reason: Why the first attempt failed, as a clause.
         traced: The variables that were symbolic on the line.
         keeps_shapes: As for `Editor`.
-        style: None once every style has failed.
+        style: The way of writing the fix that is being tried, or None once all have failed.
     """
 
     finding: Finding | None = None

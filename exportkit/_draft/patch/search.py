@@ -30,7 +30,7 @@ _DRAFT_AGAIN = "# Apply the patch and draft again to see what can be done here."
 
 @dataclass(frozen=True)
 class _Attempt:
-    """What became of one revision. The places in its findings are those of the original files.
+    """The result of trying one revision. Its findings name the lines of the original files.
 
     Attributes:
         stop: The last finding, if there is no program because of it.
@@ -128,12 +128,13 @@ class _PatchSearch:
         return at_original
 
     def _improve(self, revision: Revision, attempt: _Attempt) -> bool:
-        """Change the fixes in the light of an attempt, and say whether anything changed."""
+        """Revise the fixes to deal with what an attempt found, and say whether any changed."""
         if attempt.problem:
             return self._drop_culprit(revision, f"the patched code {attempt.problem}")
         if self._keep_shapes(revision, attempt):
             return True
-        # A line gets one change in a round. If it has both, the finding about data asks for more.
+        # A line gets one change in a round. If it has findings about both sizes and data, the one
+        # about data is answered, because it needs the deeper rewrite.
         ordered = sorted(attempt.findings, key=lambda finding: finding.kind == "data_dependent")
         by_line = {(*_spot(f), op_of(f), f.kind == "untraceable"): f for f in ordered}
         changes = [self._answer(each, revision, attempt) for each in by_line.values()]
@@ -142,9 +143,10 @@ class _PatchSearch:
         return self._get_past(attempt.stop, revision)
 
     def _keep_shapes(self, revision: Revision, attempt: _Attempt) -> bool:
-        """See whether a rewritten line only fails for want of the shapes that branches hid.
+        """If a rewritten line still has a finding, try stating the shapes after other branches.
 
-        If its branches give different tensors, a `cond` has new sizes, even where those are equal.
+        torch gives the result of a `cond` new symbolic sizes, even where its branches agree on
+        them. A later line may then fail only because it cannot tell that two sizes are equal.
         """
         spots = {_spot(finding) for finding in attempt.findings} & revision.extents.keys()
         if not spots - self._tried_keeping_shapes:
@@ -161,6 +163,7 @@ class _PatchSearch:
         return is_better
 
     def _answer(self, finding: Finding, revision: Revision, attempt: _Attempt) -> bool:
+        """Take the next untried step for one finding, and say whether there was one."""
         if finding.kind in _KERNELS:
             return self._add_kernels([finding])
         if finding.kind == "untraceable":
@@ -170,7 +173,7 @@ class _PatchSearch:
         hints = attempt.hints.get(spot, LineHints())
         fix.traced.update(hints.traced)
         if fix.finding is None:
-            # Where only a size is at stake, `.shape[0]` for `len()` may be all that is needed.
+            # A line that narrows a dim may only need `.shape[0]` in the place of `len()`.
             is_light = is_guard and not finding.source.startswith("for ")
             fix.finding, fix.depth = finding, Depth.NUMBERS if is_light else Depth.SIZES
         elif fix.style is None:
@@ -202,7 +205,7 @@ class _PatchSearch:
         return len(self._kernels) > count
 
     def _get_past(self, stop: Finding, revision: Revision) -> bool:
-        """Answer a trace that stopped, which no new fix for the line itself can help."""
+        """Deal with a trace that stopped at a line for which no further fix can be tried."""
         if stop.kind in _KERNELS and not self._has_drafted_other_calls:
             # The op is in a branch that the example skips, so other calls must show what it does.
             self._has_drafted_other_calls = True
@@ -223,10 +226,10 @@ class _PatchSearch:
                 spot = min(around, key=lambda s: (s != place, len(revision.extents[s])))
                 self._fail(spot, f"its rewrite does not export ({why})")
                 return True
-        return self._drop_culprit(revision, f"no program comes of it to check ({why})")
+        return self._drop_culprit(revision, f"the patched code gives no program to check ({why})")
 
     def _drop_culprit(self, revision: Revision, reason: str) -> bool:
-        """Fail the first fix with which the code goes wrong, when they are added one by one."""
+        """Add the fixes one by one, and reject the first with which the code goes wrong."""
         spots = [spot for spot in revision.extents if spot not in revision.inner]
         spots = spots or list(revision.extents)
         if not spots:
@@ -244,7 +247,7 @@ class _PatchSearch:
         return True
 
     def _left_out(self, finding: Finding) -> Finding:
-        """A finding that remains, as the first draft gave it if it did, with the reason."""
+        """A remaining finding, with the reason. Its fix is for the original code, if known."""
         if finding.kind in _KERNELS:
             reason = self._kernel_reasons.get(op_of(finding), "its fake kernel is still wrong")
         else:

@@ -15,7 +15,7 @@ from exportkit._draft.rewrite.snippet import Snippet
 from exportkit._draft.rewrite.sorts import Dependence
 from exportkit._draft.rewrite.turns import turns_of
 
-# A `return` in a nested branch has the rest of the function copied, so the steps can multiply.
+# Rewriting a `return` in a nested branch copies the rest of the function, so steps can multiply.
 _MOST_STEPS = 200
 
 
@@ -29,7 +29,7 @@ class Depth(enum.IntEnum):
     SIZES = enum.auto()
     """Also one that follows sizes."""
     INDICES = enum.auto()
-    """Also a tensor that indexes inside a function that was added."""
+    """Also indexing with a scalar tensor, inside a function that a rewrite added."""
 
 
 def rewrite_line(editor: Editor, line: int, depth: Depth) -> bool:
@@ -50,7 +50,7 @@ def rewrite_line(editor: Editor, line: int, depth: Depth) -> bool:
 def rewrite_inner_lines(editor: Editor, rewrite: Callable[[int], object]) -> None:
     """Call `rewrite` for each line that now branches on data inside a function that was added.
 
-    A draft sees such a line only if its example gets there, and torch refuses it in any case.
+    torch traces both branches of a `cond`, so it refuses such a line even if the example skips it.
     """
     done: set[tuple[int, str]] = set()
     while pending := [each for each in _inner_tests(editor) if each not in done]:

@@ -225,7 +225,7 @@ def _assigning_cond(editor: Editor, node: ast.If) -> None:
 
 
 def _returning_cond(editor: Editor, node: ast.If) -> None:
-    """Each branch takes in the rest of the function, unless it returns before that."""
+    """Rewrite an `if` with a `return` in it. Other branches get the rest of the function."""
     code = editor.code
     blocks = [code.part(node.body), code.part(node.orelse)]
     inner: ast.stmt = node

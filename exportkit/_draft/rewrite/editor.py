@@ -42,8 +42,8 @@ class Editor:
         traced: The numbers that are known to be symbolic in a trace, with what they follow.
         doubles: The variables that held Python floats, and now hold tensors of that precision.
         scan: The name under which the new code needs torch's `scan`, if it does.
-        unproved: The lines whose rewrite is right only if runs show it, each with the number of
-            ways in which those runs must leave it.
+        unproved: The lines whose rewrite may be wrong unless trials test it. Each has the number of
+            different lines that must have run right after it, such as 2 for both sides of an `if`.
     """
 
     def __init__(self, texts: Sequence[str], first: int, seen: Seen, taken: Set[str]) -> None:

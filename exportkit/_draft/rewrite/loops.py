@@ -34,7 +34,7 @@ def rewrite_for(editor: Editor, loop: ast.For, turns: Turns) -> None:
         return
     origin = editor.code.origin(loop)
     straight = straightened(editor, loop)
-    # A variable that only the body sets has one turn run first, even if there should be none.
+    # If only the body sets a variable, one turn must run first. That is wrong for an empty loop.
     inner = set(flow.assigned([loop.target, *straight.body.body])) - {straight.done}
     needed = flow.Liveness(straight.after.body).at_start & inner
     if turns.varies and not all(editor.is_set_before(name, loop) for name in needed):
@@ -75,7 +75,7 @@ def rewrite_exit(editor: Editor, loop: ast.For | ast.While) -> None:
 
 
 def _suits_while(editor: Editor, loop: ast.For, turns: Turns) -> bool:
-    """Whether the body looks the same in each turn. `self.layers[i]` does not."""
+    """Whether every turn runs the same ops. With `self.layers[i]` in the body, they do not."""
     picks = (node for node in flow.walk(loop.body) if isinstance(node, ast.Subscript))
     of_modules = [pick.slice for pick in picks if not editor.sorts.of(pick.value).is_tensor]
     return editor.style is not Style.OTHER_FORM and turns.counter not in flow.read(of_modules)

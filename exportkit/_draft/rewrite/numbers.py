@@ -15,7 +15,7 @@ def free_a_number(editor: Editor, statement: ast.stmt) -> bool:
     code = editor.code
     nodes = [node for part in flow.head(statement) for node in ast.walk(part)]
     for node in reversed(nodes):
-        # A number in an f-string is only text, and one in a message is never computed.
+        # A number in an f-string only becomes text, so a traced one would be of no use.
         is_text = any(isinstance(each, ast.JoinedStr) for each in code.ancestors(node))
         if isinstance(node, ast.expr) and not is_text and (text := _traceable(editor, node)):
             editor.update(code.edited({node: text}))
@@ -36,7 +36,7 @@ def _traceable(editor: Editor, node: ast.expr) -> str | None:
                 return f"{code.atom(value)}{cast}.item()"
             if sorts.dependence(value) is Dependence.NOTHING:
                 return None
-            # `n * ratio` is whole only while `ratio` is, so only a size or an item loses its `int`.
+            # `n * ratio` may be an int only for today's `ratio`, so it keeps its conversion.
             is_needless = sort is Sort.INT and name == "int" and _is_size_or_item(value)
             return code.atom(value) if is_needless else f"torch.sym_{name}({code.inline(value)})"
     if isinstance(code.parents[node], ast.Slice) and sorts.of(node).is_tensor:

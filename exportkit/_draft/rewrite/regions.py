@@ -99,7 +99,7 @@ class MovedBlocks:
     def _is_private(self, name: str) -> bool:
         """Whether the variable is the only way to reach its tensor."""
         scope = self._editor.scope(self._statement)
-        if scope.name in self._editor.helpers:  # An outer region has seen to it.
+        if scope.name in self._editor.helpers:  # The rewrite that added it has made the copies.
             return True
         nodes = [n for n in flow.walk(scope.body) if n is not self._statement]
         values = list(flow.values_of(name, nodes))
