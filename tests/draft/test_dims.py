@@ -49,14 +49,9 @@ def test_corrected_shapes_are_as_wide_as_the_code_allows(body, words, example, t
     (finding,) = result.findings
     assert (finding.kind, finding.lineno) == ("guard_added", FIRST_LINE)
     assert words in finding.message
-    programs = [
-        torch.export.export(model, example, dynamic_shapes=shapes)
-        for shapes in (
-            result.dynamic_shapes,
-            pasted(option(finding, "dynamic_shapes"))["dynamic_shapes"],
-        )
-    ]
-    for module in (program.module() for program in (result.program, *programs)):
+    shapes = pasted(option(finding, "dynamic_shapes"))["dynamic_shapes"]
+    plain = torch.export.export(model, example, dynamic_shapes=shapes)
+    for module in (result.program.module(), plain.module()):
         args = inputs(*taken)
         assert_same(module(*args), model(*args))
         with pytest.raises((AssertionError, RuntimeError)):

@@ -228,9 +228,8 @@ def test_leaves_nothing_behind(ending, tmp_path, monkeypatch, capfd):
             raise ending
         return y
 
-    ek.draft_export(
-        model_of("return x + 1"), (torch.ones(2),)
-    )  # torch imports things on first use.
+    # torch imports things on first use.
+    ek.draft_export(model_of("return x + 1"), (torch.ones(2),))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     log, generator, x = [], torch.Generator(), torch.ones(4, 3)

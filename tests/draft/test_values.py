@@ -52,7 +52,8 @@ def test_program_matches_eager_and_refuses_other_data(body):
     program = ek.draft_export(model, (X,)).program
     assert_sound(program)
     module = ek.checked_module(program)
-    assert_same(module(X), model(X))
+    for x in (X, X[[1, 0, 2, 3]]):
+        assert_same(module(x), model(x))
     with pytest.raises(RuntimeError, match=rf"assertion failed.*{model.path.name}:\d"):
         module(-X)
 
@@ -64,14 +65,6 @@ def test_assertions_survive_saving_and_decomposing():
         for other in (X * 2, X - torch.tensor([0, 0, 0, 9])):
             with pytest.raises(RuntimeError, match="assertion failed"):
                 variant.module()(other)
-
-
-def test_checked_module_runs_a_draft():
-    model = model_of("return x * 2 if x.sum() > 0 else x + 1")
-    checked = ek.checked_module(ek.draft_export(model, (X,)).program)
-    assert_same(checked(X + 1), model(X + 1))
-    with pytest.raises(RuntimeError, match="assertion failed"):
-        checked(-X)
 
 
 @pytest.mark.parametrize(

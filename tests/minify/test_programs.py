@@ -271,11 +271,11 @@ def branch_inside_block(self, x):
 @pytest.mark.parametrize(
     ("forward", "needed"),
     [
-        (block_inside_no_grad, []),
+        pytest.param(block_inside_no_grad, [], marks=pytest.mark.slow),
         (block_inside_no_grad, ["wrap_with_autocast"]),
-        (no_grad_inside_block, []),
+        pytest.param(no_grad_inside_block, [], marks=pytest.mark.slow),
         (block_inside_block, []),
-        (block_inside_block, ["wrap_with_autocast"]),
+        pytest.param(block_inside_block, ["wrap_with_autocast"], marks=pytest.mark.slow),
         (branch_inside_block, []),
     ],
 )

@@ -186,8 +186,15 @@ def test_the_script_says_so_if_it_cannot_hold_the_check(tmp_path, capsys):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_a_script_that_fails_as_the_search_did_gives_no_warning(tmp_path):
-    result = minify(traced(), ek.raises_same_error(picky_backend), (X,))
+@pytest.mark.parametrize(
+    ("make", "backend"),
+    [
+        (lambda: chain(2, {}), lambda gm, args: 1 / 0),
+        pytest.param(traced, picky_backend, marks=pytest.mark.slow),
+    ],
+)
+def test_a_script_that_fails_as_the_search_did_gives_no_warning(make, backend, tmp_path):
+    result = minify(make(), ek.raises_same_error(backend), (X,))
     assert result.write_repro(tmp_path).read_text().startswith('"""A failing graph')
 
 
