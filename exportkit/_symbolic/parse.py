@@ -7,6 +7,7 @@ sympy's `str`, as in the keys of saved ranges; and sympy's `srepr`, as in saved 
 from __future__ import annotations
 
 import ast
+import itertools
 import reprlib
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +17,9 @@ from exportkit._symbolic.expressions import FUNCTIONS, UNDEFINED, Expr, Op, appl
 
 MAX_LENGTH = 20_000
 MAX_DEPTH = 50
+MAX_TERMS = 2_000
+"""The most names and numbers in one expression. Python cannot compile a much longer sum."""
+MAX_FACTORS = 128
 MAX_TOTAL_LENGTH = 1_000_000
 
 Resolver = Callable[[ast.expr], Expr | None]
@@ -46,11 +50,8 @@ def _to_the(base: Expr, exponent: Expr) -> Expr:
     return apply("/", 1, base) if exponent == -1 else apply("pow", base, exponent)
 
 
-def _piecewise(*values_and_tests: Expr) -> Expr:
-    if not values_and_tests:
-        return 0
-    value, test, *rest = values_and_tests
-    return value if test is True else apply("if", test, value, _piecewise(*rest))
+def _piecewise(value: Expr, test: Expr, otherwise: Expr = 0) -> Expr:
+    return value if test is True else apply("if", test, value, otherwise)
 
 
 _Builder = Callable[..., Expr]
@@ -134,7 +135,7 @@ def parse(text: str, resolve: Resolver | None = None) -> Expr:
     try:
         if len(text) > MAX_LENGTH:
             raise _NotAllowed(f"it is longer than {MAX_LENGTH:,} characters")
-        return _read(ast.parse(text.strip(), mode="eval").body, resolve or _symbol, MAX_DEPTH)
+        return _read(ast.parse(text.strip(), mode="eval").body, resolve or _symbol)
     except (_NotAllowed, SyntaxError, RecursionError, MemoryError, *UNDEFINED) as cause:
         shown = text if len(text) <= 200 else reprlib.repr(text)
         raise UnsupportedError(f"cannot understand the size condition {shown}: {cause}") from None
@@ -169,13 +170,23 @@ def _symbol(node: ast.expr) -> Expr | None:
     return None
 
 
-def _read(node: ast.expr, resolve: Resolver, depth: int) -> Expr:
-    if depth == 0:
-        raise _NotAllowed(f"it is nested more than {MAX_DEPTH} levels deep")
-    if (resolved := resolve(node)) is not None:
-        return resolved
-    build, operands = _form(node)
-    return build(*(_read(operand, resolve, depth - 1) for operand in operands))
+def _read(root: ast.expr, resolve: Resolver) -> Expr:
+    # Terms are counted as they are read, since `a < b < c` reads `b` twice.
+    terms = itertools.count(1)
+
+    def read(node: ast.expr, depth: int) -> Expr:
+        if depth > MAX_DEPTH:
+            raise _NotAllowed(f"it is nested more than {MAX_DEPTH} levels deep")
+        resolved = resolve(node)
+        build, operands = _form(node) if resolved is None else (lambda: resolved, [])
+        if not operands and next(terms) > MAX_TERMS:
+            raise _NotAllowed(f"it has more than {MAX_TERMS:,} names and numbers")
+        expr = build(*(read(operand, depth + 1) for operand in operands))
+        if isinstance(expr, Op) and expr.name == "*" and len(expr.args) > MAX_FACTORS:
+            raise _NotAllowed(f"it has a product of more than {MAX_FACTORS} factors")
+        return expr
+
+    return read(root, 1)
 
 
 def _form(node: ast.expr) -> tuple[_Builder, list[ast.expr]]:
@@ -216,8 +227,9 @@ def _chain(op: ast.operator, left: ast.expr, right: ast.expr) -> tuple[_Builder,
 
 
 def _call(name: str, args: list[ast.expr]) -> tuple[_Builder, list[ast.expr]]:
-    if name == "Piecewise" and len(args) < MAX_DEPTH:
-        return _piecewise, [part for pair in args for part in _pair(pair)]
+    if name == "Piecewise" and args:  # Each further pair lies one level deeper in the result.
+        rest = [ast.Call(ast.Name(name), args[1:], [])] if args[1:] else []
+        return _piecewise, [*_pair(args[0]), *rest]
     if name not in _CALLS or len(args) not in _CALLS[name][0]:
         raise _NotAllowed(f"{name[:80]} with {len(args)} arguments is not a known function")
     return _CALLS[name][1], args
