@@ -6,6 +6,7 @@ library parses all of it, weights included, so the fields are walked here and th
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterator
 from typing import IO, NamedTuple
@@ -38,15 +39,20 @@ _GRAPH, _METADATA = 7, 14  # The fields of a model.
 _WEIGHT, _INPUT, _OUTPUT = 5, 11, 12  # The fields of a graph.
 _WEIGHT_NAME = 8
 _MAX_FILE_BYTES = 2**31 - 1
+_MAX_FIELDS = 2**20
 _CHUNK = 2**20
 
 
 class _Field(NamedTuple):
-    """It lies at `start:end` in the file. `value` is a number, or else where its content starts."""
+    """A field that lies at `start:end` in the file.
+
+    A text or a message has its content at `content:end`. An integer has its `value`.
+    """
 
     number: int
     value: int
     start: int
+    content: int
     end: int
 
 
@@ -55,7 +61,7 @@ class OnnxFile:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._model = _Field(0, 0, 0, file.seek(0, os.SEEK_END))
+        self._model = _Field(0, 0, 0, 0, file.seek(0, os.SEEK_END))
         if (graph := self._field(self._model, _GRAPH)) is None:
             raise _damaged()
         self._graph = graph
@@ -93,7 +99,7 @@ class OnnxFile:
         tensor = self._field(self._field(info, 2), 1)
         dtype, shape = self._field(tensor, 1), self._field(tensor, 2)
         name = ONNX_DTYPES.get(dtype.value if dtype else 0, ("", "other"))[1]
-        sizes = None if shape is None else tuple(map(self._size, list(self._fields(shape))))
+        sizes = None if shape is None else tuple(map(self._size, self._fields(shape)))
         return Port(self._text(info, 1), name, sizes)
 
     def _size(self, dim: _Field) -> int | str | None:
@@ -104,28 +110,31 @@ class OnnxFile:
         return self._bytes(self._field(message, number)).decode(errors="replace")
 
     def _bytes(self, field: _Field | None) -> bytes:
-        if field is None or not field.start < field.value < field.end:
+        if field is None:
             return b""
-        self._file.seek(field.value)
-        return self._file.read(min(field.end - field.value, MAX_BYTES + 1))
+        self._file.seek(field.content)
+        return self._file.read(min(field.end - field.content, MAX_BYTES + 1))
 
     def _field(self, message: _Field | None, number: int) -> _Field | None:
         fields = self._fields(message) if message else ()
         return next((field for field in fields if field.number == number), None)
 
     def _fields(self, message: _Field) -> Iterator[_Field]:
-        position = message.value
+        position, count = message.content, itertools.count(1)
         while position < message.end:
+            if next(count) > _MAX_FIELDS:
+                raise FormatError(f"it has a list of more than {_MAX_FIELDS:,} items, the limit")
             self._file.seek(position)
             number, kind = divmod(self._varint(), 8)
             value = self._varint() if kind in (0, 2) else 0
             after = self._file.tell()
             # By wire type: a varint, 8 bytes, a length with that many bytes, and 4 bytes.
             length = {0: 0, 1: 8, 2: value, 5: 4}.get(kind)
-            if length is None or after + length > message.end:
+            # No field has the number 0, but an unfinished download may end in zeros.
+            if number == 0 or length is None or (end := after + length) > message.end:
                 raise _damaged()
-            yield _Field(number, after if kind == 2 else value, position, after + length)
-            position = after + length
+            yield _Field(number, value, position, after if kind == 2 else end, end)
+            position = end
 
     def _varint(self) -> int:
         value = 0

@@ -35,9 +35,13 @@ from exportkit._contract.spec import (
 from exportkit._errors import FormatError, UnsupportedError
 from exportkit._formats import constants
 from exportkit._formats.file_kinds import guess_json, guess_kind, wrong_kind
-from exportkit._symbolic.expressions import Condition, Expr, is_whole, symbols
+from exportkit._formats.json_text import require_few_values
+from exportkit._symbolic.expressions import Condition, Expr, is_number, is_whole, symbols
 from exportkit._symbolic.parse import Parser
 from exportkit._text import clipped
+
+# `write_contract` indents its text, so it spends more than 8 bytes on each value.
+_MAX_JSON_VALUES = MAX_BYTES // 8
 
 
 def read_contract(text: str | bytes) -> Spec:
@@ -55,6 +59,27 @@ def read_shorthands(entries: Iterable[Any]) -> tuple[Shorthand, ...]:
     return _ContractReader({}).shorthands(entries, "shorthands")
 
 
+def require_short_paths(arguments: Iterable[NamedArgument]) -> None:
+    """A path repeats the keys above it, so a small file could have gigabytes of paths."""
+
+    def length(node: SpecNode | None, own: int) -> int:
+        if not isinstance(node, ContainerNode):
+            return own
+        pairs = zip(node.keys, node.children, strict=True)
+        return own + sum(length(child, own + len(node.path_to("", key))) for key, child in pairs)
+
+    trees = ((x.name, tree) for x in arguments for tree in (x.value, *_given(x)))
+    if sum(length(tree, len(name)) for name, tree in trees) > MAX_BYTES:
+        raise FormatError(
+            f"the paths of the inputs and outputs have more than {MAX_BYTES:,} characters in all, "
+            "which is the limit; use shorter keys"
+        )
+
+
+def _given(argument: NamedArgument) -> list[SpecNode | None]:
+    return [shorthand.given for shorthand in argument.shorthands]
+
+
 def _document(text: str | bytes) -> dict[str, Any]:
     if isinstance(text, str):
         text = text.encode(errors="surrogatepass")
@@ -62,6 +87,7 @@ def _document(text: str | bytes) -> dict[str, Any]:
         raise wrong_kind(kind)
     if len(text) > MAX_BYTES:
         raise FormatError(f"it is larger than {MAX_BYTES >> 20} MiB, the limit for a contract file")
+    require_few_values(text, _MAX_JSON_VALUES, "it")
     try:
         document = json.loads(text, object_pairs_hook=_without_repeats)
     except ValueError as error:
@@ -69,8 +95,8 @@ def _document(text: str | bytes) -> dict[str, Any]:
     match document:
         case {"format": str(name), "version": int(version)} if name == FORMAT and version > VERSION:
             raise FormatError(
-                f"the contract has format version {version}, but this exportkit reads up to "
-                f"{VERSION}; upgrade exportkit"
+                f"the contract has format version {clipped(str(version))}, but this exportkit "
+                f"reads up to {VERSION}; upgrade exportkit"
             )
         case dict() if document.get("format") == FORMAT:
             return document
@@ -78,8 +104,10 @@ def _document(text: str | bytes) -> dict[str, Any]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    _require_distinct((key for key, _ in pairs), "")
-    return dict(pairs)
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        _require_distinct((key for key, _ in pairs), "")
+    return found
 
 
 class _ContractReader:
@@ -125,6 +153,8 @@ class _ContractReader:
             mutated_inputs=None if mutated is None else tuple(mutated),
             mutated_state=tuple(document.get("mutated_state", ())),
         )
+        outputs = [NamedArgument("output", False, spec.outputs)] if spec.outputs else []
+        require_short_paths([*spec.arguments, *outputs])
         _check_arguments(spec)
         _check_dims(spec, self._used)
         _check_elements(spec)
@@ -174,6 +204,9 @@ class _ContractReader:
             fields["text"] = json.dumps(fields.pop("value"))
         if fields.get("strides") and len(fields["strides"]) != len(fields["shape"]):
             raise damaged(where, "there must be one stride for each axis")
+        for size in filter(is_number, (*fields.get("shape", ()), *fields.get("strides", ()))):
+            if type(size) is not int or not 0 <= size < 2**63:
+                raise damaged(where, f"no tensor has the size or stride {clipped(str(size))}")
         return LEAF_KINDS[fields.pop("kind")](**fields)
 
     def _sizes(self, data: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import math
-import shutil
+import os
 import struct
 import sys
 import zipfile
@@ -19,9 +19,14 @@ from typing import IO, Any
 from exportkit._contract.limits.graph import MAX_STORED_ELEMENTS
 from exportkit._errors import FormatError
 from exportkit._formats.file_kinds import guess_zip, wrong_kind
+from exportkit._formats.json_text import require_few_values
 from exportkit._text import listed
 
 MAX_UNPACKED_BYTES = 256 * 2**20
+_MAX_JSON_VALUES = 2**24
+_MAX_VALUES_PER_BYTE = 16
+"""A program's JSON has about 2 values for each byte that it is packed in. A zip bomb has 500."""
+_MAX_ELEMENTS_READ = 4 * MAX_STORED_ELEMENTS
 _ALIGNMENT = 64
 
 DTYPES = {
@@ -57,7 +62,10 @@ _ITEM_FORMATS = {
     "uint32": "I",
     "uint64": "Q",
 }
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
+_ZIP_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, OSError),
+    *(OverflowError, RuntimeError, ValueError),
+)
 """What `zipfile` raises for a damaged or encrypted archive."""
 
 
@@ -76,6 +84,7 @@ class Archive:
     def __init__(self, file: IO[bytes], name: str | None = None) -> None:
         with _reporting_damage():
             self._zip = zipfile.ZipFile(file)
+        self._size, self._elements_left = file.seek(0, os.SEEK_END), _MAX_ELEMENTS_READ
         self._root, programs, packages = _find_models(self._zip)
         self.name = _chosen(programs if name is None and programs else programs | packages, name)
         self.has_program, self.has_package = self.name in programs, self.name in packages
@@ -84,9 +93,8 @@ class Archive:
     @cached_property
     def model(self) -> Any:
         """The JSON of the saved program."""
-        with _reporting_damage():
-            member = self._members[self._root / "models" / f"{self.name}.json"]
-            return json.loads(self._read(member, "the program's JSON"))
+        member = self._members[self._root / "models" / f"{self.name}.json"]
+        return self._json(member, "the program's JSON")
 
     def contract(self) -> bytes | None:
         """The contract that was embedded for the model."""
@@ -103,15 +111,11 @@ class Archive:
     def copy_with(self, contract: bytes, out: IO[bytes]) -> None:
         """Write the archive with this contract for the model, in place of any other."""
         with zipfile.ZipFile(out, "w") as copy:
-            for member in self._zip.infolist():
-                if member.filename != self._contract:
+            for path, member in self._members.items():
+                if path != PurePosixPath(self._contract):
                     new = _aligned(member.filename, member.file_size, out.tell())
-                    with (
-                        _reporting_damage(zipfile.BadZipFile, zlib.error, EOFError),
-                        self._zip.open(member) as source,
-                        copy.open(new, "w", force_zip64=True) as target,
-                    ):
-                        shutil.copyfileobj(source, target, 2**20)
+                    with copy.open(new, "w", force_zip64=True) as target:
+                        target.writelines(self._pieces(member))
             copy.writestr(zipfile.ZipInfo(self._contract), contract)
 
     def member_of(self, name: str) -> str | None:
@@ -119,25 +123,29 @@ class Archive:
         return self._tensors[name][0] if name in self._tensors else None
 
     def elements(self, name: str) -> list[int] | None:
-        """The elements of a stored integer tensor in row-major order, or None if there are none.
+        """The elements of a stored integer tensor in row-major order, or None if they are not read.
 
-        That is so for a tensor that was pickled, for a fake one, and in torch's older layout.
+        That is so for a tensor that was pickled, for a fake one, in torch's older layout, and once
+        too many elements have been read. An op that needs them is then unproven.
         """
         path, entry = self._tensors.get(name, ("", {}))
         member, order = self._member(path), self._member(str(self._root / "byteorder"))
-        if member is None or entry["use_pickle"] or not 0 < member.file_size <= MAX_UNPACKED_BYTES:
+        if member is None or entry["use_pickle"] or not member.file_size:
             return None
         if order is not None and self._read(order, "the byte order") != sys.byteorder.encode():
             return None
         meta = entry["tensor_meta"]
         sizes, strides = ([each["as_int"] for each in meta[key]] for key in ("sizes", "strides"))
-        if math.prod(sizes) > MAX_STORED_ELEMENTS or not all(sizes):
+        start, count = meta["storage_offset"]["as_int"], math.prod(map(int, sizes))
+        cost = max(count, member.file_size // 8)
+        is_valid = min(start, *sizes, *strides) >= 0 and 0 < count <= MAX_STORED_ELEMENTS
+        if not is_valid or cost > self._elements_left:
             return None
+        self._elements_left -= cost
         storage = memoryview(self._read(member, name)).cast(_ITEM_FORMATS[DTYPES[meta["dtype"]]])  # type: ignore[call-overload]
         axes = (
             [index * step for index in range(n)] for n, step in zip(sizes, strides, strict=True)
         )
-        start = meta["storage_offset"]["as_int"]
         return [storage[start + sum(steps)] for steps in itertools.product(*axes)]
 
     @cached_property
@@ -151,12 +159,18 @@ class Archive:
         for kind in ("constants", "weights"):
             folder = self._root / "data" / kind
             if member := self._member(str(folder / f"{self.name}_{kind}_config.json")):
-                entries = json.loads(self._read(member, f"the list of {kind}"))["config"]
+                entries = self._json(member, f"the list of {kind}")["config"]
                 found |= {key: (str(folder / x["path_name"]), x) for key, x in entries.items()}
         return found
 
     def _member(self, path: str) -> zipfile.ZipInfo | None:
         return self._members.get(PurePosixPath(path))
+
+    def _json(self, member: zipfile.ZipInfo, title: str) -> Any:
+        text = self._read(member, title)
+        require_few_values(text, min(_MAX_JSON_VALUES, _MAX_VALUES_PER_BYTE * self._size), title)
+        with _reporting_damage():
+            return json.loads(text)
 
     def _read(self, member: zipfile.ZipInfo, title: str) -> bytes:
         if member.file_size > MAX_UNPACKED_BYTES:
@@ -164,18 +178,21 @@ class Archive:
                 f"{title} unpacks to more than {MAX_UNPACKED_BYTES >> 20} MiB, which is the limit; "
                 "use InputContract.from_program"
             )
+        return b"".join(self._pieces(member))
+
+    def _pieces(self, member: zipfile.ZipInfo) -> Iterator[bytes]:
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise FormatError("the archive is compressed in a way that torch cannot read")
         with _reporting_damage(), self._zip.open(member) as stream:
-            return stream.read(member.file_size)
+            while piece := stream.read(2**20):
+                yield piece
 
 
 @contextmanager
-def _reporting_damage(*errors: type[Exception]) -> Iterator[None]:
-    caught = errors or _ZIP_ERRORS
+def _reporting_damage() -> Iterator[None]:
     try:
         yield
-    except caught as error:
+    except _ZIP_ERRORS as error:
         raise FormatError(f"the archive is damaged or cut short: {error!s:.200}") from None
 
 

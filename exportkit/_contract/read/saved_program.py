@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import json
 import math
+import warnings
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from exportkit._contract import containers
+from exportkit._contract.json.read import require_short_paths
 from exportkit._contract.limits.analysis import Analysis
 from exportkit._contract.read.archive import DTYPES, Archive
 from exportkit._contract.read.conditions import Recorded, make_spec
@@ -51,7 +53,12 @@ LAYOUTS = {
     6: "_mkldnn",
     7: "strided",
 }
-_MALFORMED = (LookupError, AttributeError, RecursionError, *UNDEFINED)
+_NO_GUARDS = (
+    "conditions on sizes: torch saved none before 2.9, so the program may be wrong at some sizes "
+    "that the contract accepts; export and save the model with a later torch"
+)
+MALFORMED = (LookupError, AttributeError, RecursionError, *UNDEFINED)
+"""What reading JSON raises where it lacks a key, or has a value of the wrong type."""
 
 
 def read_saved_program(archive: Archive) -> tuple[Spec, frozenset[str]]:
@@ -65,7 +72,7 @@ def read_saved_program(archive: Archive) -> tuple[Spec, frozenset[str]]:
         return _ArchiveReader(archive).read()
     except UnsupportedError as error:
         raise FormatError(str(error)) from None
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise FormatError(f"the program's JSON is damaged: {error!r:.200}") from None
 
 
@@ -89,6 +96,7 @@ class _ArchiveReader:
         _, tree = json.loads(signature["in_spec"])
         call = self._node(tree, self._inputs[::-1], ROOT_DEPTH)
         arguments = containers.arguments_of(call, signature.get("forward_arg_names"))
+        require_short_paths(arguments)
         notes = json.loads(self._module.get("metadata", {}).get("custom", "{}"))
         arguments = with_notes(arguments, notes)
         ranges = self._model["range_constraints"]
@@ -104,7 +112,11 @@ class _ArchiveReader:
             spec = replace(spec, positional_names=tuple(notes.get(POSITIONAL_NAMES, ())))
         spec = with_outputs(spec, lambda: self._outputs(signature["out_spec"]), dims)
         graph = saved_graph(self._archive, input_paths(arguments))
-        return Analysis(spec, graph, dims).spec(), frozenset(self._unread(spec))
+        spec = Analysis(spec, graph, dims).spec()
+        if spec.dims and "guards_code" not in self._model:
+            warnings.warn(f"the archive lacks its {_NO_GUARDS}", stacklevel=1)
+            spec = replace(spec, unproven=(f"the {_NO_GUARDS}", *(spec.unproven or ())))
+        return spec, frozenset(self._unread(spec))
 
     def _outputs(self, structure: str) -> SpecNode:
         specs = self._module["signature"]["output_specs"]
