@@ -22,7 +22,7 @@ from exportkit._contract.files import open_model, reading
 from exportkit._contract.json.write import write_contract
 from exportkit._contract.plan import Plan
 from exportkit._contract.read.archive import Archive
-from exportkit._contract.read.saved_program import read_saved_program
+from exportkit._contract.read.saved_program import MALFORMED, read_saved_program
 from exportkit._errors import FormatError
 
 
@@ -52,14 +52,20 @@ def _writer(
         match_onnx(plan, *model.ports())
     else:
         if model.has_package:
-            require_same_source(plan, model.wrapper_source())
+            try:
+                require_same_source(plan, model.wrapper_source())
+            except MALFORMED as error:
+                raise FormatError(f"the package's source is damaged: {error!r:.200}") from None
         if model.has_program:
             _require_as_narrow(plan, model)
     return partial(model.copy_with, text)
 
 
 def _require_as_narrow(plan: Plan, archive: Archive) -> None:
-    """A saved program has a contract of its own, which must accept all that this one does."""
+    """A saved program has a contract of its own, which must accept all that this one does.
+
+    What `diff` cannot decide is let through, as `load` holds each call to both contracts.
+    """
     own, _ = read_saved_program(archive)
     given = InputContract(replace(plan.spec, ignore=frozenset()))
     changes = (x for x in diff(given, InputContract(own)).changes if x.kind != UNDECIDED)

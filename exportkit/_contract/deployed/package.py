@@ -56,8 +56,7 @@ def require_same_structure(plan: Plan, inputs: str, outputs: str, device: str) -
 
 def require_same_source(plan: Plan, source: str) -> None:
     """Raises `GraphError` unless every call that the plan accepts fits the package's wrapper."""
-    structures = [re.search(rf'\b{x}_spec_ = R"\((.*)\)";', source) for x in ("in", "out")]
-    inputs, outputs = (found and found[1] for found in structures)
+    inputs, outputs = _assigned_text("in_spec_", source), _assigned_text("out_spec_", source)
     if not inputs or not outputs:
         raise UnsupportedError(
             "the package lacks the source of its wrapper, so the contract cannot be held to it; "
@@ -77,6 +76,13 @@ def require_same_source(plan: Plan, source: str) -> None:
         raise misfit(PACKAGE, lines)
 
 
+def _assigned_text(variable: str, source: str) -> str:
+    """torch writes a long text as several raw string literals, which the compiler joins."""
+    literal = r'R"\(((?:(?!\)").)*)\)"'
+    found = re.search(rf"\b{variable} =(?:\s*{literal})+", source)
+    return "".join(re.findall(literal, found[0])) if found else ""
+
+
 def _unread_dims(plan: Plan, paths: list[str], source: str) -> Iterator[str]:
     """The wrapper reads each of its dims from one axis, and takes all other sizes to follow."""
     inputs = re.findall(r"auto (\w+) = std::move\(inputs\[(\d+)\]\);", source)
@@ -94,13 +100,14 @@ def _port(index: int, check: str) -> Port:
     def found(pattern: str) -> Iterator[tuple[int, int]]:
         return ((int(x["axis"]), int(x["number"])) for x in re.finditer(pattern, check))
 
-    size, number = r"\w+_size\[(?P<axis>\d+)\]", r"(?P<number>\d+)"
+    size, number = r"\w+_size\[(?P<axis>\d\d?)\]", r"(?P<number>\d+)"
     fixed = dict(found(rf"if \({number} != {size}\)"))
     # Its bounds are not compared, as Inductor narrows them whenever it picks a kernel by a size.
     dynamic = dict(found(rf"if \({size} [<>] {number}\)"))
-    shape = map(fixed.get, range(max([*fixed, *dynamic], default=-1) + 1))
     dtype = re.search(r"_expected_dtype = aoti_torch_dtype_(\w+)\(", check)
-    strides = tuple(found(rf"if \({number} != \w+_stride\[(?P<axis>\d+)\]\)"))
+    strides = tuple(found(rf"if \({number} != \w+_stride\[(?P<axis>\d\d?)\]\)"))
+    # A dynamic size has no test if it has no upper bound and `check_lowerbound` was turned off.
+    shape = map(fixed.get, range(max([*fixed, *dynamic, *dict(strides)], default=-1) + 1))
     return Port(str(index), dtype[1] if dtype else "other", tuple(shape), strides)
 
 
