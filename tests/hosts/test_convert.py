@@ -240,6 +240,19 @@ def test_tensors_land_on_the_device_and_in_the_strides_of_the_contract():
     assert (made.stride(), made.tolist()) == ((1, 2), [[1, 2, 3], [4, 5, 6]])
 
 
+def test_a_device_that_is_not_there():
+    absent = {"x": tensor(2) | {"device": "cuda:99"}}
+    with pytest.raises(ek.UnsupportedError, match="cannot make tensors on cuda:99 here"):
+        written(absent, {}).convert({"x": [1, 2]})
+    assert written(absent, {}).convert({"x": [1, 2]}, to="numpy")[0][0].tolist() == [1, 2]
+    assert written(absent, {}, ignore=["device"]).convert({"x": [1, 2]})[0][0].tolist() == [1, 2]
+
+
+def test_a_dtype_that_torch_lacks():
+    with pytest.raises(ek.UnsupportedError, match="float3 is not a dtype"):
+        written({"x": tensor(1, dtype="float3")}, {}).convert({"x": [1]})
+
+
 def test_an_empty_list_takes_its_later_sizes_from_the_rest():
     contract = written({"a": tensor("n", "m"), "b": tensor("m")}, {"n": (0, 4), "m": (1, 9)})
     (a, _), _ = contract.convert({"a": [], "b": [1, 2, 3]})

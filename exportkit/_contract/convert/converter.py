@@ -30,7 +30,7 @@ from exportkit._contract.text import describe, report
 from exportkit._errors import FormatError, InputError, UnsupportedError, Violation
 from exportkit._formats import constants
 from exportkit._symbolic.expressions import evaluate
-from exportkit._text import counted
+from exportkit._text import counted, error_summary
 
 MAX_ELEMENTS = 2**26
 """The most elements in all the tensors of one request. Empty rows count as one each."""
@@ -73,6 +73,7 @@ class Converter:
         self._accept_sizes = generate_check(Plan(sizes_only), _SHAPES)
 
     def convert(self, request: object, drops_extra: bool, to_torch: bool) -> Call:
+        checker = self._for_tensors if to_torch else self._for_arrays
         walk = RequestWalk(self._plan.spec, request, drops_extra)
         values, found = walk.values, walk.violations
         sized = self._shapes(values, found)
@@ -92,9 +93,10 @@ class Converter:
             found += self._explained(sized)
             found.sort(key=lambda violation: order.get(violation.path, -1))
             raise InputError(report(found, {}), found)
-        if to_torch and self._plan.spec.strict:
-            self._give_strides_(values, read_dims(self._plan, sized))
-        checker = self._for_tensors if to_torch else self._for_arrays
+        if to_torch:
+            values |= {x: values[x].to(to) for x, to in self._devices if values[x].device != to}
+            if self._plan.spec.strict:
+                self._give_strides_(values, read_dims(self._plan, sized))
         call = assemble(self._plan.spec, values)
         return call if checker.accept(*call) is not None else checker.bind(*call)
 
@@ -164,7 +166,7 @@ class Converter:
             return array_of(value, shape, leaf.dtype)
         import torch
 
-        dtype = getattr(torch, leaf.dtype)
+        dtype = self._dtypes[leaf.dtype]
         if not (is_tensor(value) and value.dtype is dtype):
             array = array_of(value, shape, leaf.dtype)
             if leaf.dtype not in (*IN_NUMPY, "bfloat16"):  # A cast to float8 may saturate.
@@ -174,7 +176,7 @@ class Converter:
             if value.dtype is not dtype:
                 value = value.to(dtype)
                 refuse_overflow(array, value.double().isfinite().numpy(), leaf.dtype)
-        return value if leaf.device == "cpu" and value.is_cpu else value.to(leaf.device)
+        return value
 
     def _give_strides_(self, values: dict[str, Any], sizes: Mapping[str, int]) -> None:
         """The order of the example's axes in memory, which a strict contract asks for."""
@@ -186,6 +188,19 @@ class Converter:
             values[path] = in_order(values[path], tuple(order))
 
     @cached_property
+    def _dtypes(self) -> dict[str, Any]:
+        from exportkit._contract.check.tensors import torch_value
+
+        return {x.dtype: torch_value("dtype", x.dtype) for x in self._tensors.values()}
+
+    @cached_property
+    def _devices(self) -> list[tuple[str, Any]]:
+        """The path and the device of each tensor. If the contract ignores devices, none moves."""
+        if "device" in self._plan.spec.ignore:
+            return []
+        return [(path, _usable_device(leaf.device)) for path, leaf in self._tensors.items()]
+
+    @cached_property
     def _for_arrays(self) -> Checker:
         return Checker(self._plan, ARRAYS)
 
@@ -194,6 +209,18 @@ class Converter:
         from exportkit._contract.check.tensors import TENSORS
 
         return Checker(self._plan, TENSORS)
+
+
+def _usable_device(name: str) -> Any:
+    import torch
+
+    try:
+        return torch.empty(0, device=name).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise UnsupportedError(
+            f"cannot make tensors on {name} here ({error_summary(error)}); convert with "
+            'to="numpy", or make the contract with ignore=["device"]'
+        ) from None
 
 
 def _count(shape: tuple[int, ...]) -> int:
