@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import json
+import sys
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +15,11 @@ import click
 import exportkit
 from exportkit._cli.dims import read_dims
 from exportkit._contract.check.compiled.api import why_not_compiled
-from exportkit._contract.contract import InputContract, plan_of, with_options
+from exportkit._contract.contract import InputContract, with_options
+from exportkit._contract.deployed.onnx_ports import onnx_names
 from exportkit._contract.emit.c_header import emit_c
 from exportkit._contract.emit.json_schema import emit_json_schema
+from exportkit._contract.emit.omissions import Emitted
 from exportkit._contract.emit.triton import emit_triton
 from exportkit._contract.emit.trtexec import emit_trtexec
 from exportkit._contract.plan import Plan
@@ -25,7 +30,7 @@ from exportkit._text import listed
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _NAME = click.option("--name", help="The program to read, where an archive holds several.")
-_EMITTERS = {
+_EMITTERS: dict[str, Callable[..., Emitted]] = {
     "json-schema": emit_json_schema,
     "triton": emit_triton,
     "trtexec": emit_trtexec,
@@ -43,6 +48,8 @@ class _Refusal(click.ClickException):
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # A name may have any characters.
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -186,10 +193,15 @@ def diff(old: Path, new: Path, as_json: bool, names: tuple[str, ...]) -> None:
 def config(kind: str, file: Path, values: bool, name: str | None) -> None:
     """Print the contract in FILE as a file for another host.
 
-    What the format cannot express is listed on standard error.
+    What the format cannot express is listed on standard error. If FILE is an ONNX model, triton and
+    trtexec get that model's names for the tensors.
     """
-    contract = InputContract.from_file(file, name=name, values=values)
-    text, omitted = _EMITTERS[kind](plan_of(contract))
+    from exportkit._contract.files import load
+
+    loaded = load(file, name, with_ports=kind in ("triton", "trtexec"))
+    plan = Plan(with_options(loaded.spec, False, (), values))
+    names = [onnx_names(plan, *loaded.ports)] if loaded.ports else []
+    text, omitted = _EMITTERS[kind](plan, *names)
     click.echo(text, nl=False)
     if omitted:
         click.echo("\n  ".join(["This does not express:", *omitted]), err=True)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BufferedReader
 from pathlib import Path
 
 from exportkit._contract.deployed.onnx_file import OnnxFile
+from exportkit._contract.deployed.ports import Port
 from exportkit._contract.json.read import read_contract
 from exportkit._contract.json.write import MAX_BYTES, write_contract
 from exportkit._contract.read.archive import Archive
@@ -26,15 +27,18 @@ class Loaded:
     spec: Spec
     unread: frozenset[str] = frozenset()
     """For a saved program, the paths of the tensors whose data the graph never reads."""
+    ports: tuple[list[Port], list[Port]] | None = None
+    """For an ONNX model, its inputs and outputs, if they were asked for."""
 
 
-def load(path: str | os.PathLike[str], name: str | None = None) -> Loaded:
+def load(path: str | os.PathLike[str], name: str | None = None, with_ports: bool = False) -> Loaded:
     """`name` picks a model of an archive. Any other file holds only one."""
     with Path(path).open("rb") as file, reading(path):
-        model = open_model(file, name)
-        return (
-            Loaded(read_contract(file.read(MAX_BYTES + 1))) if model is None else contract_in(model)
-        )
+        if (model := open_model(file, name)) is None:
+            return Loaded(read_contract(file.read(MAX_BYTES + 1)))
+        if with_ports and isinstance(model, OnnxFile):
+            return replace(contract_in(model), ports=model.ports())
+        return contract_in(model)
 
 
 @contextmanager

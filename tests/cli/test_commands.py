@@ -16,6 +16,7 @@ from torch.export.pt2_archive._package import package_pt2
 import exportkit as ek
 from exportkit._cli.commands import main
 from tests.contract.support import error_text, exported
+from tests.contract.written import tensor, written
 from tests.support.programs import module_of
 
 REST = ["extra.mask=4x8"]
@@ -97,6 +98,13 @@ def test_one_program_of_several_is_picked_by_name(tmp_path):
 
 def test_inspect_json_is_the_contract_file(file):
     assert run("inspect", file, "--json") == (0, ek.InputContract.from_file(file).to_json())
+
+
+def test_a_name_that_the_terminal_cannot_encode(tmp_path):
+    (path := tmp_path / "c.json").write_text(written({"\u5f20": tensor(2)}, {}).to_json())
+    assert (
+        "\\u5f20  f32[2]" in CliRunner(charset="cp1252").invoke(main, ["inspect", str(path)]).output
+    )
 
 
 def test_inspect_marks_an_input_that_is_never_read(tmp_path):

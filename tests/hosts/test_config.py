@@ -16,6 +16,7 @@ from tritonclient.grpc import model_config_pb2
 import exportkit as ek
 from exportkit._cli.commands import main
 from tests.contract.test_diff import built, designs
+from tests.contract.test_files import SAVED
 from tests.contract.written import accepts, tensor, written
 from tests.support.properties import examples
 
@@ -113,6 +114,26 @@ def test_trtexec(config):
         "--maxShapes=ids:16x64,gain:scalar",
     ]
     assert "calls with seq above 64" in result.stderr
+
+
+def test_an_onnx_model_gives_its_own_names():
+    def config(kind):
+        return CliRunner().invoke(main, ["config", kind, str(SAVED / "embedded-2.onnx")]).stdout
+
+    assert config("trtexec").split()[0] == "--minShapes=token_ids:1x1,mask:1x1,pairs:5"
+    parsed = text_format.Parse(config("triton"), model_config_pb2.ModelConfig())
+    names = [port.name for port in (*parsed.input, *parsed.output)]
+    assert names == ["token_ids", "mask", "pairs", "states", "sums"]
+
+
+def test_a_constant_that_json_cannot_spell_stays_out_of_the_schema():
+    constant = {"kind": "constant", "value": {"tuple": [0, {"float": "inf"}]}}
+    assert written({"ends": constant}, {}).json_schema()["properties"] == {"ends": {"not": {}}}
+
+
+def test_the_header_does_not_round_a_number_beyond_64_bits(config):
+    result = config("c", text_model(conditions=["2**64 % seq == 0"]))
+    assert (result.exit_code, "cannot compute" in result.stderr) == (2, True)
 
 
 HOST = """

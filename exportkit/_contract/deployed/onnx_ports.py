@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from exportkit._contract.deployed.ports import (
     Port,
     PortComparison,
+    PortNames,
     graph_outputs,
     misfit,
     require_interface,
@@ -62,6 +63,14 @@ def match_onnx(
     if differences:
         raise misfit(_MODEL, differences)
     return paths, list(results)
+
+
+def onnx_names(plan: Plan, inputs: Sequence[Port], outputs: Sequence[Port]) -> PortNames:
+    paths, results = match_onnx(plan, inputs, outputs)
+    return PortNames(
+        {path: name for name, path in paths.items()},
+        {path: port.name for path, port in zip(results, outputs, strict=True)},
+    )
 
 
 def _paths_of(

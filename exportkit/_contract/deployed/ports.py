@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import (
@@ -41,6 +42,13 @@ class Port:
     def __str__(self) -> str:
         sizes = ["..."] if self.shape is None else ("?" if x is None else x for x in self.shape)
         return tensor_type(self.dtype, sizes)
+
+
+class PortNames(NamedTuple):
+    """A runtime's name for each path. An input that the runtime has dropped has none."""
+
+    inputs: dict[str, str]
+    outputs: dict[str, str]
 
 
 def misfit(runtime: str, differences: Sequence[str]) -> GraphError:

@@ -46,17 +46,15 @@ class CExpressions:
         name = expr.name
         if name in ("and", "or", "not"):
             tests = list(map(self.test, expr.args))
-            joined = (
-                f"!{tests[0]}"
-                if name == "not"
-                else (" && " if name == "and" else " || ").join(tests)
-            )
-            return f"ek_int({joined})", False
-        typed = list(map(self._typed, expr.args[name == "if" :]))
-        operands, has_float = (
-            [source for source, _ in typed],
-            any(is_float for _, is_float in typed),
-        )
+            joined = (" && " if name == "and" else " || ").join(tests)
+            return f"ek_int({'!' if name == 'not' else ''}{joined})", False
+        values = expr.args[1:] if name == "if" else expr.args
+        # `literal` would change a number beyond 64 bits, and so the result of arithmetic on it.
+        if name not in _TESTS and any(isinstance(x, int) and abs(x) >= 2**63 for x in values):
+            raise _cannot_compute(expr)
+        typed = list(map(self._typed, values))
+        operands = [source for source, _ in typed]
+        has_float = any(is_float for _, is_float in typed)
         if name == "if":
             return f"({self.test(expr.args[0])} ? {operands[0]} : {operands[1]})", has_float
         if name in _TESTS:
@@ -89,5 +87,9 @@ def _on_floats(expr: Op, operands: list[str]) -> tuple[str, bool]:
     elif name in FUNCTIONS and name != "round":
         source = f"{'fabs' if name == 'abs' else name}({', '.join(operands)})"
     else:
-        raise UnsupportedError(f"the header cannot compute {render(expr)}")
+        raise _cannot_compute(expr)
     return f"ek_finite({source}, &undefined)", True
+
+
+def _cannot_compute(expr: Op) -> UnsupportedError:
+    return UnsupportedError(f"the header cannot compute {render(expr)}")

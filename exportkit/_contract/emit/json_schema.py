@@ -71,16 +71,19 @@ def _schema(plan: Plan, node: SpecNode, path: str) -> Schema:
             ends = ANY if formula is None else _range(plan, formula)
             return {"type": _NUMBERS[kind], **_ends(("minimum", "maximum"), ends)}
         case ConstantLeaf():
-            stored = json.loads(node.text)  # An enum need not be imported here.
-            member = stored.get("member") if isinstance(stored, dict) else None
-            value = member or json_form(constant_value(node))
-            # JSON cannot spell NaN or an infinity, so such a constant can only be left out.
-            return (
-                {"not": {}}
-                if isinstance(value, float) and not math.isfinite(value)
-                else {"const": value}
-            )
+            return _constant(node)
     raise UnsupportedError(f"{path} is {describe(node)}, which JSON cannot hold")
+
+
+def _constant(leaf: ConstantLeaf) -> Schema:
+    stored = json.loads(leaf.text)  # An enum need not be imported here.
+    member = stored.get("member") if isinstance(stored, dict) else None
+    value = member or json_form(constant_value(leaf))
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:  # JSON cannot spell NaN or an infinity, so it can only be left out.
+        return {"not": {}}
+    return {"const": value}
 
 
 def _container(plan: Plan, node: ContainerNode, path: str) -> Schema:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
+from exportkit._contract.deployed.ports import PortNames
 from exportkit._contract.emit import omissions
 from exportkit._contract.limits.ops import INTEGERS
 from exportkit._contract.plan import Plan
@@ -19,7 +20,8 @@ _TYPES |= {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": 
 _MAX_INT32 = 2**31 - 1
 
 
-def emit_triton(plan: Plan) -> omissions.Emitted:
+def emit_triton(plan: Plan, names: PortNames | None = None) -> omissions.Emitted:
+    """Without the names that an ONNX model has for them, tensors go by their paths."""
     plan = plan.safe
     if plan.spec.outputs is None:
         raise UnsupportedError(
@@ -41,8 +43,10 @@ def emit_triton(plan: Plan) -> omissions.Emitted:
     scalars = (x for x, leaf in (*inputs.items(), *outputs.items()) if not leaf.shape)
     omitted += [f"{path} has no axes, and is given one of size 1" for path in scalars]
     lines = [f"max_batch_size: {int(most)}"]
-    for field, tensors in (("input", inputs), ("output", outputs)):
-        lines += (line for x in tensors.items() for line in _entry(field, *x, bool(batch)))
+    names = names or PortNames({x: x for x in inputs}, {x: x for x in outputs})
+    for field, tensors, named in zip(("input", "output"), (inputs, outputs), names, strict=True):
+        for path in filter(named.__contains__, tensors):
+            lines += _entry(field, named[path], tensors[path], bool(batch))
     return omissions.Emitted("\n".join(lines) + "\n", omitted)
 
 
@@ -63,12 +67,12 @@ def _batch_dim(plan: Plan, tensors: list[TensorLeaf]) -> str:
     return "" if any(dim in symbols(each) for each in others) else dim
 
 
-def _entry(field: str, path: str, leaf: TensorLeaf, is_batched: bool) -> Iterator[str]:
+def _entry(field: str, name: str, leaf: TensorLeaf, is_batched: bool) -> Iterator[str]:
     if leaf.dtype not in _TYPES:
-        raise UnsupportedError(f"{path} is {describe(leaf)}, and Triton has no such data type")
+        raise UnsupportedError(f"{name} is {describe(leaf)}, and Triton has no such data type")
     dims = [size if isinstance(size, int) and size else -1 for size in leaf.shape[is_batched:]]
     yield f"{field} {{"
-    yield f'  name: "{octal_escaped(path)}"'
+    yield f'  name: "{octal_escaped(name)}"'
     yield f"  data_type: TYPE_{_TYPES[leaf.dtype]}"
     yield f"  dims: {dims or [1]}"
     if is_batched and not dims:  # Triton needs one size beside the batch, and can remove it again.

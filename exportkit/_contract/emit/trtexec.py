@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Mapping
 
+from exportkit._contract.deployed.ports import PortNames
 from exportkit._contract.emit import omissions
 from exportkit._contract.plan import Plan
 from exportkit._contract.spec import TensorLeaf
@@ -19,12 +20,16 @@ from exportkit._text import listed
 _LARGEST = 2**31 - 1
 
 
-def emit_trtexec(plan: Plan) -> omissions.Emitted:
+def emit_trtexec(plan: Plan, ports: PortNames | None = None) -> omissions.Emitted:
+    """Without the ONNX model's own names, it uses those that torch would give the inputs."""
     plan = plan.safe
     tensors = {path: leaf for path, leaf in plan.leaves.items() if isinstance(leaf, TensorLeaf)}
     if all(isinstance(size, int) for leaf in tensors.values() for size in leaf.shape):
         raise UnsupportedError("all shapes are fixed, and for such a model trtexec takes none")
-    names = {path: _onnx_name(path) for path in tensors}
+    names = ports.inputs if ports else {path: _onnx_name(path) for path in tensors}
+    tensors = {path: leaf for path, leaf in tensors.items() if path in names}
+    if odd := [name for name in names.values() if re.search("[,']", name)]:
+        raise UnsupportedError(f"trtexec cannot take the name {odd[0]!r}; rename that input")
     if len(set(names.values())) < len(names):
         raise UnsupportedError("two inputs would have one name in ONNX; rename one in the model")
     try:
@@ -33,7 +38,7 @@ def emit_trtexec(plan: Plan) -> omissions.Emitted:
         raise UnsupportedError("the conditions are too hard to search; restrict the dims") from None
     words = []
     for option, sizes in zip(("min", "opt", "max"), profile, strict=True):
-        shapes = (f"{names[path]}:{_shape(leaf, sizes)}" for path, leaf in tensors.items())
+        shapes = (f"{_quoted(names[x])}:{_shape(leaf, sizes)}" for x, leaf in tensors.items())
         words.append(f"--{option}Shapes={shlex.quote(','.join(shapes))}")
     omitted = [*omissions.ties(plan), *map(omissions.element, plan.spec.elements)]
     omitted += [*omissions.aliases(plan), *omissions.other_inputs(plan), *omissions.memory(plan)]
@@ -49,6 +54,10 @@ def _onnx_name(path: str) -> str:
     """The name that torch gives the input, such as `batch_image` for `batch['image']`."""
     name = re.sub(r"\[(['\"]?)(.*?)\1\]", r"_\2", path.strip("'"))
     return re.sub(r"[^a-z0-9]", "_", name.lower())
+
+
+def _quoted(name: str) -> str:
+    return f"'{name}'" if ":" in name else name
 
 
 def _shape(leaf: TensorLeaf, sizes: Sizes) -> str:
