@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
-from exportkit._symbolic.expressions import Expr, Op, apply, evaluate, symbols
+from exportkit._symbolic.expressions import Expr, apply, evaluate, symbols
+from exportkit._symbolic.polynomials import Terms, expression_of, terms_of, without
 
 SIZE = "<size>"
 """The symbol that stands for the observed size in a solution."""
@@ -40,36 +39,21 @@ def solve(size: Expr, dim: str) -> Solution | None:
     """Solve `size == SIZE` for `dim`, given the other dims. None if a size may not fix it."""
     if size == dim:
         return SIZE
-    if not 0 < _degree(size, dim) <= _MAX_DEGREE:
+    by_power: dict[int, Terms] = {}
+    for atoms, factor in terms_of(size).items():
+        others = without(atoms, dim)
+        if any(dim in symbols(atom) for atom in others):  # It is no polynomial, as in `d // 2`.
+            return None
+        by_power.setdefault(atoms.count(dim), {})[others] = factor
+    if not 0 < (degree := max(by_power, default=0)) <= _MAX_DEGREE:
         return None
-    import sympy  # Slow to import, and only derived sizes need it.
-
-    others: dict[Expr, Any] = {}
-    unknown = sympy.Dummy()
-
-    def to_sympy(expr: Expr) -> Any:
-        if isinstance(expr, Op) and dim in symbols(expr):
-            return (sympy.Add if expr.name == "+" else sympy.Mul)(*map(to_sympy, expr.args))
-        if expr == dim or isinstance(expr, int):
-            return unknown if expr == dim else sympy.Integer(expr)
-        return others.setdefault(expr, sympy.Dummy())
-
-    def from_sympy(expr: Any) -> Expr:
-        if expr.is_Integer:
-            return int(expr)
-        if expr.is_Symbol:
-            return next(original for original, stand_in in others.items() if stand_in == expr)
-        name = "+" if expr.is_Add else "*" if expr.is_Mul else "pow"
-        return apply(name, *map(from_sympy, expr.args))
-
-    coefficients = sympy.Poly(to_sympy(size), unknown).all_coeffs()
-    if len(coefficients) == 2:
-        slope, offset = map(from_sympy, coefficients)
+    coefficients = [expression_of(by_power.get(power, {})) for power in range(degree, -1, -1)]
+    if degree == 1:
+        slope, offset = coefficients
         return apply("//", apply("+", SIZE, apply("*", -1, offset)), slope)
-    whole = all(coefficient.is_Integer for coefficient in coefficients)
-    if whole and len(coefficients) > 2 and min(coefficients[:-1]) >= 0:
-        return Polynomial(tuple(map(int, coefficients)))
-    return None
+    numbers = tuple(each for each in coefficients if isinstance(each, int))
+    is_rising = len(numbers) == len(coefficients) and min(numbers[:-1]) >= 0
+    return Polynomial(numbers) if is_rising else None
 
 
 def candidate(solution: Solution, size: int, dims: dict[str, int]) -> int:
@@ -78,15 +62,3 @@ def candidate(solution: Solution, size: int, dims: dict[str, int]) -> int:
         return solution(size)
     value: int = evaluate(solution, {**dims, SIZE: size})
     return value
-
-
-def _degree(expr: Expr, dim: str) -> float:
-    """The degree in `dim`; infinite if it is no polynomial, or one too costly to expand."""
-    if dim not in symbols(expr):
-        return 0
-    if not isinstance(expr, Op):
-        return 1
-    combine: dict[str, Callable[[list[float]], float]] = {"+": max, "*": sum}
-    if expr.name not in combine or len(expr.args) > _MAX_DEGREE:
-        return float("inf")
-    return combine[expr.name]([_degree(arg, dim) for arg in expr.args])
