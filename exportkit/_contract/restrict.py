@@ -20,6 +20,7 @@ from exportkit._contract.text import describe
 from exportkit._errors import UnsupportedError, UnsupportedValueError, require_type
 from exportkit._symbolic.decide import SizeRegion
 from exportkit._symbolic.expressions import (
+    TESTS,
     Condition,
     Expr,
     Op,
@@ -38,7 +39,6 @@ from exportkit._text import because, clipped, did_you_mean, listed
 Ends: TypeAlias = int | tuple[int | None, int | None]
 """The least and the greatest value, with None for an end that stays. One number is both."""
 
-_TESTS = ("==", "!=", "<", "<=", ">", ">=", "and", "or", "not")
 _STEPS_TO_FIND_A_CONFLICT = 2_000_000
 
 
@@ -101,9 +101,23 @@ def _condition_test(plan: Plan, text: str) -> tuple[str, Expr]:
         raise UnsupportedValueError(f"conditions: {error}") from None
     for name in symbols(test):
         require_dim("conditions", name, plan.ranges)
-    if not isinstance(test, bool) and not (isinstance(test, Op) and test.name in _TESTS):
+    if not _is_test(test):
         raise UnsupportedValueError(f"{shown}, which is no test; compare it, as in 'n*m <= 8192'")
+    if not _joins_only_tests(test):
+        raise UnsupportedValueError(f"{shown}; and, or must join tests, as in 'n == 0 or m < n'")
     return text.strip(), test
+
+
+def _is_test(expr: Expr) -> bool:
+    return isinstance(expr, bool) or (isinstance(expr, Op) and expr.name in TESTS)
+
+
+def _joins_only_tests(expr: Expr) -> bool:
+    """In Python `n or 1` is a number, but in a contract it would be true or false."""
+    if not isinstance(expr, Op):
+        return True
+    is_sound = expr.name not in ("and", "or") or all(map(_is_test, expr.args))
+    return is_sound and all(map(_joins_only_tests, expr.args))
 
 
 def _name_or_whole_float(node: ast.expr) -> Expr | None:

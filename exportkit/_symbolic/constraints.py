@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from exportkit._symbolic.expressions import Expr, Op, apply, is_whole
+from exportkit._symbolic.expressions import COMPARISONS, FUNCTIONS, TESTS, Expr, Op, apply, is_whole
 from exportkit._symbolic.inequalities import join
 from exportkit._symbolic.intervals import ANY, Interval, bounds
 from exportkit._symbolic.linear import Work
@@ -32,7 +32,7 @@ class Choice(NamedTuple):
 Constraints: TypeAlias = list[Terms | Choice]
 """All must be met. A polynomial is met where it is not negative."""
 
-_COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+_ALWAYS_DEFINED = ("min", "max", "abs", "float", "floor", "ceil", "trunc")
 _EXACT_IN_FLOAT = 2**52
 _MAX_EXPONENT = 8
 
@@ -60,7 +60,7 @@ class Translator:
 
     def outcome(self, test: Expr, holds: bool) -> Constraints:
         """The constraints under which a test holds, or does not. Without a value it does not."""
-        return self._truth(Op("and", (_has_value(test), test)), holds)
+        return self._truth(with_value(test), holds)
 
     def _truth(self, test: Expr, truth: bool) -> Constraints:
         match test:
@@ -70,7 +70,7 @@ class Translator:
                 each = [self._truth(part, truth) for part in parts]
                 is_all = (name == "and") == truth
                 return [x for part in each for x in part] if is_all else _any_of(*each)
-            case Op(name, (left, right)) if name in _COMPARISONS:
+            case Op(name, (left, right)) if name in COMPARISONS:
                 gap = combined((1, self._value(left)), (-1, self._value(right)))
                 return _compared(gap, name, truth)
         return _compared(self._value(test), "!=", truth)
@@ -99,7 +99,7 @@ class Translator:
         match expr:
             case Op("abs", (operand,)):
                 return Op("max", (operand, Op("*", (-1, operand))))
-            case Op(name) if name in (*_COMPARISONS, "and", "or", "not"):
+            case Op(name) if name in TESTS:
                 return Op("if", (expr, 1, 0))
             case Op("floor", (operand,)):
                 return Op("//", self._fraction(operand))
@@ -224,8 +224,13 @@ def _compared(gap: Terms, name: str, truth: bool = True) -> Constraints:
     return [combined((sign, gap), (-is_strict, ONE))]
 
 
+def with_value(test: Expr) -> Expr:
+    """A test that has a value at all sizes, and is false where this one has none."""
+    return Op("and", (_has_value(test), test))
+
+
 def _has_value(expr: Expr) -> Expr:
-    """A test of whether an expression divides by no 0, in the operands that Python evaluates."""
+    """A test of whether all the operands that Python evaluates have a value."""
     match expr:
         case Op("and" | "or" as name, (first, *rest)) if rest:
             skips_rest = first if name == "or" else Op("not", (first,))
@@ -234,7 +239,15 @@ def _has_value(expr: Expr) -> Expr:
         case Op("if", (test, then, otherwise)):
             first = join("or", [Op("not", (test,)), _has_value(then)])
             return join("and", [_has_value(test), first, join("or", [test, _has_value(otherwise)])])
-        case Op(name, operands):
-            nonzero = apply("!=", operands[1], 0) if name in ("/", "//", "%") else True
-            return join("and", [*map(_has_value, operands), nonzero])
+        case Op(_, operands):
+            return join("and", [*map(_has_value, operands), _is_in_domain(expr)])
     return True
+
+
+def _is_in_domain(expr: Op) -> Expr:
+    if expr.name in ("/", "//", "%"):
+        return apply("!=", expr.args[1], 0)
+    if expr.name in ("sqrt", "log2"):
+        return apply(">=" if expr.name == "sqrt" else ">", expr.args[0], 0)
+    # Intervals prove this comparison only where they can work out the function's value.
+    return expr.name not in FUNCTIONS or expr.name in _ALWAYS_DEFINED or Op("==", (expr, expr))

@@ -4,6 +4,8 @@ The conditions become polynomials (`constraints.py`). If the linear solver finds
 those, there are none. If its values are no real solution, because it missed a choice or got a
 product wrong, the case is split in smaller ones. Without products that ends after the choices are
 made. With them it ends if the dims are bounded, though perhaps not within the work that is allowed.
+
+A condition on floats has no polynomial. Its dims are split until interval bounds settle it.
 """
 
 from __future__ import annotations
@@ -13,9 +15,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from exportkit._symbolic.cases import SearchCase, value_at
-from exportkit._symbolic.constraints import Choice, Constraints, NoConstraints, Translator
+from exportkit._symbolic.constraints import (
+    Choice,
+    Constraints,
+    NoConstraints,
+    Translator,
+    with_value,
+)
 from exportkit._symbolic.expressions import Expr, conjuncts, holds, symbols
-from exportkit._symbolic.intervals import ANY, FALSE, Interval, bounds
+from exportkit._symbolic.intervals import ANY, FALSE, TRUE, Interval, bounds
 from exportkit._symbolic.linear import Undecided, Values, Work, solve_linear
 from exportkit._symbolic.search import Sizes, tied_groups
 
@@ -113,7 +121,7 @@ class _Question:
             try:
                 self._constraints += translator.outcome(test, outcome)
             except (NoConstraints, ArithmeticError, RecursionError):
-                self._untranslated.append((test, outcome))
+                self._untranslated.append((with_value(test), outcome))
         self._constraints += translator.definitions
         self._box, self._period = translator.box, translator.period
         self._kept = dict.fromkeys(dim for test, _ in self._untranslated for dim in symbols(test))
@@ -182,7 +190,7 @@ class _Question:
             if all(box[dim][0] == box[dim][1] for dim in symbols(test)):
                 if holds(test, {dim: int(box[dim][0]) for dim in symbols(test)}) != outcome:
                     return True
-            elif outcome and bounds(test, box) == FALSE:
+            elif bounds(test, box) == (FALSE if outcome else TRUE):
                 return True
         return False
 
@@ -199,10 +207,12 @@ class _Question:
             self._work.spend(work.spent)
 
     def _split(self, case: SearchCase) -> Iterator[SearchCase]:
-        """Split the range of the narrowest variable that the linear solver cannot follow."""
+        """Split the range of a variable that the linear solver cannot follow."""
         widths = {variable: high - low for variable, (low, high) in case.box.items()}
         factors = [str(atom) for atoms in case.products() for atom in atoms]
-        if not (candidates := list(filter(widths.get, [*factors, *self._kept]))):
+        # A product is linear once one factor is fixed, but intervals need all their dims narrow.
+        widest = sorted(self._kept, key=widths.__getitem__)[-1:]
+        if not (candidates := list(filter(widths.get, [*factors, *widest]))):
             raise Undecided
         variable = min(candidates, key=widths.__getitem__)
         is_periodic = 1 < self._period < widths[variable] and variable not in self._kept

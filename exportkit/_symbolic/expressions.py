@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, TypeAlias
 
 from exportkit._stored import stored
@@ -86,7 +87,7 @@ _OPERATORS: dict[str, tuple[int, Callable[..., Any]]] = {
     "|": (5, operator.or_),
     "^": (6, operator.xor),
     "&": (7, operator.and_),
-    "+": (8, lambda *values: sum(values)),
+    "+": (8, lambda *values: reduce(operator.add, values, 0)),  # `sum` rounds in another way.
     "*": (9, lambda *values: math.prod(values)),
     "/": (9, operator.truediv),
     "//": (9, operator.floordiv),
@@ -96,6 +97,10 @@ _ATOM = 10
 _OPPOSITE = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 _MIRRORED = {"==": "==", "!=": "!=", "<": ">", ">": "<", "<=": ">=", ">=": "<="}
 _WHOLE_IF_ARGUMENTS_ARE = ("+", "*", "//", "%", "min", "max", "abs")
+
+COMPARISONS = tuple(_OPPOSITE)
+TESTS = (*COMPARISONS, "and", "or", "not")
+"""The operations whose value is true or false."""
 
 
 def apply(name: str, *args: Expr) -> Expr:

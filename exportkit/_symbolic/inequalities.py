@@ -30,6 +30,13 @@ def multiply(left: Expr, right: Expr) -> Expr:
     return expression_of(terms_of(apply("*", left, right)))
 
 
+def equal(left: Expr, right: Expr) -> Expr:
+    """The test `left == right`, without the terms that both sides have."""
+    gap = difference(left, right).items()
+    sides = ({atoms: n * sign for atoms, n in gap if n * sign > 0} for sign in (1, -1))
+    return apply("==", *map(expression_of, sides))
+
+
 def join(name: str, tests: Iterable[Expr]) -> Expr:
     """The `and` or the `or` of some tests, without repeats and without constants."""
     deciding = name == "or"

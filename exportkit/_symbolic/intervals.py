@@ -1,6 +1,7 @@
 """The least and greatest values that an expression can take, given the ranges of its symbols.
 
-Bounds may be wider than the truth, never narrower. A condition is 0 or 1.
+Bounds may be wider than the truth, never narrower. They say nothing about the sizes at which an
+expression has no value. A condition is 0 or 1.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from functools import reduce
 from typing import TypeAlias
 
 from exportkit._stored import stored
-from exportkit._symbolic.expressions import UNDEFINED, Expr, Op, evaluate, is_whole
+from exportkit._symbolic.expressions import FUNCTIONS, UNDEFINED, Expr, Op, evaluate, is_whole
 
 Interval: TypeAlias = tuple[float, float]
 """Both ends are included. They are ints, or infinite."""
@@ -27,22 +28,35 @@ _EITHER: Interval = (0, 1)
 
 
 def bounds(expr: Expr, ranges: Mapping[str, Interval]) -> Interval:
+    low, high = _ends(expr, ranges)
+    return _at_end(math.floor, low), _at_end(math.ceil, high)
+
+
+def _ends(expr: Expr, ranges: Mapping[str, Interval]) -> Interval:
+    """These ends may be floats. Rounding keeps the order of numbers, so they need no margin."""
     if isinstance(expr, str):
         return ranges.get(expr, ANY)
     if not isinstance(expr, Op):
-        return (expr, expr) if is_whole(expr) else ANY
-    operands = [bounds(arg, ranges) for arg in expr.args]
+        return expr, expr
+    operands = [_ends(arg, ranges) for arg in expr.args]
     try:
         if expr.name in _FOLDS:
             return reduce(_FOLDS[expr.name], operands)
-        if expr.name in _RULES:
+        if expr.name in _RULES and (expr.name not in ("//", "%") or is_whole(expr)):
             return _RULES[expr.name](*operands)
+        if expr.name in _RISING:
+            low, high = (_at_end(FUNCTIONS[expr.name], end) for end in operands[0])
+            return low, high
         if all(low == high for low, high in operands):
             value = evaluate(Op(expr.name, tuple(low for low, _ in operands)), {})
-            return bounds(value, {})
+            return value, value
     except UNDEFINED:
         pass
     return ANY
+
+
+def _at_end(function: Callable[[float], float], end: float) -> float:
+    return end if abs(end) == math.inf else function(end)
 
 
 def finite(end: float) -> int | None:
@@ -53,6 +67,12 @@ def finite(end: float) -> int | None:
 def product_of(left: Interval, right: Interval) -> Interval:
     corners = [a * b if a and b else 0 for a in left for b in right]
     return min(corners), max(corners)
+
+
+def _divide(left: Interval, right: Interval) -> Interval:
+    if right[0] <= 0 or left[0] < 0:
+        return ANY
+    return left[0] / right[1], left[1] / right[0]
 
 
 def _floor_divide(left: Interval, right: Interval) -> Interval:
@@ -107,7 +127,9 @@ _FOLDS: dict[str, Callable[[Interval, Interval], Interval]] = {
     "and": lambda left, right: _least(_truth(left), _truth(right)),
     "or": lambda left, right: _greatest(_truth(left), _truth(right)),
 }
+_RISING = ("float", "floor", "ceil", "trunc", "sqrt", "log2")
 _RULES: dict[str, Callable[..., Interval]] = {
+    "/": _divide,
     "//": _floor_divide,
     "%": _modulo,
     "not": _negate,

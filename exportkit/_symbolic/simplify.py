@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from exportkit._symbolic.decide import SizeRegion
 from exportkit._symbolic.expressions import (
+    COMPARISONS,
     UNDEFINED,
     Condition,
     Expr,
@@ -137,7 +138,7 @@ def _rearranged(test: Expr) -> Iterator[Expr]:
             reduced = expression_of({atoms: n // common for atoms, n in terms.items()})
             yield apply(relation, apply("%", reduced, divisor // common), 0)
     match test:
-        case Op("==" | "!=" | "<" | "<=" | ">" | ">=" as name, sides) if all(map(is_whole, sides)):
+        case Op(name, sides) if name in COMPARISONS and all(map(is_whole, sides)):
             gap = difference(*(reversed(sides) if name[0] == "<" else sides))
             atoms = dict.fromkeys(atom for monomial in gap for atom in monomial)
             for terms in (gap, *filter(None, (exact_quotient(gap, {(x,): 1}) for x in atoms))):

@@ -123,6 +123,7 @@ def test_a_restriction_counts_even_if_its_code_was_ignored(contract):
         ({"values": {"masks": (0, 1)}}, "did you mean mask"),
         ({"values": {"x": (0, 1)}}, "only the elements of dense integer tensors"),
         ({"conditions": ["batch*seq"]}, "is no test"),
+        ({"conditions": ["seq % (batch or 1) == 0"]}, "and, or must join tests"),
         ({"conditions": ["seq^2 < 9"]}, "write ** for a power"),
         ({"conditions": ["length < 9"]}, "'length', which is no dim"),
         ({"conditions": ["batch = 1"]}, "conditions: "),

@@ -31,8 +31,19 @@ def test_the_linear_solver_agrees_with_brute_force(coefficients):
         assert meets(found)
 
 
+_ON_FLOATS = ["{} / {}", "0.1*{} - {}", "sqrt({}) + {}", "log2({} / {})", "({} / 2) % {}"]
+operands = st.sampled_from(["a", "b", "c", "3"])
+on_floats = st.builds(
+    "{} {} {}".format,
+    st.builds(str.format, st.sampled_from(_ON_FLOATS), operands, operands),
+    st.sampled_from(["<=", ">", "!="]),
+    operands | st.sampled_from(["0.5", "2", "2.5"]),
+).map(parse)
+tests_of_sizes = conditions("abc") | on_floats
+
+
 @examples(100)
-@given(st.tuples(*[intervals(-4)] * 3), st.lists(conditions("abc"), max_size=3), conditions("abc"))
+@given(st.tuples(*[intervals(-4)] * 3), st.lists(tests_of_sizes, max_size=3), tests_of_sizes)
 def test_a_region_agrees_with_brute_force(limits, tests, goal):
     ranges = dict(zip("abc", limits, strict=True))
     inside = [sizes for sizes in points(ranges) if all(holds(test, sizes) for test in tests)]

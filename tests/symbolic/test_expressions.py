@@ -92,6 +92,10 @@ def test_each_of_torch_s_spellings(expr):
             assert evaluate(parse(text), {"n": n, "m": m}) == expr.subs({N: n, M: m})
 
 
+def test_the_remainder_of_a_float_may_pass_the_last_whole_one():
+    assert bounds(parse("(n / 2) % 4"), {"n": (1, 9)})[1] >= 3.5
+
+
 def test_factors_cancel():
     assert parse("(256*n) % (16*n) == 0 and n*m == n*((m*n)//n)") is True
 
