@@ -120,6 +120,18 @@ def test_strict_samples_run_in_torchs_own_module(name):
     assert_same(program.module()(*args), forward(None, *args))
 
 
+@pytest.mark.parametrize("strides", [(1, 5), (4, 2), (0, 1)])
+def test_strict_samples_keep_each_column_to_its_own_limit(strides):
+    def forward(self, x):
+        return torch.ones(2)[x[:, 0]] + torch.ones(99)[x[:, 1]]
+
+    ids = torch.zeros(20, dtype=torch.int64).as_strided((5, 2), strides)
+    contract = ek.InputContract.from_program(exported(forward, ids), strict=True, values=True)
+    args, _ = contract.sample()
+    contract.check(*args)
+    assert forward(None, *args).shape == (5,)
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_stored_contract_gives_the_same_samples(name):
     contract = case(name)[2]

@@ -177,8 +177,10 @@ def _laid_out(
     strides = [tensor.numel() if s is None else _value(s, sizes) for s in leaf.strides]
     if strict:
         last = sum((size - 1) * step for size, step in zip(tensor.shape, strides, strict=True))
-        memory = tensor.reshape(-1).repeat(last // tensor.numel() + 1)
-        return memory.as_strided(tensor.shape, strides)
+        strided = tensor.new_zeros(last + 1).as_strided(tensor.shape, strides)
+        stored = tuple(slice(None if step else 1) for step in strides)  # A stride of 0 repeats.
+        strided[stored] = tensor[stored]
+        return strided
     # The graph's views may rely on the order of the axes in memory.
     order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
     if 0 in strides or tensor.permute(order).is_contiguous():
