@@ -1,3 +1,4 @@
+import collections
 import itertools
 import json
 import pickle
@@ -7,6 +8,7 @@ import torch
 from hypothesis import event, given
 from hypothesis import strategies as st
 from torch.export import Dim
+from transformers.modeling_outputs import BaseModelOutput, SequenceClassifierOutput
 
 import exportkit as ek
 from tests.contract.support import contract_of, from_archive
@@ -277,3 +279,63 @@ def test_the_containers_of_the_outputs():
     assert longer.ok
     assert "a caller that unpacks it must change" in str(longer)
     assert kinds(ek.diff(pair, contract(lambda x: {0: x, 1: x * 2}))) == [("output", "output")]
+    assert kinds(ek.diff(contract(lambda x: (x, [])), contract(lambda x: (x,)))) == [
+        ("output", "output[1]")
+    ]
+
+
+def returning(result):
+    return lambda self, x: result(x + 1)
+
+
+Pair, Swapped = collections.namedtuple("Pair", "a b"), collections.namedtuple("Swapped", "b a")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "use"),
+    [
+        (lambda x: Pair(x, -x), lambda x: Swapped(-x, x), lambda result: result[0]),
+        (
+            lambda x: SequenceClassifierOutput(logits=x),
+            lambda x: SequenceClassifierOutput(loss=-x, logits=x),
+            lambda result: result[0],
+        ),
+        (
+            lambda x: BaseModelOutput(x),
+            lambda x: {"last_hidden_state": x},
+            lambda result: getattr(result, "last_hidden_state", -X),
+        ),
+    ],
+)
+def test_an_output_that_keeps_its_path_may_still_be_out_of_reach(before, after, use):
+    old, new = (contract_of(returning(result), X) for result in (before, after))
+    assert not torch.equal(use(before(X)), use(after(X)))
+    assert old.outputs.keys() <= new.outputs.keys()
+    assert "output" in dict(kinds(ek.diff(old, new)))
+    assert ek.diff(old, old).ok
+
+
+def test_a_size_1_that_a_compiled_runtime_now_refuses_is_not_ok():
+    old, new = (
+        contract_of(forward, torch.ones(3, 4), shapes=[{0: Dim("n", min=1, max=8)}])
+        for forward in (lambda self, x: x.sum(0), lambda self, x: x.median(0).values)
+    )
+    assert kinds(ek.diff(old, new)) == [("undecided", "")]
+    assert "on a compiled runtime, calls now need n >= 2" in str(ek.diff(old, new))
+    assert ek.diff(old.restrict(dims={"n": (2, 8)}), new).ok
+    assert ek.diff(new, new).ok
+    assert ek.diff(new, old).ok
+
+
+@pytest.mark.parametrize(
+    ("narrow", "wide"), [("h / w <= 1.5", "h / w <= 2"), ("sqrt(h*w) <= 512", "0.1*h*w < 30000")]
+)
+def test_conditions_on_floats(narrow, wide):
+    free = written({"x": tensor("h"), "y": tensor("w")}, dict.fromkeys("hw", (1, 4096)))
+    old, new = (free.restrict(conditions=[test]) for test in (narrow, wide))
+    assert ek.diff(old, new).ok
+    (change,) = ek.diff(new, old).changes
+    assert accepts(new, *change.sizes.values())
+    assert not accepts(old, *change.sizes.values())
+    with pytest.raises(ValueError, match="no call would be left"):
+        old.restrict(conditions=[f"not {wide}"])

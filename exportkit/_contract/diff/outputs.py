@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from exportkit._contract.diff.findings import Findings
 from exportkit._contract.diff.result import UNDECIDED, Change
 from exportkit._contract.diff.sizes import SizeComparison
 from exportkit._contract.diff.structure import attributes_of, number_type
@@ -20,6 +21,7 @@ from exportkit._contract.spec import (
 from exportkit._contract.text import describe
 from exportkit._symbolic.decide import SizeRegion
 from exportkit._symbolic.expressions import apply, render
+from exportkit._text import because
 
 
 def compare_outputs(sizes: SizeComparison) -> Iterator[Change]:
@@ -35,6 +37,7 @@ def compare_outputs(sizes: SizeComparison) -> Iterator[Change]:
     # Sizes that the new contract refuses have been reported, and it returns nothing for them.
     region = sizes.region.given(*sizes.broken)
     region = _compare_assumptions(sizes, region)
+    _compare_needs_of_compilers(sizes, region)
     yield from _compare_containers(sizes)
     for path, leaf in old.items():
         after = describe(new[path]) if path in new else "gone"
@@ -65,16 +68,51 @@ def _compare_assumptions(sizes: SizeComparison, region: SizeRegion) -> SizeRegio
     return region.given(*old, *new)
 
 
+def _compare_needs_of_compilers(sizes: SizeComparison, region: SizeRegion) -> None:
+    """A contract does not say which runtime serves it, so a new need may or may not break calls."""
+    region = region.given(*(each.expr for each in sizes.source.spec.compiler_assumptions))
+    for need in sizes.target.spec.compiler_assumptions:
+        if (test := sizes.translated(need.expr)) is not None and not region.implies(test):
+            message = (
+                f"on a compiled runtime, calls now need {render(need.expr)}{because(need.reason)}; "
+                "if none serves such calls, restrict the old contract to that"
+            )
+            sizes.findings.add(UNDECIDED, "", message)
+
+
 def _compare_containers(sizes: SizeComparison) -> Iterator[Change]:
+    """The paths of the leaves do not show all the ways in which a caller can reach them."""
     old, new = (dict(output_nodes(plan.spec)) for plan in (sizes.source, sizes.target))
+    findings = sizes.findings
     for path, before in old.items():
-        if isinstance(before, ContainerNode) and isinstance(after := new.get(path), ContainerNode):
-            message = sizes.findings.changed("", describe(before), describe(after))
-            if (before.kind == "sequence") != (after.kind == "sequence"):
-                sizes.findings.add("output", path, message)
-            elif before.kind == "sequence" and len(before.keys) < len(after.keys):
-                message += "; a caller that unpacks it must change"
-                yield Change(kind="output", path=path, breaking=False, message=message)
+        if not isinstance(before, ContainerNode):
+            continue
+        after = new.get(path)
+        message = findings.changed("", describe(before), describe(after) if after else "gone")
+        if not isinstance(after, ContainerNode):
+            if not before.children:  # Otherwise its leaves are reported.
+                findings.add("output", path, message)
+        elif before.kind != after.kind and (before.kind, after.kind) != ("mapping", "custom"):
+            findings.add("output", path, message)
+        elif before.kind in ("record", "custom"):
+            _compare_classes(findings, path, before, after)
+        elif before.kind == "sequence" and len(before.keys) < len(after.keys):
+            message += "; a caller that unpacks it must change"
+            yield Change(kind="output", path=path, breaking=False, message=message)
+
+
+def _compare_classes(findings: Findings, path: str, old: ContainerNode, new: ContainerNode) -> None:
+    """A named tuple, or an output of transformers, is read by position as well as by name."""
+    places = {key: place for place, key in enumerate(new.keys)}
+    for place, key in enumerate(old.keys):
+        if places.get(key, place) != place:
+            message = findings.changed("its position", place, places[key])
+            findings.add("output", old.path_to(path, key), message)
+    if old.type != new.type:
+        message = findings.changed("its class", old.type, new.type)
+        findings.add(UNDECIDED, path, f"{message}, which callers may not be able to use alike")
+    elif old.context != new.context and old.keys == new.keys:
+        findings.add(UNDECIDED, path, "its keys or settings have changed")
 
 
 def compare_mutations(sizes: SizeComparison) -> None:
