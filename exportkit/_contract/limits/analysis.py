@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,6 +16,7 @@ from exportkit._contract.limits.flow import Flow, IndexingCall, is_from_data, te
 from exportkit._contract.limits.graph import ProgramGraph
 from exportkit._contract.limits.lookups import Lookup, lacks_rule, lookups
 from exportkit._contract.limits.merge import ElementLimits, without_implied
+from exportkit._contract.limits.operands import agreements
 from exportkit._contract.limits.reasons import place_of, reason_for
 from exportkit._contract.limits.size_one import needs_of_compilers
 from exportkit._contract.narrow import narrowed, ranges_of
@@ -29,7 +31,7 @@ from exportkit._symbolic.expressions import (
     symbols,
 )
 from exportkit._symbolic.inequalities import Prover, join
-from exportkit._symbolic.intervals import ANY, ASSUMED_MIN
+from exportkit._symbolic.intervals import ANY, ASSUMED_MIN, FALSE, bounds
 
 LARGEST_DIM = 2**30
 """A dim without a bound is taken to be no larger, so that sums and products of dims fit int64."""
@@ -108,6 +110,9 @@ class Analysis:
         self._certain_elements = ElementLimits(self._prover)
         self._safe_elements = ElementLimits(self._prover)
         self._solve_all()
+        for call in self._flow.unguarded:
+            with suppress(*_UNEXPECTED):
+                self._add_agreements(call)
 
     def spec(self) -> Spec:
         """The recorded spec with the certain conditions, and with the safe limits beside them."""
@@ -213,6 +218,20 @@ class Analysis:
         if all(map(self._unless_empty.proves, premises)):
             limits = (_with_reason(each, outcome.reason) for each, exact in found.elements if exact)
             self._certain_elements.add(limits)
+
+    def _add_agreements(self, call: IndexingCall) -> None:
+        not_reached = list(map(self._negated, call.reach.when))
+        for test, exceptions in agreements(call.op, call.arguments):
+            if test is False or is_from_data(test) or self._prover.proves(test):
+                continue
+            reason = f"the operands of {place_of(call)}"
+            self._safe.append(Condition(join("or", [test, *not_reached]), reason=reason))
+            doubts = {x for term in terms_in(call.arguments.values()) for x in self._doubts(term)}
+            escapes = [*exceptions, *not_reached, *sorted(map(self._negated, doubts), key=str)]
+            possible = (each for each in escapes if bounds(each, self._prover.ranges) != FALSE)
+            certain = join("or", [test, *possible])
+            if call.reach.surely and certain is not True and not is_from_data(certain):
+                self._certain.append(Condition(certain, reason=reason))
 
     def _negated(self, test: Expr) -> Expr:
         match test:

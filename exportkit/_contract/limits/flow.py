@@ -23,6 +23,7 @@ from exportkit._contract.limits.graph import (
 )
 from exportkit._contract.limits.lookups import ASSERTS_OF_ONE_HOT, INDEXING_OPS
 from exportkit._contract.limits.mutations import bases_of, written_by
+from exportkit._contract.limits.operands import UNGUARDED_OPS
 from exportkit._errors import UnsupportedError
 from exportkit._symbolic.expressions import Expr, apply, substitute, symbols
 from exportkit._symbolic.parse import parse
@@ -124,7 +125,7 @@ class Reach:
 
 @dataclass(frozen=True)
 class IndexingCall:
-    """A call of an op that may index, with terms for its variables."""
+    """A call of an op that may index or is unguarded, with terms for its variables."""
 
     op: str
     arguments: Mapping[Any, Any]
@@ -142,12 +143,14 @@ class Flow:
 
     Attributes:
         indexing: The calls that may index, in the order in which they run.
+        unguarded: The calls whose operands must agree in sizes that torch has no guard for.
         terms: The results of all calls.
         mutated: The variables of the inputs and stored tensors that a call is known to write.
     """
 
     def __init__(self, program: ProgramGraph, dims: Mapping[str, Expr]) -> None:
         self.indexing: list[IndexingCall] = []
+        self.unguarded: list[IndexingCall] = []
         self.terms: list[Term] = []
         self._memory = _Writes()
         self._written: list[Term] = []
@@ -197,9 +200,11 @@ class Flow:
         if call.target in ops.ON_NUMBERS:
             arguments = dict(zip(("self", "other"), arguments.values(), strict=False))
         indexing = None
-        if op in INDEXING_OPS:
+        if op in INDEXING_OPS or op in UNGUARDED_OPS:
             origin = partial(visit.graph.origin, call)
-            indexing = IndexingCall(op, arguments, visit.reach, call.node, origin)
+            noted = IndexingCall(op, arguments, visit.reach, call.node, origin)
+            indexing = noted if op in INDEXING_OPS else None
+            self.unguarded += [noted] * (op in UNGUARDED_OPS)
         self._written += terms_in(written_by(call, arguments))
         operands = list(terms_in(arguments.values()))
         written = [each for each in terms_in(_written(writes, call, arguments)) if each.is_tensor]

@@ -21,7 +21,7 @@ _ALONG_DIM = {
     *("gather", "scatter", "scatter_add", "scatter_reduce", "select", "select_scatter"),
 }
 _FLAT = {"take", "put", "take_along_dim"}
-_LOSSES = {
+LOSSES = {
     *("cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss_forward", "nll_loss2d"),
     *("nll_loss2d_forward",),
 }
@@ -41,6 +41,9 @@ _SAME_RANK = {"gather", "scatter", "scatter_add", "scatter_reduce"}
 _WITHOUT_RULES = {
     **dict.fromkeys(("ctc_loss", "_ctc_loss", "segment_reduce", "masked_scatter"), ""),
     **dict.fromkeys(("sparse_coo_tensor", "_sparse_coo_tensor_with_dims_and_tensors"), ""),
+    **{f"sparse_{layout}_tensor": "" for layout in ("compressed", "csr", "csc", "bsr", "bsc")},
+    **dict.fromkeys(("lu_solve", "lu_unpack", "linalg_lu_solve", "linalg_ldl_solve"), ""),
+    **dict.fromkeys(("_pack_padded_sequence", "_pad_packed_sequence"), ""),
     "quantized_embedding": "",
     "searchsorted": "sorter",
     "positions_to_repeat": "output_size",
@@ -51,7 +54,7 @@ ASSERTS_OF_ONE_HOT = {"ge", "lt"}
 """Decomposing `one_hot` leaves these comparisons of its classes, and asserts that they hold."""
 
 INDEXING_OPS = {
-    *(_BAGS | _BY_LIST | _ALONG_DIM | _FLAT | _LOSSES | _MARGINS.keys() | _UNPOOLS),
+    *(_BAGS | _BY_LIST | _ALONG_DIM | _FLAT | LOSSES | _MARGINS.keys() | _UNPOOLS),
     *("embedding", "embedding_renorm", "one_hot", "bincount", *_WITHOUT_RULES, *ASSERTS_OF_ONE_HOT),
 }
 
@@ -129,9 +132,9 @@ def _bags(op: str, arguments: Mapping[Any, Any]) -> Iterator[Lookup]:
 
 
 def _classes(op: str, own: Any, arguments: Mapping[Any, Any]) -> Iterator[Lookup]:
-    if op in _LOSSES or op in _MARGINS:
+    if op in LOSSES or op in _MARGINS:
         count = own.shape[min(1, len(own.shape) - 1)] if own.shape else 1
-        ignored = arguments.get("ignore_index", -100) if op in _LOSSES else None
+        ignored = arguments.get("ignore_index", -100) if op in LOSSES else None
         ignored = ignored if isinstance(ignored, int) else None
         low = _MARGINS.get(op, 0)
         yield Lookup(arguments["target"], low, subtract(count, 1), ignore_index=ignored)
@@ -145,10 +148,9 @@ def _classes(op: str, own: Any, arguments: Mapping[Any, Any]) -> Iterator[Lookup
 def _listed(op: str, arguments: Mapping[Any, Any]) -> Iterator[Lookup]:
     axis = 0
     for index in arguments["indices"]:
-        is_mask = _dtype(index) in ("bool", "uint8")
-        if index is not None and not is_mask:
+        if index is not None and not is_mask(index):
             yield _along(op, index, arguments["self"], axis)
-        axis += len(index.shape) if is_mask else 1
+        axis += len(index.shape) if is_mask(index) else 1
 
 
 def _along(op: str, index: Any, table: Any, axis: int | None) -> Lookup:
@@ -157,6 +159,10 @@ def _along(op: str, index: Any, table: Any, axis: int | None) -> Lookup:
     return Lookup(
         index, subtract(0, size) if op in _TAKE_NEGATIVES else 0, subtract(size, 1), table, axis
     )
+
+
+def is_mask(index: Any) -> bool:
+    return _dtype(index) in ("bool", "uint8")
 
 
 def element_count(tensor: Any) -> Expr:
