@@ -105,7 +105,11 @@ def _dims(spec: Spec) -> list[str]:
 
 
 def _conditions(conditions: Iterable[Condition]) -> list[str]:
-    return list(dict.fromkeys(render(each.expr) + because(each.reason) for each in conditions))
+    """A condition that each layer of a run repeats is shown once, with its first reason."""
+    reasons: dict[str, str] = {}
+    for each in conditions:
+        reasons.setdefault(render(each.expr), each.reason)
+    return [test + because(reason) for test, reason in reasons.items()]
 
 
 def _counted(lines: Sequence[str]) -> list[str]:
@@ -130,14 +134,14 @@ def _families(spec: Spec) -> dict[str, str]:
             jobs[dim].append(render(substitute(expr, {dim: ""})))
     alike = defaultdict(list)
     for dim, job in jobs.items():
-        if len(set(job)) == len(job):  # It is not shared by two inputs of the run.
+        if len(set(job)) == len(job):  # A dim that two inputs of a run share keeps its name.
             alike[frozenset(job)].append(dim)
     families = (dims for dims in alike.values() if len(dims) >= _SHORTEST_RUN)
     return {dim: f"{dims[0]}[i]" for dims in families for dim in dims}
 
 
 def _without_number(path: str) -> str:
-    """An input is in the run of its first number. An output may have others before that."""
+    """The path without the number that counts its run: an input's first, or all of an output's."""
     return _NUMBER.sub("", path, count=0 if path.startswith("output") else 1)
 
 
@@ -145,7 +149,8 @@ def _table(rows: Iterable[_Row]) -> list[str]:
     """The rows in columns. Those that differ only by a number in the path become `cache[0..29]`."""
     split = [(tuple(_NUMBER.split(path)), tuple(rest)) for path, *rest in rows]
     places = range(1, max((len(parts) for parts, _ in split), default=0), 2)
-    for place in (*places, *places):  # A short run folds only beside a long one.
+    # A short run folds only in rows that already have a folded one, so it may need a second pass.
+    for place in (*places, *places):
         split = _folded(split, place)
     return _aligned([("".join(parts), *rest) for parts, rest in split])
 

@@ -74,7 +74,7 @@ class SearchCase:
         return list(dict.fromkeys(atoms for row in self.rows for atoms in row if len(atoms) > 1))
 
     def linear_rows(self) -> Iterator[Terms]:
-        """The rows, and what is known of the products in them, for a solver that knows nothing."""
+        """The rows, and linear bounds on the products in them, for the linear solver."""
         yield from self.rows
         monomials = dict.fromkeys(atoms for row in self.rows for atoms in row if atoms)
         monomials |= dict.fromkeys((atom,) for atoms in list(monomials) for atom in atoms)

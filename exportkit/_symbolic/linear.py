@@ -33,9 +33,10 @@ class Work:
 
 
 def tightened(rows: Iterable[Terms], work: Work) -> tuple[list[Terms], list[Terms]] | None:
-    """The rows in lowest terms and without weaker twins, and those of them that must be 0.
+    """The rows in lowest terms, and those of them that must be 0.
 
-    None if a row, or a row and its opposite, cannot be met.
+    Of rows that differ only in their constant, the strictest is kept. The result is None if a row,
+    or a row and its opposite, cannot be met.
     """
     constants: dict[frozenset[tuple[Monomial, int]], int] = {}
     kept = {}
@@ -119,7 +120,10 @@ def _eliminate(variable: Monomial, rows: list[Terms], work: Work) -> Values | No
     others = [row for row in rows if variable not in row]
 
     def shadow(is_dark: bool) -> Iterator[Terms]:
-        """Each pair of bounds leaves room: for a fraction, or (dark) surely for a whole number."""
+        """The rows without the variable, which say that each pair of its bounds leaves room.
+
+        In the real shadow that room may hold only a fraction. In the dark one it has an integer.
+        """
         yield from others
         for low in lower:
             for high in upper:

@@ -84,7 +84,7 @@ def _with_equations(tests: dict[Expr, Condition]) -> dict[Expr, Condition]:
 
 
 def _shortest(test: Expr, region: SizeRegion) -> Expr:
-    """The test after each of the guesses that is proved to say the same, and is no longer."""
+    """Replace the test, again and again, by a guess that is no longer and says the same."""
     tried = {test}
     while True:
         guesses = sorted(_guesses(test, region), key=lambda guess: len(render(guess)))

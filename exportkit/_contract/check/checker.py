@@ -30,7 +30,7 @@ class Checker:
             self._keywords = tuple(each.name for each in arguments if each.keyword)
         self._optional = optional_names(plan)
         self.quick = quick_check(plan, library)
-        # `InputContract.check` reads these itself, as each further call or lookup would show.
+        # `InputContract.check` reads these directly, which saves a call on its fast path.
         self.is_traced, self.judge = library.is_traced, self.quick.judge
         self.in_python = self.quick.in_python
 

@@ -35,7 +35,7 @@ def is_constant(value: object, constant: ConstantLeaf) -> bool:
 
 
 def equality_is_exact(constant: object) -> bool:
-    """Whether a value of its type that equals a constant is it. That fails for 0.0 and for NaN."""
+    """Whether `==` tells this constant from others of its type. It does not for 0.0 or NaN."""
     kind = type(constant)
     is_device = (kind.__module__, kind.__name__) == ("torch", "device")
     return is_device or kind in (int, str) or (isinstance(constant, float) and abs(constant) > 0)

@@ -131,7 +131,7 @@ class SizeComparison:
         others = [name for name in symbols(source.site.size) if name != dim]
         if size is None or not all(name in self.meanings for name in others):
             return None
-        for own in symbols(size):  # Mostly both have the same formula, in other names.
+        for own in symbols(size):  # Both contracts usually have the same formula, in other names.
             is_natural = self.region.ranges[own][0] >= 0
             with suppress(*UNDEFINED):
                 if is_natural and substitute(source.site.size, {**self.meanings, dim: own}) == size:

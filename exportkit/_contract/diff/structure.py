@@ -1,4 +1,4 @@
-"""Comparing all of two contracts' inputs that is no size: arguments, containers, types, options."""
+"""Comparing two contracts' inputs in all but their sizes: arguments, containers, types, options."""
 
 from __future__ import annotations
 

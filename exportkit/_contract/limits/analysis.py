@@ -136,7 +136,11 @@ class Analysis:
         return self._prover.given(apply(">=", size, 1) for size in axes)
 
     def _solve_all(self) -> None:
-        """An index such as `10*a + b` is proven by the limits that other ops put on `a` and `b`."""
+        """Solve each lookup alone, and then the unproven ones with the limits found so far.
+
+        The limits that other ops put on `a` and `b` may prove an index such as `10*a + b`. Last,
+        each input that seems to be a mask is taken to hold only 0 and 1.
+        """
         backward = Backward(Forward(self._prover, {}, self.stored))
         for outcome in self.outcomes:
             self._solve(outcome, backward, exact=True)
@@ -220,6 +224,7 @@ class Analysis:
             self._certain_elements.add(limits)
 
     def _add_agreements(self, call: IndexingCall) -> None:
+        """An agreement is safe as it stands, and certain once its exceptions are allowed."""
         not_reached = list(map(self._negated, call.reach.when))
         for test, exceptions in agreements(call.op, call.arguments):
             if test is False or is_from_data(test) or self._prover.proves(test):

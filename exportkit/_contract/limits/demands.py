@@ -1,7 +1,8 @@
 """Following a need backward: the limits on inputs and sizes under which a term lies in a range.
 
-Every rule gives operands that are enough for the result. A need stays *exact* while the reverse
-holds too, so that an operand which breaks it is sure to give a result that does.
+A *need* is a range in which the elements of a term must lie. Each rule turns the need for an op's
+result into needs for its operands, such that meeting those meets it. A need is *exact* if the
+reverse holds too: an operand that breaks its need is sure to make the result break the first one.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from exportkit._symbolic.inequalities import Prover, add, multiply, subtract
 from exportkit._torch.spellings import OPEN_END
 
 _MAX_STEPS = 100_000
+_LEAST_INTEGERS = {least for least, _ in ops.INTEGERS.values() if least}
 _CLAMPS = {"clamp", "clamp_min", "clamp_max", "relu", "minimum", "maximum"}
 _INVERTIBLE = {
     *_CLAMPS,
@@ -37,7 +39,7 @@ _INVERTIBLE = {
 
 @dataclass(frozen=True)
 class Need:
-    """The elements of a term must lie between `low` and `high`. An end that is None is met.
+    """The elements of a term must lie between `low` and `high`. None is no limit.
 
     Attributes:
         ignore_index: A value that is allowed too.
@@ -76,6 +78,8 @@ class _UnmetError(Exception):
 
 
 class Backward:
+    """Follows needs from an indexing op back to the inputs."""
+
     def __init__(self, forward: Forward) -> None:
         self._forward = forward
         self._prover = forward.prover
@@ -182,7 +186,8 @@ class Backward:
             limits = clamps(term) if rest is None else [(term.op, rest)]
             yield operand, self._clamped(need, [(name, other(limit)) for name, limit in limits])
         elif term.op == "abs" and self._prover.at_most(need.low or 0, 0):
-            exact = need.exact and _is_natural(need)
+            # `abs` leaves the least integer negative, so a need that reaches down to it allows it.
+            exact = need.exact and need.low not in _LEAST_INTEGERS
             yield operand, replace(need, low=subtract(0, need.high or 0), exact=exact)
         elif is_first or term.op == "mul":
             yield operand, _scaled(term, need, None if rest is None else other(rest).constant)
@@ -252,13 +257,6 @@ class Backward:
                     exact = exact and need.ignore_index in (None, right)
                     rest = replace(rest, ignore_index=right, exact=exact)
             yield value, rest
-
-
-def _is_natural(need: Need) -> bool:
-    """The least integer is its own magnitude, so it passes a need that allows that."""
-    return not isinstance(need.low, int) or need.low not in {
-        low for low, _ in ops.INTEGERS.values() if low
-    }
 
 
 def _unproved(need: Need, bounds: Bounds, prover: Prover) -> Need:

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 
-from exportkit._contract.limits.flow import Term, is_from_data, sweep, terms_in
+from exportkit._contract.limits.flow import Term, is_from_data, sweep
 from exportkit._contract.limits.lookups import number_of
 from exportkit._symbolic.expressions import UNDEFINED, Expr, Op, apply, evaluate, symbols
 from exportkit._symbolic.inequalities import Prover
@@ -39,7 +39,7 @@ class Doubts:
     def __call__(self, start: object) -> frozenset[Expr]:
         if not isinstance(start, Term) or not self.small:
             return frozenset()
-        found: frozenset[Expr] = sweep(start, self._known, _operands, self._compute)
+        found: frozenset[Expr] = sweep(start, self._known, Term.operands, self._compute)
         return found
 
     def of_all(self, terms: Iterable[Term]) -> list[Expr]:
@@ -48,7 +48,7 @@ class Doubts:
         return sorted({test for term in doubted for test in self._own(term)}, key=str)
 
     def _compute(self, term: Term) -> frozenset[Expr]:
-        return self._own(term).union(*map(self._known.__getitem__, _operands(term)))
+        return self._own(term).union(*map(self._known.__getitem__, term.operands()))
 
     def _own(self, term: Term) -> frozenset[Expr]:
         own = self._clamped(term) if term.op in _CLAMPS else self._squeezed(term)
@@ -117,7 +117,3 @@ def _is_length_of_diagonal(recorded: int, rows: int, columns: int, offset: int) 
 
 def _are_sizes(*recorded: int) -> bool:
     return min(recorded, default=0) >= 0
-
-
-def _operands(term: Term) -> Iterator[Term]:
-    return terms_in(term.arguments.values())

@@ -68,6 +68,9 @@ class Term:
     def number(self) -> Expr | None:
         return None if isinstance(self.recorded, tuple) else self.recorded
 
+    def operands(self) -> list[Term]:
+        return list(terms_in(self.arguments.values()))
+
     def with_op(self, op: str, *parts: Term) -> Term:
         """A term of the same type that comes from `parts`."""
         return Term(op, {"parts": list(parts)}, (self.dtype, self.is_tensor), self._sizes)
@@ -174,7 +177,8 @@ class Flow:
             sweep(term, reached, lambda view: view.bases, lambda view: None)
         self.mutated = {variable for variable, term in given.items() if term in reached}
         for term in stored:
-            if self._memory.latest(term) is not None:  # An earlier call has written it too.
+            # What one call of the program writes, the next one reads from its start.
+            if self._memory.latest(term) is not None:
                 term.op = "unknown"
 
     def _walk(self, visit: _Visit) -> list[Any]:
@@ -348,7 +352,11 @@ class _Visit:
     def inside(
         self, body: OpGraph, operands: Sequence[Any], reach: Reach, is_shared: bool = False
     ) -> _Visit:
-        """The visit of a body. One that several calls share has the sizes of only one of them."""
+        """The visit of a body.
+
+        A body that several calls share records the sizes of only one of them. For any other call,
+        its sizes count as unknown.
+        """
         visit = _Visit(body, self._read, reach, self._dims)
         pairs = zip(body.inputs, operands, strict=False)
         visit.terms = {key: term for key, term in pairs if key and isinstance(term, Term)}

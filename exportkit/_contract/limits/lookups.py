@@ -92,7 +92,7 @@ def lacks_rule(op: str, arguments: Mapping[Any, Any]) -> bool:
 
 
 def lookups(op: str, arguments: Mapping[Any, Any]) -> list[Lookup]:
-    """The lookups of one call. A mask is none, and nor is a target that holds probabilities."""
+    """The lookups of one call. A mask makes none, and nor does a target of probabilities."""
     found = _lookups(op, arguments) if op not in _BY_LIST else _listed(op, arguments)
     return [each for each in found if "float" not in _dtype(each.index)]
 

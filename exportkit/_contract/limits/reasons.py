@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from exportkit._contract.limits import ops
-from exportkit._contract.limits.flow import IndexingCall, Term, sweep, terms_in
+from exportkit._contract.limits.flow import IndexingCall, Term, sweep
 from exportkit._contract.limits.lookups import ASSERTS_OF_ONE_HOT, Lookup
 
 # The ops that keep an axis of their first operand, wherever the result still has its size.
@@ -38,7 +38,7 @@ def reason_for(call: IndexingCall, lookup: Lookup) -> str:
 def _name_of(term: Term, axis: int | None) -> str | None:
     """The input or the stored tensor that has this axis of the term, if there is one."""
     while term.op in _KEEP_AXES:
-        first = next(terms_in(term.arguments.values()))
+        first = term.operands()[0]
         if axis is None or len(first.shape) != len(term.shape):
             if first.shape != term.shape:
                 return None
@@ -60,16 +60,12 @@ class Blame:
         """Its path, or "" if the index depends on no input."""
         if not isinstance(index, Term):
             return ""
-        return str(sweep(index, self._known, _operands, self._compute)[1])
+        return str(sweep(index, self._known, Term.operands, self._compute)[1])
 
     def _compute(self, term: Term) -> tuple[int, str]:
         """An integer input is ranked first, then any other, then one that gives only a size."""
         if term.op == "input":
             return int(term.dtype not in ops.INTEGERS), term.arguments["path"]
-        ranked = map(self._known.__getitem__, _operands(term))
+        ranked = map(self._known.__getitem__, term.operands())
         rank, path = min(ranked, key=lambda pair: pair[0], default=(3, ""))
         return max(rank, 2 if term.op in _READ_SIZES else 0), path
-
-
-def _operands(term: Term) -> list[Term]:
-    return list(terms_in(term.arguments.values()))

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
 from exportkit._contract.limits import ops
-from exportkit._contract.limits.flow import Term, terms_in
+from exportkit._contract.limits.flow import Term
 from exportkit._contract.limits.lookups import INDEXING_OPS, number_of
 from exportkit._symbolic.expressions import Condition, Expr, Op, apply, symbols
 from exportkit._symbolic.intervals import ASSUMED_MIN
@@ -25,13 +25,8 @@ _ANY_SIZE = {
     *("sum", "mean", "prod", "any", "all", "var", "std", "var_mean", "linalg_vector_norm"),
     *("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "outer", "repeat_interleave"),
     *("bitwise_or", "__or__", "logical_and", "logical_or", "pow", "nonzero", "masked_select"),
-    *(
-        "scaled_dot_product_attention",
-        "layer_norm",
-        "native_layer_norm",
-        "diff",
-        "broadcast_tensors",
-    ),
+    *("scaled_dot_product_attention", "layer_norm", "native_layer_norm"),
+    *("diff", "broadcast_tensors"),
 }
 # These need an element to choose from, so they are safe for `n` but not for `n - 1`.
 _CHOOSE = {"amax", "amin", "max", "min", "argmax", "argmin", "logsumexp"}
@@ -57,7 +52,7 @@ def _sizes_that_matter(term: Term) -> Iterator[Expr]:
         return
     if term.op in _ANY_SIZE or not term.is_tensor or _is_constant_padding(term):
         return
-    given = {size for x in terms_in(term.arguments.values()) if x.is_tensor for size in x.shape}
+    given = {size for x in term.operands() if x.is_tensor for size in x.shape}
     if term.op == "slice_scatter":
         own, source = (Counter(term.arguments[name].shape) for name in ("self", "src"))
         yield from own - source
