@@ -3,33 +3,46 @@ site_description: A public, stable toolkit around torch.export
 
 nav:
   - Home: index.md
-  - Running programs:
-      - validation.md
-      - indices.md
-      - deploying.md
-      - requests.md
-      - verify.md
-      - contract-files.md
-      - rollout.md
-      - command.md
-  - Exporting:
-      - export.md
-      - language-models.md
-      - classes.md
-      - draft-export.md
-      - patching.md
-  - Writing exporters:
-      - exporters.md
-      - graphs.md
-      - pipelines.md
-      - passes.md
-      - deduplication.md
-      - backends.md
-      - minify.md
-      - compare.md
-      - migration.md
+  - Guides:
+      - guides/check-calls.md
+      - guides/deploy.md
+      - guides/gate-a-rollout.md
+      - guides/export-a-model.md
+      - guides/register-a-class.md
+      - guides/write-a-back-end.md
+      - guides/debug.md
   - Reference:
-      - api.md
+      - Checking calls:
+          - validation.md
+          - indices.md
+          - contract-files.md
+          - command.md
+      - Deploying:
+          - deploying.md
+          - requests.md
+          - rollout.md
+          - passes.md
+          - pipelines.md
+      - Exporting:
+          - export.md
+          - language-models.md
+          - draft-export.md
+          - patching.md
+          - classes.md
+      - Back ends:
+          - backends.md
+          - exporters.md
+          - graphs.md
+          - deduplication.md
+          - migration.md
+      - Debugging:
+          - verify.md
+          - compare.md
+          - minify.md
+      - API:
+          - exportkit: api.md
+          - exportkit.compat: api-compat.md
+  - The project:
       - benchmarks.md
       - compatibility.md
       - architecture.md
@@ -37,7 +50,9 @@ nav:
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.sections]
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+extra_css: [site.css]
 
 validation:
   omitted_files: warn
@@ -49,7 +64,9 @@ markdown_extensions:
   - toc: {permalink: true}
 
 plugins:
-  - search
+  - search:
+      # Split at punctuation too, so that "embed" finds `contract.embed(path)`.
+      separator: '[\s\-.,:;=()\[\]{}"`/]+'
   - mkdocstrings:
       handlers:
         python:

@@ -15,12 +15,15 @@ import torch
 from click.testing import CliRunner
 
 import exportkit
+from exportkit import compat
 from exportkit._cli.commands import main
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```(python|pycon|console)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+GUIDES = ROOT / "docs" / "guides"
+# The guides download pretrained models, so `make models` runs them.
 PAGES = [
-    page
+    pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.parent == GUIDES else [])
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     if BLOCK.search(page.read_text(encoding="utf-8"))
 ]
@@ -57,7 +60,7 @@ def run_commands(session):
         assert CliRunner().invoke(main, shlex.split(command)).output == output
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_page(page, monkeypatch):
     """A page's `python` blocks run, and its `pycon` and `console` blocks print what they show."""
     module = types.ModuleType(page.stem.replace("-", "_") + "_page")
@@ -87,3 +90,8 @@ def test_example(example, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [str(example)])
     runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out
+
+
+def test_the_api_page_of_compat_has_every_name():
+    page = (ROOT / "docs/api-compat.md").read_text(encoding="utf-8")
+    assert sorted(re.findall(r"(?m)^::: exportkit\.compat\.(\w+)$", page)) == sorted(compat.__all__)
