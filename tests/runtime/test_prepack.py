@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.nn.utils import prune
 
@@ -223,8 +224,27 @@ def test_an_uncounted_write_to_a_large_weight_is_found():
 
 
 @torch.no_grad()
-def test_windows_in_the_padding_run_unpacked():
-    model, x = nn.Conv2d(1, 2, (3, 1), 2, (0, 1), (1, 3)), torch.randn(1, 1, 5, 1)
+def test_uncounted_elements_that_trade_places_are_found():
+    model, x = nn.Linear(128, 64), torch.randn(2, 128)
+    module = ek.checked_module(ek.export(model, (x,)), prepack=True)
+    model.weight.data[1, [5, 6]] = model.weight.data[1, [6, 5]]
+    with pytest.warns(RuntimeWarning, match="may have used its old values"):
+        results = [module(x) for _ in range(256)]
+    assert_same(results[-1], model(x), rtol=1e-4, atol=1e-4)
+
+
+# The kernel size, stride, padding and dilation, and then the input's height and width.
+ONEDNN_FAULTS = {
+    "windows in the padding": (((3, 1), 2, (0, 1), (1, 3)), (5, 1)),
+    "windows that step over the input": (((3, 1), (3, 1), (4, 0), 3), (1, 20)),
+    "one strided column": ((3, (1, 2), (2, 1), 1), (2, 1)),
+}
+
+
+@pytest.mark.parametrize(("options", "size"), ONEDNN_FAULTS.values(), ids=ONEDNN_FAULTS)
+@torch.no_grad()
+def test_convolutions_that_onednn_gets_wrong_run_unpacked(options, size):
+    model, x = nn.Conv2d(1, 2, *options), torch.randn(2, 1, *size)
     module = ek.checked_module(ek.export(model, (x,)), prepack=True)
     assert not packed_ops(module, x)
     assert_same(module(x), model(x))
@@ -252,3 +272,79 @@ def test_weights_of_another_shape_give_eager_s_result_or_its_error(pair):
     module.get_submodule("3").weight = nn.Parameter(torch.ones(1, 20))
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         module(X)
+
+
+@torch.no_grad()
+def test_a_weight_that_is_tied_to_a_written_buffer_is_not_stale():
+    def forward(self, x):
+        self.scratch.mul_(2)
+        return self.layer(x)
+
+    model = module_of(forward, layer=nn.Linear(4, 4), scratch=nn.Buffer(torch.ones(4, 4)))
+    module = ek.checked_module(ek.export(model, (X[0, 0],)), prepack=True)
+    for each in (model, module):
+        each.scratch = torch.ones(4, 4)
+        each.layer.weight = nn.Parameter(each.scratch)
+    assert_same(module(X[0, 0]), model(X[0, 0]))
+
+
+@pytest.mark.parametrize("name", ["first", "second"])
+@torch.no_grad()
+def test_a_decomposed_layer_reads_its_own_weight_once_it_is_untied(name):
+    layers = {"first": nn.Linear(4, 4), "second": nn.Linear(4, 4)}
+    model, x = module_of(lambda self, x: self.second(self.first(x)), **layers), X[0, 0]
+    model.second.weight = model.first.weight
+    module = ek.checked_module(ek.export(model, (x,)).run_decompositions(), prepack=True)
+    for each in (model, module):
+        each.get_submodule(name).weight = nn.Parameter(torch.eye(4))
+    assert len(packed_ops(module, x)) == 2
+    assert_same(module(x), model(x))
+
+
+def test_an_activation_may_turn_an_integer_product_into_floats():
+    x = torch.eye(2, dtype=torch.int64)
+    model = module_of(lambda self, x: torch.mm(x, self.table).sigmoid(), table=nn.Buffer(x + 1))
+    assert_same(ek.checked_module(ek.export(model, (x,)), prepack=True)(x), model(x))
+
+
+SUMS = {
+    "new": lambda self, x: self.offset + self.layer(x),
+    "into the result": lambda self, x: self.layer(x).add_(self.offset),
+    "into the other": lambda self, x: self.offset.tanh().add_(self.layer(x)),
+}
+
+
+@pytest.mark.parametrize("forward", SUMS.values(), ids=SUMS)
+@torch.no_grad()
+def test_a_sum_with_a_buffer_that_was_cast_has_eager_s_dtype(forward):
+    model = module_of(forward, layer=nn.Linear(4, 4), offset=nn.Buffer(torch.ones(4, 4)))
+    module = ek.checked_module(ek.export(model, (X[0, 0],)), prepack=True)
+    for dtype in (torch.float64, torch.float16):
+        model.offset = module.offset = model.offset.to(dtype)
+        assert_same(module(X[0, 0]), model(X[0, 0]))
+
+
+@pytest.mark.parametrize(
+    ("layer", "x", "others"),
+    [
+        (nn.Linear(4, 4), X[0, 0], [X[0, 0].to_sparse(), X[0, 0, 0]]),
+        (nn.Conv2d(2, 4, 3), X.contiguous(memory_format=torch.channels_last), [X[0]]),
+    ],
+    ids=["linear", "convolution"],
+)
+@torch.no_grad()
+def test_inputs_whose_layout_or_rank_is_ignored(layer, x, others):
+    model = nn.Sequential(layer, nn.GELU())
+    program = ek.export(model, (x,))
+    contract = ek.InputContract.from_program(program, ignore=["layout", "rank", "size"])
+    module = ek.checked_module(program, contract, prepack=True)
+    for each in (x, *others):
+        assert_same(module(each), model(each))
+
+
+@torch.no_grad()
+def test_a_trace_records_the_ordinary_ops_and_a_default_device_is_no_trace(pair):
+    _, module = pair
+    assert "mkl" not in make_fx(module, pre_dispatch=True)(X).code
+    with torch.device("cpu"):
+        assert len(packed_ops(module, X)) == 2

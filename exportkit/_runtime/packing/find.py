@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Graph, Node
@@ -36,8 +36,8 @@ def find_layers(
     """The mark of each layer. `slots` has the place of each weight among the graph's inputs."""
     if any(changes_modes(node.target) for node in graph.nodes if node.op == "call_function"):
         return {}
-    # A caller could pass a weight as an input that the graph writes.
-    writes_input = any(memory.is_written(x) for x in placeholders(graph) if x not in slots)
+    # A caller could pass a weight as an input that the graph writes, or tie it to such a buffer.
+    writes = any(map(memory.is_written, placeholders(graph)))
     marks = {}
     for node in graph.nodes:
         if (mark := _layer(node)) is None:
@@ -47,8 +47,8 @@ def find_layers(
         if _is_transpose(weight):
             weight, is_flipped = weight.args[0], not is_flipped
         if all(x is None or (x in slots and not memory.is_written(x)) for x in (weight, bias)):
-            stored = {"slot": slots[weight], "is_stored_transposed": is_flipped}
-            marks[node] = mark | stored | _followers(node, memory) | {"checks_late": writes_input}
+            storage = {"is_stored_transposed": is_flipped, "checks_late": writes}
+            marks[node] = mark | storage | _followers(node, memory)
     return marks
 
 
@@ -57,11 +57,19 @@ def operands_of(node: Node, mark: Mapping[str, Any]) -> list[Any]:
     return [node.args[i] if i < len(node.args) else None for i in mark["operands"]]
 
 
+def stored_weight_of(node: Node, mark: Mapping[str, Any]) -> Node:
+    """The placeholder that a marked layer reads its weight from, perhaps through a transpose."""
+    weight = operands_of(node, mark)[1]
+    return cast(Node, weight.args[0] if _is_transpose(weight) else weight)
+
+
 def _layer(node: Node) -> dict[str, Any] | None:
     """`operands` has the positions of the input, the weight and the bias among the arguments."""
     result = tensor_of(node)
     mark: dict[str, Any] = {"operands": (0, 1, 2), "is_transposed": False, "geometry": None}
-    if result is None or node.kwargs or has_gaps(result) or result.device.type != "cpu":
+    if result is None or node.kwargs or has_gaps(result):
+        return None
+    if result.device.type != "cpu" or not result.is_floating_point():
         return None
     if node.target in _CONVOLUTIONS:
         given = arguments_of(node)
@@ -106,9 +114,11 @@ def _is_transpose(node: Any) -> bool:
 def _followers(layer: Node, memory: Memory) -> dict[str, Any]:
     """The addition and then the activation that alone read the layer's result.
 
-    Each must be the very next node, so that nothing can happen between them.
+    Each must be the very next node, so that nothing can happen between them. For an `add_`,
+    `sum_into` says whether it writes to the layer's `"result"` or to the `"other"` term.
     """
-    found: dict[str, Any] = {"adds": False, "may_overwrite": False, "activation": None}
+    found: dict[str, Any] = {"adds": False, "may_overwrite": False}
+    found |= {"sum_into": None, "activation": None}
     last = layer
     if (add := _only_reader(last)) is not None and add.target in _ADDS and not add.kwargs:
         others = [each for each in add.args if each is not last]
@@ -122,6 +132,8 @@ def _followers(layer: Node, memory: Memory) -> dict[str, Any]:
             is_spent = _is_spent(other, add, memory)
             if add.target is _aten.add.Tensor or add.args[0] is last or is_spent:
                 found |= {"adds": True, "may_overwrite": is_spent and other not in layer.args}
+                if add.target is _aten.add_.Tensor:
+                    found["sum_into"] = "result" if add.args[0] is last else "other"
                 last = add
     if (reader := _only_reader(last)) is not None and reader.target in _ACTIVATIONS:
         variant = arguments_of(reader).get("approximate", "")

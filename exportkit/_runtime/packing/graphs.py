@@ -14,7 +14,7 @@ from exportkit._graph.calls import aten_name, aten_ops
 from exportkit._graph.direct import direct_module
 from exportkit._graph.walk import placeholders
 from exportkit._runtime.packing import PACKED
-from exportkit._runtime.packing.find import operands_of
+from exportkit._runtime.packing.find import operands_of, stored_weight_of
 from exportkit._runtime.packing.layers import PackedLayer
 from exportkit._torch.kernels.packed import runs_plainly
 
@@ -31,16 +31,17 @@ class PackedGraphs:
     """
 
     def __init__(self, module: fx.GraphModule) -> None:
-        nodes = enumerate(module.graph.nodes)
-        self._layers = {
-            i: PackedLayer(node.meta[PACKED]) for i, node in nodes if PACKED in node.meta
-        }
+        marked = {i: node for i, node in enumerate(module.graph.nodes) if PACKED in node.meta}
+        self._layers = {i: PackedLayer(node.meta[PACKED]) for i, node in marked.items()}
+        # A layer with a tied weight may read another input here than it did in the program.
+        slots = {node: slot for slot, node in enumerate(placeholders(module.graph))}
+        self._slots = {i: slots[stored_weight_of(x, x.meta[PACKED])] for i, x in marked.items()}
         self._copies: WeakKeyDictionary[fx.GraphModule, fx.GraphModule] = WeakKeyDictionary()
 
     def prepare(self, weights: Sequence[Any]) -> None:
         """Pack the weights now, so that the first call does not wait."""
-        for layer in self._layers.values() if runs_plainly() else ():
-            if type(weight := weights[layer.mark["slot"]]) in _PLAIN:
+        for index, layer in self._layers.items() if runs_plainly() else ():
+            if type(weight := weights[self._slots[index]]) in _PLAIN:
                 layer.kernel(weight, None)
 
     def for_call(self, module: fx.GraphModule, operands: Sequence[Any]) -> fx.GraphModule:
@@ -68,7 +69,7 @@ class PackedGraphs:
             count = layer.mark["adds"] + (layer.mark["activation"] is not None)
             node, *fused = nodes[index : index + 1 + count]
             x, weight, bias = operands_of(node, layer.mark)
-            stored = inputs[layer.mark["slot"]]
+            stored = inputs[self._slots[index]]
             other = next(a for a in fused[0].args if a is not node) if layer.mark["adds"] else None
             with graph.inserting_before(node if layer.mark["checks_late"] else start):
                 kernel = graph.call_function(_function(layer.kernel), (stored, bias))

@@ -39,11 +39,12 @@ _FUSIBLE = {
 class Ending:
     """The addition and the activation that follow a layer, for a kernel that has not fused them."""
 
-    def __init__(self, activation: Sequence[str] | None) -> None:
+    def __init__(self, mark: Mapping[str, Any]) -> None:
+        self._sum_into = mark["sum_into"]
         self.fusion: ops.Fusion | None = None
         self._activate_: Callable[[Tensor], object] | None = None
-        if activation is not None:
-            name, variant = activation
+        if mark["activation"] is not None:
+            name, variant = mark["activation"]
             self._activate_ = ops.activation_in_place(name, variant)
             self.fusion = (_FUSIBLE[name], (), variant) if name in _FUSIBLE else None
 
@@ -51,7 +52,10 @@ class Ending:
         """Finish a layer's own result, in place where the sum has its type."""
         if other is not None:
             is_like = other.shape == result.shape and other.dtype is result.dtype
-            result = result.add_(other) if is_like else result + other
+            if is_like or self._sum_into == "result":
+                result = result.add_(other)
+            else:
+                result = other.add_(result) if self._sum_into else result + other
         if self._activate_ is not None:
             self._activate_(result)
         return result
@@ -97,7 +101,11 @@ class MklLinear(Kernel):
                 self._last = None, None, 0
                 return None
             self._last = key, form, rows
-        return self._ending.apply_(ops.linear_for_rows(x, form, self.weight, bias, rows), other)
+        try:
+            result = ops.linear_for_rows(x, form, self.weight, bias, rows)
+        except RuntimeError:  # The op itself refuses another layout or device, so `key` lacks them.
+            return None
+        return self._ending.apply_(result, other)
 
     def _form_for(self, rows: int, threads: int) -> Any:
         """The form for this number of rows, or None if that number is not worth a form yet."""
@@ -153,16 +161,22 @@ class Convolution(Kernel):
         return ending.apply_(ops.convolution(*layer, ops.NO_FUSION), other)
 
     def _result_shape(self, given: Sequence[int]) -> tuple[int, ...] | None:
-        """None if the input is empty, or one that the ordinary op must refuse."""
-        *steps, groups = self._geometry
+        """None if the input is empty, is one that eager refuses, or would meet a oneDNN fault."""
+        padding, stride, dilation, groups = self._geometry
         if len(given) != 4 or 0 in given or given[1] != self._shape[1] * groups:
             return None
-        axes = zip(given[2:], self._shape[2:], *steps, strict=True)
+        # A dilated window can step over a small input, and so lie wholly in the padding.
+        if given[2] < dilation[0] or given[3] < dilation[1]:
+            return None
+        axes = zip(given[2:], self._shape[2:], padding, stride, dilation, strict=True)
         sizes = [
             (size + 2 * pad - gap * (kernel - 1) - 1) // step + 1
             for size, kernel, pad, step, gap in axes
         ]
-        return (given[0], self._shape[0], *sizes) if min(sizes) > 0 else None
+        # In torch 2.13, oneDNN can give wrong values for a strided result with only one column.
+        if min(sizes) <= 0 or (sizes[1] == 1 and stride[1] > 1):
+            return None
+        return given[0], self._shape[0], *sizes
 
 
 def kernel_for(weight: Tensor, mark: Mapping[str, Any], ending: Ending) -> Kernel | None:

@@ -17,7 +17,7 @@ class PackedLayer:
 
     def __init__(self, mark: Mapping[str, Any]) -> None:
         self.mark = mark
-        self._geometry, self._ending = mark["geometry"], Ending(mark["activation"])
+        self._geometry, self._ending = mark["geometry"], Ending(mark)
         self._layout = torch.channels_last if mark["is_channels_last"] else torch.contiguous_format
         self._kernel: Kernel | None = None
 
@@ -38,7 +38,9 @@ class PackedLayer:
     ) -> Tensor:
         if kernel is None or (result := kernel(x, bias, other)) is None:
             result = self._ending.apply_(self._unpacked(x, stored, bias), other)
-        return result if self._geometry is None else result.contiguous(memory_format=self._layout)
+        if self._geometry is None or result.dim() != 4:  # A contract may ignore the input's rank.
+            return result
+        return result.contiguous(memory_format=self._layout)
 
     def _unpacked(self, x: Tensor, stored: Tensor, bias: Tensor | None) -> Tensor:
         if self._geometry is None:

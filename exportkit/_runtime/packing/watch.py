@@ -39,7 +39,7 @@ class WeightWatch:
         self._sample = bits if count <= ALWAYS_READ else bits[:: count // SAMPLES | 1]
         self._expected = self._sample.clone()
         self._blocks = bits.chunk(BLOCKS) if count > ALWAYS_READ else ()
-        self._sums = [int(block.sum()) for block in self._blocks]
+        self._sums = [_checksum(block) for block in self._blocks]
 
     def is_unchanged(self, weight: torch.Tensor) -> bool:
         """Whether this is the same view of the same memory, and no write to it has been seen."""
@@ -60,12 +60,18 @@ class WeightWatch:
         if wait or not self._blocks:
             return True
         index = turn % len(self._blocks)
-        if int(self._blocks[index].sum()) == self._sums[index]:
+        if _checksum(self._blocks[index]) == self._sums[index]:
             return True
         warnings.warn(
-            "a packed weight was written in part through .data or NumPy, and recent calls may have "
-            "used its old values; write to the weight itself, under torch.no_grad()",
+            "a packed weight was written in part, and recent calls may have used its old values; "
+            "torch does not count a write through .data or NumPy, or to a weight that was made in "
+            "inference mode, so make it outside that mode and write to it under torch.no_grad()",
             RuntimeWarning,
             stacklevel=1,
         )
         return False
+
+
+def _checksum(bits: torch.Tensor) -> int:
+    """The sum of the running sums, which unlike a plain sum changes when elements trade places."""
+    return int(bits.cumsum(0).sum())

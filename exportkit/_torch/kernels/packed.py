@@ -12,7 +12,9 @@ from torch.autograd import forward_ad
 from exportkit._torch import private_names
 
 with private_names():
-    from torch._C import _functorch, _len_torch_dispatch_stack
+    from torch._C import _functorch, _len_torch_dispatch_stack, _len_torch_function_stack
+    from torch.overrides import _get_current_function_mode_stack
+    from torch.utils._device import DeviceContext
 
 Fusion: TypeAlias = tuple[str, Sequence[float], str]
 """An activation as oneDNN names it, with its numbers and its variant."""
@@ -44,12 +46,19 @@ def runs_plainly() -> bool:
     """Whether ops now go straight to their kernels, with no cast, trace or transform between."""
     return not (
         _len_torch_dispatch_stack()
+        or (_len_torch_function_stack() and not _only_sets_the_device())
         or _functorch.get_dynamic_layer_stack_depth()
         or forward_ad._current_level >= 0
         or torch.is_autocast_enabled("cpu")
         or torch._C._get_tracing_state()
         or not torch._C._get_mkldnn_enabled()
     )
+
+
+def _only_sets_the_device() -> bool:
+    """Whether every function mode is that of `torch.set_default_device` or `with torch.device`."""
+    modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return all(type(mode) is DeviceContext for mode in modes)
 
 
 def changes_modes(target: Any) -> bool:
@@ -59,11 +68,11 @@ def changes_modes(target: Any) -> bool:
 
 
 def activation_in_place(name: str, variant: str) -> Callable[[Tensor], object]:
-    """The ATen activation with this name, for a tensor of two or more axes."""
+    """The ATen activation with this name."""
     if name != "gelu":
         return cast(Callable[[Tensor], object], getattr(torch.ops.aten, f"{name}_").default)
     gelu_ = vars(torch._C._nn)["gelu_"]
-    return lambda x: gelu_(x.mT if x.numel() < _SMALL else x, approximate=variant)
+    return lambda x: gelu_(x.transpose(0, -1) if x.numel() < _SMALL else x, approximate=variant)
 
 
 def pack_for_rows(weight: Tensor, rows: int) -> Any:
