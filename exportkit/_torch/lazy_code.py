@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch.fx import GraphModule
@@ -17,6 +18,21 @@ def recompile_later_(module: GraphModule) -> None:
     for name in ("forward", "_code"):
         setattr(type(module), name, _Stale(module, name))
     vars(module).pop("_code", None)
+    for name, method in _PICKLERS.items():
+        setattr(type(module), name, method)
+
+
+def _pickler(name: str) -> Callable[..., Any]:
+    """fx's method of this name saves the `_code` that it finds before it calls `recompile`."""
+
+    def pickle(module: GraphModule, *args: Any) -> Any:
+        module.recompile()
+        return getattr(super(type(module), module), name)(*args)
+
+    return pickle
+
+
+_PICKLERS = {name: _pickler(name) for name in ("__reduce__", "__reduce_package__")}
 
 
 class _Stale:

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -240,6 +241,26 @@ def test_the_code_follows_an_edit_however_it_is_next_read(read):
     assert "c_extra" not in program.graph_module.code
     ek.add_state_(program, "other", extra)
     assert "c_other" in str(program.graph_module)
+
+
+def test_a_graph_module_can_be_pickled_after_an_edit():
+    x = torch.ones(2)
+    program = reloaded(export(nn.Tanh(), (x,)))  # fx cannot unpickle one that export has traced.
+    ek.add_state_(program, "extra", x)
+    assert_same(pickle.loads(pickle.dumps(program.graph_module))(x * 2, x)[0], x.tanh())
+
+
+def test_placeholders_that_traded_names_keep_their_state():
+    weights = {name: nn.Parameter(torch.randn(2)) for name in ("used", "unused")}
+    model, x = module_of(lambda self, x: x + self.used, **weights), torch.ones(2)
+    program = export(model, (x,))
+    used, unused, _ = placeholders(program.graph)
+    used.name, unused.name = unused.name, used.name
+    with pytest.raises(ek.GraphError, match="'used' is still used"):
+        ek.remove_state_(program, "used")
+    ek.remove_state_(program, "unused")
+    ek.sync_signature_(program)
+    assert_same(program.module()(x), model(x))
 
 
 def test_an_edit_refuses_a_placeholder_that_the_signature_lacks(program):

@@ -53,7 +53,7 @@ class Inputs:
     def _nodes_at(self, positions: list[int]) -> dict[int, Node]:
         wanted, found = {self.specs[position].arg.name for position in positions}, {}
         for node in reversed(self._nodes):
-            if node.name in wanted:
+            if node.name in wanted and node.target == node.name:
                 found[node.name] = node
                 if len(found) == len(wanted):
                     break
