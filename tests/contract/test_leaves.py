@@ -178,6 +178,12 @@ def test_one_example_that_is_mutated_must_stay_one_tensor():
     assert codes(contract, one, one.clone()) == ["aliased"]
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_for_an_aliased_input():
+    contract = ek.InputContract.from_program(exported(lambda self, a, b: a - b, X, X))
+    assert problems(contract, X, torch.nested.nested_tensor(list(X))) == [("layout", "b")]
+
+
 def test_inputs_that_were_traced_apart_are_not_aliased():
     base = torch.ones(2, 3)
     program = exported(lambda self, a, b: a - b, base[0], base[1])

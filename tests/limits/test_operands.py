@@ -49,7 +49,9 @@ def call_at(inputs, sizes):
 
 
 def program_of(function, inputs):
-    shapes = [[Dim.AUTO if x in "abc" else None for x in shape] for _, *shape in inputs.split()]
+    shapes = [
+        [Dim.AUTO if x in "abc" else Dim.STATIC for x in shape] for _, *shape in inputs.split()
+    ]
     example = call_at(inputs, dict.fromkeys("abc", 3))
     return exported(lambda self, xs: function(*xs), example, shapes=[shapes])
 

@@ -254,7 +254,8 @@ class Explanation:
         return given
 
     def _alias(self, alias: Alias) -> None:
-        paths = [path for path in alias.paths if path in self.measurable]
+        given = (path for path in alias.paths if path in self._tensors)
+        paths = [path for path in given if not getattr(self._tensors[path], "is_nested", False)]
         for path in paths[1:]:
             if not self._library.can_stand_for(self._tensors[paths[0]], self._tensors[path], alias):
                 need = "the same tensor as" if alias.mutated else "equal to"
