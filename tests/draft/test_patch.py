@@ -13,7 +13,7 @@ import exportkit as ek
 from exportkit._draft.patch.files import SourceFile
 from exportkit._draft.rewrite.editor import NoRewriteError
 from tests.draft.functions import bodies, calls
-from tests.draft.support import FIRST_LINE, apply, imported, model_of, new_op, patched
+from tests.draft.support import FIRST_LINE, apply, imported, load, model_of, new_op, patched
 from tests.support.programs import assert_same
 from tests.support.properties import examples
 
@@ -61,6 +61,47 @@ def test_patch_reaches_problems_that_the_draft_could_not_see():
     module = ek.export(imported(model.path).Model(), (X,), dynamic_shapes=("n",)).module()
     for x in (X, -X, -torch.ones(7)):
         assert_same(module(x), model(x))
+
+
+CALLER = """\
+import torch
+
+def sine(x: torch.Tensor) -> torch.Tensor:
+    return x.sin()
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return torch.ops.draft_test.NAME(x)
+
+"""
+DEFINE = """\
+    torch.library.define("draft_test::NAME", "(Tensor x) -> Tensor")
+    torch.library.impl("draft_test::NAME", "cpu", sine)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "definition", "is_patched"),
+    [
+        (
+            "wrapped",
+            'op = torch.library.custom_op("draft_test::NAME", sine, mutates_args=())',
+            True,
+        ),
+        ("in_block", f"if True:\n{DEFINE}", True),
+        ("in_function", f"def register():\n{DEFINE}register()", False),
+    ],
+)
+def test_kernel_goes_where_its_op_exists(name, definition, is_patched):
+    model = load(f"{CALLER}{definition}\n".replace("NAME", name))
+    result = ek.draft_export(model, (X,))
+    diff = result.patch(model.path.parent)
+    assert bool(diff) == (result.left_out == ()) == is_patched
+    if is_patched:
+        apply(diff, model.path.parent)
+        # With another name, the op does not exist until this import defines it.
+        fixed = load(model.path.read_text().replace(name, f"{name}_again"))
+        assert_same(torch.export.export(fixed, (X,)).module()(X), X.sin())
 
 
 PLAIN = '''\
@@ -183,11 +224,19 @@ def test_diff_with_a_loop_warns_of_its_gradients():
     assert "do not train" in ek.draft_export(model, (X,)).patch(model.path.parent)
 
 
-def test_import_goes_below_a_future_import(tmp_path):
-    path = tmp_path / "net.py"
-    path.write_text('"""A torch model."""\nfrom __future__ import annotations\nimport torch\n')
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ('"""A torch model."""\nfrom __future__ import annotations\nimport torch\n', 4),
+        ("import os\nos.environ['A'] = '1'\nimport torch\nimport torch.nn\nimport zlib\n", 5),
+        ('"""A model."""\nimport os\nx = 1\nimport zlib\n', 3),
+        ("#!/usr/bin/env python\nx = 1\n", 2),
+    ],
+)
+def test_where_an_import_goes(text, line, tmp_path):
+    (path := tmp_path / "net.py").write_text(text)
     (edit,) = SourceFile(str(path), tmp_path.resolve()).importing(["import math"])
-    assert edit.first == 4
+    assert edit.first == line
 
 
 def test_misuse(tmp_path):

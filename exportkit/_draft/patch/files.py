@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from types import CodeType
 
@@ -84,17 +85,15 @@ class SourceFile:
         return code.co_firstlineno, node.end_lineno or node.lineno
 
     def importing(self, statements: Iterable[str]) -> list[Replacement]:
-        """The edit that adds imports, after the one of torch or else after the first few."""
-        last, body, is_after_torch = 0, self.tree.body, False
-        for node in body:
-            is_import = isinstance(node, ast.Import | ast.ImportFrom)
-            if not is_import and not (node is body[0] and ast.get_docstring(self.tree)):
-                break
-            if is_after_torch and "torch" not in ast.unparse(node) and "torch" in self.names:
-                break
-            last = node.end_lineno or last
-            is_after_torch = is_import and "torch" in ast.unparse(node)
-        last = last or first_line(body[0]) - 1
+        """The edit that adds imports, after those of torch or else after those at the top."""
+        body = self.tree.body
+        imports = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
+        group = [node for node in imports if "torch" in ast.unparse(node)]
+        # Code above torch's import may set up its environment, so nothing is put before that.
+        start = body.index(group[0]) if group else 0
+        group = group or [*imports, *body[: ast.get_docstring(self.tree) is not None]]
+        ends = [node.end_lineno or 0 for node in takewhile(group.__contains__, body[start:])]
+        last = max(ends, default=first_line(body[0]) - 1)
         lines = [(statement, max(last, 1)) for statement in dict.fromkeys(statements)]
         return [Replacement(last + 1, last, lines)] if lines else []
 
