@@ -10,7 +10,7 @@ import jinja2
 
 def filled_template(package: str, name: str, /, **variables: Any) -> str:
     """The file `name` of a package, filled in. In an `.html` file, every value is escaped."""
-    template = jinja2.Template(
+    template: jinja2.Template = jinja2.Template(
         resources.files(package).joinpath(name).read_text(encoding="utf-8"),
         autoescape=name.endswith(".html"),
         undefined=jinja2.StrictUndefined,

@@ -88,7 +88,7 @@ class SourceFile:
         """The edit that adds imports, after those of torch or else after those at the top."""
         body = self.tree.body
         imports = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
-        group = [node for node in imports if "torch" in ast.unparse(node)]
+        group: list[ast.stmt] = [node for node in imports if "torch" in ast.unparse(node)]
         # Code above torch's import may set up its environment, so nothing is put before that.
         start = body.index(group[0]) if group else 0
         group = group or [*imports, *body[: ast.get_docstring(self.tree) is not None]]
