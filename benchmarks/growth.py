@@ -1,13 +1,15 @@
 """How the cost of each public operation grows when the program is ten times as large.
 
 The program is a stack of blocks, each with two layers, a norm, a foldable constant and a residual.
-The time is CPU time, the best of two runs. The memory is the peak of Python's own allocations.
+The time is CPU time, the best of up to five runs that fit in two seconds. The memory is the peak of
+Python's own allocations.
 """
 
 import gc
 import pickle
 import tempfile
 import time
+import timeit
 import tracemalloc
 from pathlib import Path
 
@@ -48,6 +50,10 @@ class Subject:
         self.contract = ek.InputContract.from_program(wide)
         self.request = {f"xs_{i}": x.tolist() for i, x in enumerate(self.inputs)}
 
+    def own_program(self, operation):
+        is_unused = operation.__code__.co_varnames[1] == "_"
+        return None if is_unused else ek.copy_program(self.program)
+
 
 class Total(nn.Module):
     def forward(self, *xs):
@@ -75,7 +81,7 @@ def observed(s, _):
     return seen.export()
 
 
-def split_and_inline(s, program):
+def split_and_inline(_, program):
     ek.inline_all_(ek.split_sequential(program.graph_module, lambda node: "add" in node.name))
 
 
@@ -143,14 +149,20 @@ OPERATIONS = {
 
 
 def seconds(operation, subject):
-    program = ek.copy_program(subject.program)
-    start = time.process_time()
-    operation(subject, program)
-    return time.process_time() - start
+    """As in `timeit`, the garbage collector is off, since it would walk all of torch."""
+    program = subject.own_program(operation)
+    return timeit.timeit(lambda: operation(subject, program), timer=time.process_time, number=1)
+
+
+def best_seconds(operation, subject):
+    times = []
+    while len(times) < 5 and sum(times) < 2:
+        times.append(seconds(operation, subject))
+    return min(times)
 
 
 def peak_bytes(operation, subject):
-    program = ek.copy_program(subject.program)
+    program = subject.own_program(operation)
     gc.collect()
     tracemalloc.start()
     operation(subject, program)
@@ -161,7 +173,7 @@ def peak_bytes(operation, subject):
 
 def row(name, subjects):
     operation = OPERATIONS[name]
-    small, large = (min(seconds(operation, each) for _ in range(2)) for each in subjects)
+    small, large = (best_seconds(operation, each) for each in subjects)
     few, many = (peak_bytes(operation, each) for each in subjects)
     growth = large / small, many / few
     ratios = (f"{each:.1f}x" for each in growth)
