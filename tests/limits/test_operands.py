@@ -10,6 +10,7 @@ from torch.nn import functional
 import exportkit as ek
 from tests.contract.support import error_text, exported
 from tests.limits.support import contract_of
+from tests.support.programs import module_of
 
 
 def assigned(x, index, values):
@@ -48,6 +49,14 @@ def call_at(inputs, sizes):
     ]
 
 
+def crashes(function, call):
+    try:
+        function(*call)
+    except (IndexError, RuntimeError):
+        return True
+    return False
+
+
 def program_of(function, inputs):
     shapes = [
         [Dim.AUTO if x in "abc" else Dim.STATIC for x in shape] for _, *shape in inputs.split()
@@ -62,12 +71,34 @@ def test_a_call_is_accepted_exactly_if_eager_runs_it(function, inputs):
     contract = contract_of(program_of(function, inputs))
     for sizes in itertools.product((1, 2, 3, 4), repeat=3):
         call = call_at(inputs, dict(zip("abc", sizes, strict=True)))
-        try:
-            function(*call)
-        except (IndexError, RuntimeError):
-            assert contract.violations(call), sizes
-        else:
-            assert not contract.violations(call), sizes
+        assert bool(contract.violations(call)) == crashes(function, call), sizes
+
+
+NEED_AN_ELEMENT = {
+    "heads": lambda x: x.view(*x.shape[:2], -1, 2),
+    "rows": lambda x: x.reshape(x.shape[0], -1),
+    "product": lambda x: x.reshape(x.shape[0] * x.shape[1], -1),
+    "no other dim": lambda x: x.reshape(-1, 4),
+    "no -1": lambda x: x.view(*x.shape[:2], 2, 2),
+    "unflatten": lambda x: x.flatten(0, 1).unflatten(0, (x.shape[0], -1)),
+    "pooled": lambda x: x.amax(1),
+    "two axes": lambda x: x.amin((0, -1)),
+    "all": lambda x: x.max(),
+    "of two": lambda x: torch.max(x, x + 1),
+    "with indices": lambda x: x.min(0).indices,
+    "argmax": lambda x: x.argmax(),
+    "static axis": lambda x: x.argmax(-1),
+    "mode": lambda x: x.transpose(1, 2).mode().values,
+}
+
+
+@pytest.mark.parametrize("function", NEED_AN_ELEMENT.values(), ids=NEED_AN_ELEMENT)
+def test_an_empty_input_is_accepted_exactly_if_eager_runs_it(function):
+    model = module_of(lambda self, xs: function(*xs))
+    contract = contract_of(ek.export(model, ([torch.ones(3, 5, 4)],), dynamic_shapes="a b _"))
+    for sizes in itertools.product((0, 1, 2), repeat=2):
+        call = [torch.ones(*sizes, 4)]
+        assert bool(contract.violations(call)) == crashes(function, call), sizes
 
 
 def test_only_a_checked_module_broadcasts_a_dynamic_size():

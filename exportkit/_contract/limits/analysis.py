@@ -110,6 +110,7 @@ class Analysis:
         self._certain_elements = ElementLimits(self._prover)
         self._safe_elements = ElementLimits(self._prover)
         self._solve_all()
+        self._agreed: set[Expr] = set()  # Each layer of a model tends to repeat the same tests.
         for call in self._flow.unguarded:
             with suppress(*_UNEXPECTED):
                 self._add_agreements(call)
@@ -226,10 +227,13 @@ class Analysis:
     def _add_agreements(self, call: IndexingCall) -> None:
         """An agreement is safe as it stands, and certain once its exceptions are allowed."""
         not_reached = list(map(self._negated, call.reach.when))
-        for test, exceptions in agreements(call.op, call.arguments):
-            if test is False or is_from_data(test) or self._prover.proves(test):
+        for test, exceptions, cause in agreements(call.op, call.arguments):
+            if test is False or test in self._agreed:
                 continue
-            reason = f"the operands of {place_of(call)}"
+            if is_from_data(test) or self._prover.proves(test):
+                self._agreed.add(test)
+                continue
+            reason = cause.format(place=place_of(call))
             self._safe.append(Condition(join("or", [test, *not_reached]), reason=reason))
             doubts = {x for term in terms_in(call.arguments.values()) for x in self._doubts(term)}
             escapes = [*exceptions, *not_reached, *sorted(map(self._negated, doubts), key=str)]
@@ -237,6 +241,7 @@ class Analysis:
             certain = join("or", [test, *possible])
             if call.reach.surely and certain is not True and not is_from_data(certain):
                 self._certain.append(Condition(certain, reason=reason))
+                self._agreed.update([test] if certain == test else [])
 
     def _negated(self, test: Expr) -> Expr:
         match test:

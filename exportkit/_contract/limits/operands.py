@@ -3,6 +3,8 @@
 torch records a guard only if an op compares the sizes while it is traced. The ops here compare them
 only when they run, so `x[rows] = values` is exported as if `rows` and `values` could have any
 lengths. Eager PyTorch then raises, and compiled code may read past the end of an operand.
+
+torch also traces as if no dynamic size were 0, so it has no guard for an op that needs an element.
 """
 
 from __future__ import annotations
@@ -19,9 +21,11 @@ _ANY_COUNT = "?"  # Like every name that starts so, it stands for a size that de
 _ATTENTION = ("scaled_dot_product_attention", "_scaled_dot_product_flash_attention_for_cpu")
 _WITH_SOURCE = ("index_add", "index_copy", "index_reduce")
 _INTO_A_VIEW = ("slice_scatter", "select_scatter", "diagonal_scatter")
+_INFER_A_SIZE = ("view", "_unsafe_view", "reshape", "unflatten")
+_CHOOSE = ("amax", "amin", "aminmax", "max", "min", "argmax", "argmin", "mode", "kthvalue")
 
 UNGUARDED_OPS = {
-    *(*_ATTENTION, *_WITH_SOURCE, *_INTO_A_VIEW, *LOSSES),
+    *(*_ATTENTION, *_WITH_SOURCE, *_INTO_A_VIEW, *_INFER_A_SIZE, *_CHOOSE, *LOSSES),
     *("index_put", "put", "bincount", "masked_select", "multinomial"),
 }
 
@@ -34,11 +38,21 @@ class Agreement(NamedTuple):
 
     test: Expr
     exceptions: tuple[Expr, ...] = ()
+    reason: str = "the operands of {place}"
 
 
 def agreements(op: str, arguments: Mapping[Any, Any]) -> Iterator[Agreement]:
     own: Any = arguments.get("self")
-    if op == "index_put":
+    if op in _INFER_A_SIZE:
+        sizes = next(arguments[name] for name in ("size", "shape", "sizes") if name in arguments)
+        if -1 in sizes:
+            others = (number_of(size) for size in sizes if not isinstance(size, int))
+            yield from _not_empty(others, "for the size -1 of {place}")
+    elif op in _CHOOSE and "other" not in arguments:
+        axes = arguments.get("dim", -1 if op in ("mode", "kthvalue") else None)
+        axes = [axes] if isinstance(axes, int) else axes or range(len(own.shape))
+        yield from _not_empty((own.shape[axis] for axis in axes), "{place} needs an element")
+    elif op == "index_put":
         yield from _of_index_put(own.shape, arguments["indices"], arguments["values"].shape)
     elif op in _WITH_SOURCE:
         written = [*own.shape]
@@ -62,6 +76,10 @@ def agreements(op: str, arguments: Mapping[Any, Any]) -> Iterator[Agreement]:
 
 def _same(first: Sequence[Expr], second: Sequence[Expr]) -> Iterator[Agreement]:
     return (Agreement(equal(*pair)) for pair in zip(first, second, strict=False))
+
+
+def _not_empty(sizes: Iterable[Expr], reason: str) -> Iterator[Agreement]:
+    return (Agreement(apply(">=", size, 1), reason=reason) for size in sizes)
 
 
 def _by_axis(shapes: Iterable[Sequence[Expr]]) -> list[list[Expr]]:
