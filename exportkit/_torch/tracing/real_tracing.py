@@ -131,7 +131,22 @@ class _ObservedEnv(ShapeEnv):
         # A Python `assert` is no problem: a plain export also makes it a run-time assertion.
         if msg.startswith(_ASSUMPTION_PREFIX) and not _is_python_assert(self):
             self.observer.assumed(orig_expr)
-        return bool(super().guard_or_defer_runtime_assert(orig_expr, msg, fx_node))
+        holds = bool(super().guard_or_defer_runtime_assert(orig_expr, msg, fx_node))
+        if is_on_data:
+            self._file_checks_of_floats()
+        return holds
+
+    def _file_checks_of_floats(self) -> None:
+        """Move each check of a float from data to the list of checks of that float.
+
+        torch 2.10 to 2.12 put it among the checks of the inputs, and fail when they solve those.
+        """
+        checks = self.deferred_runtime_asserts
+        for check in list(checks.get(None, ())):
+            if floats := check.expr.free_symbols - input_values(self).keys():
+                checks[None].remove(check)
+                newest = max(floats, key=lambda symbol: (len(symbol.name), symbol.name))
+                checks.setdefault(newest, []).append(check)
 
     @_overrides(ShapeEnv)
     def _log_guard(self, prefix: str, g: Any, forcing_spec: bool) -> None:
