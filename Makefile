@@ -7,10 +7,17 @@ READY := $(VENV)/.ready-$(TORCH)
 MACHINE := exportkit/_contract/check/compiled/machine.c
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-MATRIX ?= 2.13.0 2.14.1 2.15.0 2.16.0
+MATRIX ?= 2.10.0 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
 OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.15
 
-.PHONY: demo test thorough lint docs bench models executorch matrix sanitize
+# The lowest version that we declare of each dependency, and of the onnx and testing extras.
+FLOORS = $(shell sed -nE '/^dependencies/,/^]/p; /^(onnx|testing) =/p' pyproject.toml \
+	| grep -oE '[a-z0-9_-]+>=[0-9.]+' | sed 's/>=/==/')
+# The dev extra needs later versions of these.
+BELOW_DEV := click% hypothesis% safetensors% typing_extensions%
+
+.PHONY: demo test thorough lint docs bench models executorch matrix lowest sanitize
 
 demo: $(READY)
 	$(BIN)/python examples/validate.py
@@ -61,7 +68,17 @@ sanitize: $(READY)
 
 matrix:
 	for torch in $(MATRIX); do $(MAKE) test TORCH=$$torch VENV=.venv-$$torch || exit; done
-	$(MAKE) test PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest
+	$(MAKE) lowest PYTHON=$(OLDEST_PYTHON) TORCH=$(firstword $(MATRIX)) VENV=.venv-oldest
+	$(MAKE) test PYTHON=$(NEWEST_PYTHON) TORCH=$(lastword $(MATRIX)) VENV=.venv-newest
+
+# This downgrades packages, so give it a VENV of its own. Those in BELOW_DEV go into a folder, for a
+# second run of the tests that use them.
+lowest: $(READY)
+	$(BIN)/python -m pip install -q $(filter-out $(BELOW_DEV),$(FLOORS)) -e ".[dev]"
+	$(PYTEST) -m "not slow"
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(VENV)/below-dev \
+		$(filter $(BELOW_DEV),$(FLOORS))
+	PYTHONPATH=$(abspath $(VENV))/below-dev $(PYTEST) -m "not slow" tests/cli tests/contract/test_sample.py
 
 $(READY): pyproject.toml setup.py $(MACHINE)
 	$(PYTHON) -m venv $(VENV)

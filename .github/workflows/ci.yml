@@ -33,10 +33,13 @@ jobs:
       # The same versions as `make matrix`.
       matrix:
         python: ["3.11"]
-        torch: ["2.13.0", "2.14.1", "2.15.0", "2.16.0"]
+        torch: ["2.10.0", "2.11.0", "2.12.1", "2.13.0", "2.14.1", "2.15.0", "2.16.0"]
         include:
           - python: "3.10"
-            torch: "2.13.0"
+            torch: "2.10.0"
+            target: lowest
+          - python: "3.15"
+            torch: "2.16.0"
           # Without a compiler the install has no C extension, and Python checks every call.
           - python: "3.12"
             torch: "2.13.0"
@@ -49,4 +52,4 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           cache: pip
-      - run: make test TORCH=${{ matrix.torch }}
+      - run: make ${{ matrix.target || 'test' }} TORCH=${{ matrix.torch }}

@@ -22,6 +22,6 @@ def examples(count, *, split=1, **options):
 
     A property that is parametrized `split` ways shares those 200 among them.
     """
-    if settings.get_current_profile_name() == "thorough":
+    if settings().max_examples == THOROUGH_EXAMPLES:
         count = max(count, -(-THOROUGH_EXAMPLES // split))
     return settings(max_examples=count, **options)
