@@ -29,7 +29,8 @@ def tensor_of(name: str, text: str, default_dtype: str) -> torch.Tensor:
     found = next(filter(None, (re.fullmatch(form, plain, re.ASCII) for form in _FORMS)), None)
     if found is None:
         raise FormatError(
-            f"cannot read the shape in {name}={clipped(text)}; write it as i64[4,600] or 4x600"
+            f"cannot read the shape in {name}={clipped(text)}; write it as i64[4,600] or 4x600, "
+            "or give a .safetensors or .npz file of named tensors instead"
         )
     dtype = found["dtype"] or default_dtype.removeprefix("torch.")
     if dtype not in _DTYPES:

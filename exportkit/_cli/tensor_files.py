@@ -11,19 +11,25 @@ import safetensors.torch
 import torch
 
 from exportkit._errors import FormatError
+from exportkit._formats.file_kinds import SAFETENSORS, guess_kind, guess_zip
 
 SUFFIXES = (".safetensors", ".npz")
 MAX_UNPACKED_BYTES = 2 * 2**30
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
-    suffix = path.suffix.lower()
-    if suffix not in SUFFIXES:
+    if path.suffix.lower() not in SUFFIXES:
         raise FormatError(
             f"cannot read the input {path}; give PATH=SHAPE, or a .safetensors or .npz file"
         )
     try:
-        return _read_npz(path) if suffix == ".npz" else safetensors.torch.load_file(path)
+        with path.open("rb") as file:
+            start = file.read(512)
+        if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):  # The second is an empty archive.
+            return _read_npz(path)
+        if (kind := guess_kind(start)) not in (None, SAFETENSORS):
+            raise _wrong_kind(kind)
+        return safetensors.torch.load_file(path)
     except Exception as error:  # NumPy lets the errors of Python's own parser through.
         raise FormatError(f"cannot read {path}: {error!s:.200}") from None
 
@@ -35,8 +41,16 @@ def _read_npz(path: Path) -> dict[str, Any]:
                 f"it unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB, which is the limit; "
                 "give the shapes instead"
             )
+        # macOS adds a folder of its own to an archive that it zips.
+        members = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
+    if others := [name for name in members if not name.endswith(".npy")]:
+        raise _wrong_kind(guess_zip(others))
     with np.load(path, allow_pickle=False) as arrays:
-        return {name: _as_tensor(np.asarray(array)) for name, array in arrays.items()}
+        return {x.removesuffix(".npy"): _as_tensor(np.asarray(arrays[x])) for x in members}
+
+
+def _wrong_kind(kind: str) -> ValueError:
+    return ValueError(f"it seems to be {kind}; expected a .safetensors or .npz file")
 
 
 def _as_tensor(array: np.ndarray[Any, Any]) -> Any:

@@ -17,6 +17,7 @@ from exportkit._contract.read.archive import Archive
 from exportkit._contract.read.saved_program import read_saved_program
 from exportkit._contract.spec import Spec
 from exportkit._errors import FormatError, UnsupportedError
+from exportkit._formats.file_kinds import SAFETENSORS, guess_kind
 
 # An ONNX model starts with its first field, `ir_version`.
 _STARTS = (b"PK", b"\x08")
@@ -53,7 +54,8 @@ def reading(path: str | os.PathLike[str]) -> Iterator[None]:
 def open_model(file: BufferedReader, name: str | None) -> Archive | OnnxFile | None:
     """None if the file is neither. It has then not been read."""
     start = file.peek(2)
-    if not start.startswith(_STARTS):
+    # A safetensors file starts with a length, which may have any bytes.
+    if not start.startswith(_STARTS) or guess_kind(start) == SAFETENSORS:
         return None
     if not file.seekable():
         raise FormatError("an archive cannot be read from a pipe; save it to a file first")

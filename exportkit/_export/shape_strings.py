@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import keyword
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -54,6 +55,8 @@ def read_size(text: str) -> SizeFormula | None:
     """The size of one axis, or None if it is fixed. Raises `ValueError` with the cause."""
     if text.strip() == _FIXED:
         return None
+    if keyword.iskeyword(text):
+        raise ValueError(f"{text!r} is a Python keyword; give the dim another name")
     try:
         expr = parse(text, _dim_name) if len(text) <= MAX_LENGTH else None
     except UnsupportedError:

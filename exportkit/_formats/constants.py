@@ -17,12 +17,15 @@ from exportkit._errors import FormatError, UnsupportedError
 from exportkit._text import full_name, short_type, torch_name
 
 _TORCH_SINGLETONS = ("dtype", "layout", "memory_format")
+_TOO_LONG = 10**4300  # Python refuses to write such an int as text.
 _KNOWN_ENUMS: dict[str, type[enum.Enum]] = {}
 _KNOWN_CLASSES: dict[str, type] = {}
 
 
 def encode(value: object) -> Any:
     """The JSON data for a constant. Raises `UnsupportedError` for any other value."""
+    if type(value) is int and abs(value) >= _TOO_LONG:
+        raise UnsupportedError("an int of more than 4,300 digits cannot be stored as a constant")
     if value is None or type(value) in (bool, int, str):
         return value
     if type(value) is float:

@@ -181,6 +181,9 @@ def test_inputs_from_files(file, tmp_path):
     assert "seq must be between 1 and 512" in expected[1]
     assert run("check", file, tmp_path / "lr=1.SafeTensors") == expected
     assert run("check", file, tmp_path / "in.npz") == expected
+    with zipfile.ZipFile(tmp_path / "in.npz", "a") as archive:
+        archive.writestr("__MACOSX/._ids.npy", "?")
+    assert run("check", file, (tmp_path / "in.npz").rename(tmp_path / "a.safetensors")) == expected
 
 
 @pytest.mark.parametrize(
@@ -195,6 +198,8 @@ def test_inputs_from_files(file, tmp_path):
         (["4x8"], "give PATH=SHAPE"),
         (["absent.npz"], "cannot read absent.npz"),
         (["junk.safetensors"], "cannot read junk.safetensors"),
+        (["pointer.safetensors"], "a Git LFS pointer"),
+        (["checkpoint.npz"], "a checkpoint from torch.save"),
         (["pickled.npz"], "cannot read pickled.npz"),
         (["--ignore", "colour"], "'colour' is not one of"),
     ],
@@ -202,6 +207,8 @@ def test_inputs_from_files(file, tmp_path):
 def test_bad_usage_is_one_message(file, tmp_path, monkeypatch, words, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "junk.safetensors").write_text("junk")
+    (tmp_path / "pointer.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    torch.save({}, "checkpoint.npz")
     np.savez("pickled.npz", ids=np.array([{}]))
     status, output = run("check", file, *words)
     assert status == 2

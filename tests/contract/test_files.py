@@ -11,6 +11,7 @@ import pickle
 import re
 import subprocess
 import sys
+import tarfile
 import zipfile
 from importlib import resources
 from pathlib import Path
@@ -281,6 +282,7 @@ def written(save, value):
         (written(lambda x, file: np.savez(file, x), [1]), "a NumPy .npz file"),
         (written(lambda x, file: np.save(file, x), [1]), "a NumPy array"),
         (safetensors.torch.save({"x": torch.ones(1)}), "a safetensors file"),
+        (safetensors.torch.save({}), "a safetensors file"),  # It starts as an ONNX model does.
         (pickle.dumps({}), "a pickle"),
         (b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
         (b"<!doctype html>", "a web page"),
@@ -292,6 +294,10 @@ def written(save, value):
         (b"[" * 100_000, "nested too deeply"),
         (zipped({"m/data/aotinductor/model/a.so": ""}), "an AOTInductor package"),
         (zipped({"model.pt2": ""}), "has to be unpacked"),
+        (zipped({"model.onnx": ""}), "has to be unpacked"),
+        (zipped({"m\\models\\model.json": ""}), "backslashes"),
+        (tarfile.TarInfo("model.pt2").tobuf(), "a tar archive"),
+        (bytes(99), "filled with zeros"),
         (zipped({"m/models/a.json": "", "m/models/b.json": ""}), "several programs, a and b"),
         (zipped({"m/models/model.json": "{}"})[:-9], "damaged or cut short"),
         (with_model({"schema_version": {"major": 9}}), "torch's format 9"),

@@ -129,6 +129,7 @@ def test_a_range_that_the_model_cannot_keep_is_an_error_or_a_finding():
         ({"y": "a+b"}, None, "no axis gives a alone"),
         ({"x": "a *b"}, None, r"\*b would name several axes"),
         ({"x": "_ #b"}, None, "at axis 1, '#b' is no size"),
+        ({"x": "_ in"}, None, "'in' is a Python keyword"),
         ({"x": "_ __import__('os')"}, None, "is no size"),
         ({"x": "a " * 600}, None, "longer than 1,000 characters"),
         ({"x": "a _"}, {"a": (4, 9)}, "axis 0 makes a 3, but it is between 4 and 9"),

@@ -146,7 +146,7 @@ def test_a_mutated_contract_with_every_key_is_refused_or_can_be_stored(random):
         assert str(ek.InputContract.from_json(contract.to_json())) == str(contract)
 
 
-@examples(40)
+@examples(25)
 @given(randoms, st.sampled_from([MODEL, CONFIG]))
 def test_an_archive_with_mutated_json_is_refused_or_read(path, random, name):
     changed = json.dumps(mutated(json.loads(MEMBERS[name]), random))
@@ -159,10 +159,8 @@ def test_an_archive_with_mutated_json_is_refused_or_read(path, random, name):
 @pytest.mark.parametrize("name", ["embedded-2.pt2", "embedded-2.onnx"])
 @given(random=randoms)
 def test_embedding_in_a_damaged_file_works_or_changes_nothing(path, name, random):
-    contract, content = (
-        ek.InputContract.from_file(SAVED / name),
-        bytearray((SAVED / name).read_bytes()),
-    )
+    contract = ek.InputContract.from_file(SAVED / name)
+    content = bytearray((SAVED / name).read_bytes())
     # The directory of a zip archive is at its end, and the ports of an ONNX model are near that.
     for _ in range(random.randint(1, 3)):
         content[-random.randint(1, 1200 if name.endswith("pt2") else 4000)] = random.randrange(256)

@@ -116,6 +116,14 @@ def test_trtexec(config):
     assert "calls with seq above 64" in result.stderr
 
 
+def test_trtexec_gets_only_sizes_that_exist(config):
+    contract = written({"x": tensor("n", "(7 // n) % 4")}, {"n": (0, 1)})
+    assert config("trtexec", contract).stdout.split()[0] == "--minShapes=x:1x3"
+    assert (
+        "size n / 2" in config("trtexec", written({"x": tensor("n", "n/2")}, {"n": (0, 4)})).stderr
+    )
+
+
 def test_an_onnx_model_gives_its_own_names():
     def config(kind):
         return CliRunner().invoke(main, ["config", kind, str(SAVED / "embedded-2.onnx")]).stdout

@@ -182,6 +182,7 @@ def test_each_way_to_send_a_tensor(contract, ids):
         ([[1, np.timedelta64(5, "ns")]], "element [0, 1] is a timedelta64"),
         ([[1, torch.tensor([[4]])]], "element [0, 1] is a Tensor"),
         (torch.ones(1, 2).to_sparse(), "cannot be read"),
+        (torch.empty(1, 2, dtype=torch.float4_e2m1fn_x2), "cannot be read"),
         (np.array([["1", "2"]]), "not numbers"),
         ([1, 2], "expected i64[batch, seq], got 1 axis"),
         ("text", "got 'text'"),
@@ -257,6 +258,16 @@ def test_an_empty_list_takes_its_later_sizes_from_the_rest():
     contract = written({"a": tensor("n", "m"), "b": tensor("m")}, {"n": (0, 4), "m": (1, 9)})
     (a, _), _ = contract.convert({"a": [], "b": [1, 2, 3]})
     assert a.shape == (0, 3)
+
+
+def test_an_empty_list_whose_later_size_has_no_value():
+    contract = written({"a": tensor(0, "4 // n"), "b": tensor("n")}, {"n": (0, 4)})
+    assert problems(contract, {"a": [], "b": []}) == [("size", "a")]
+
+
+def test_a_huge_number_in_a_constant():
+    contract = written({"x": {"kind": "constant", "value": {"list": [1]}}}, {})
+    assert problems(contract, {"x": [10**5000]}) == [("value", "x")]
 
 
 def test_nothing_is_cast_to_float8():

@@ -29,7 +29,7 @@ from exportkit._contract.spec import ConstantLeaf, NamedArgument, NumberLeaf, Te
 from exportkit._contract.text import describe, report
 from exportkit._errors import FormatError, InputError, UnsupportedError, Violation
 from exportkit._formats import constants
-from exportkit._symbolic.expressions import evaluate
+from exportkit._symbolic.expressions import UNDEFINED, Expr, evaluate
 from exportkit._text import counted, error_summary
 
 MAX_ELEMENTS = 2**26
@@ -135,9 +135,7 @@ class Converter:
             sizes = self._plan.search.pick({}, lambda: 0, start=1) | known
         for path in paths:
             later = self._tensors[path].shape[len(sized[path].shape) :]
-            sized[path] = _Shaped(
-                (*sized[path].shape, *(max(evaluate(x, sizes), 0) for x in later))
-            )
+            sized[path] = _Shaped((*sized[path].shape, *(_size_at(x, sizes) for x in later)))
 
     def _shape(self, value: Any, path: str) -> _Shaped:
         leaf, shape = self._tensors[path], shape_of(value)
@@ -209,6 +207,13 @@ class Converter:
         from exportkit._contract.check.tensors import TENSORS
 
         return Checker(self._plan, TENSORS)
+
+
+def _size_at(formula: Expr, sizes: Mapping[str, int]) -> int:
+    try:
+        return max(int(evaluate(formula, sizes)), 0)
+    except UNDEFINED:  # The check of the sizes will refuse the request.
+        return 0
 
 
 def _usable_device(name: str) -> Any:

@@ -88,7 +88,8 @@ def _is_array(value: Any) -> bool:
     if not is_tensor(value):
         return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcO"
     is_dense = torch_name(value.layout) == "strided" and not (value.is_nested or value.is_meta)
-    return is_dense and (torch_name(value.dtype) in IN_NUMPY or bool(value.is_floating_point()))
+    dtype = torch_name(value.dtype)
+    return is_dense and (dtype in IN_NUMPY or dtype.startswith(("bfloat16", "float8")))
 
 
 def _require_rows(rows: list[Any], outer: tuple[int, ...], size: int) -> None:

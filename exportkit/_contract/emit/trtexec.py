@@ -12,7 +12,7 @@ from exportkit._contract.plan import Plan
 from exportkit._contract.spec import TensorLeaf
 from exportkit._errors import UnsupportedError
 from exportkit._symbolic.decide import SizeRegion
-from exportkit._symbolic.expressions import Expr, apply, evaluate
+from exportkit._symbolic.expressions import Expr, apply, evaluate, is_whole, render
 from exportkit._symbolic.linear import Undecided
 from exportkit._symbolic.search import Sizes
 from exportkit._text import listed
@@ -66,8 +66,13 @@ def _shape(leaf: TensorLeaf, sizes: Sizes) -> str:
 
 def _profile(plan: Plan) -> tuple[Sizes, Sizes, Sizes]:
     """Three sizes that the plan accepts. No axis shrinks from one to the next."""
-    conditions = (*plan.held.conditions, *plan.sizes_exist, *plan.values_exist)
-    region = SizeRegion(plan.ranges, (each.expr for each in conditions))
+    axes = list(dict.fromkeys(site.size for site in plan.sites if not isinstance(site.size, int)))
+    if odd := [size for size in axes if not is_whole(size)]:
+        raise UnsupportedError(f"cannot choose shapes for an input of the size {render(odd[0])}")
+    tests = [each.expr for each in (*plan.held.conditions, *plan.sizes_exist, *plan.values_exist)]
+    # A size such as `n // m` has no value at some dims, and this test fails there.
+    tests += [apply(">=", x.size, 0) for x in plan.sites if x.axis is not None]
+    region = SizeRegion(plan.ranges, tests)
     if unbounded := [x for x in plan.ranges if region.given(apply(">", x, _LARGEST)).point([x])]:
         raise UnsupportedError(
             f"TensorRT needs a largest size for {listed(unbounded)}; restrict the contract, as in "
@@ -75,7 +80,6 @@ def _profile(plan: Plan) -> tuple[Sizes, Sizes, Sizes]:
         )
     if (least := region.point()) is None:
         raise UnsupportedError("the contract accepts no call")
-    axes = list(dict.fromkeys(site.size for site in plan.sites if not isinstance(site.size, int)))
     region = region.given(*_compared(axes, ">=", least))
     most = _largest(region, dict.fromkeys(least, _LARGEST), least)
     example = {dim.name: dim.example or most[dim.name] for dim in plan.spec.dims}
