@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from types import NoneType
 from typing import Any
 
@@ -12,11 +13,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from exportkit._compare.backend import backend_outcome, backend_values
+from exportkit._compare.backend import backend_outcome, backend_state, backend_values
 from exportkit._compare.blame import find_culprit
 from exportkit._compare.bodies import body_programs
-from exportkit._compare.leaves import argument_names, in_order, result_names
 from exportkit._compare.matching import matched_values
+from exportkit._compare.outcomes import comparable, differences_between, lost_writes
 from exportkit._compare.replay import CallOutcome, Replay, Seen
 from exportkit._compare.result import Comparison
 from exportkit._compare.rows import make_rows, own_errors, total_errors
@@ -26,7 +27,6 @@ from exportkit._minify.predicates.api import Backend
 from exportkit._passes.framework.runner import ProgramStep, run_pass
 from exportkit._program.inline_calls import inline_blocks_
 from exportkit._tensors.compare import Tolerance
-from exportkit._tensors.compare import compare as compare_values
 from exportkit._text import counted, did_you_mean, listed
 from exportkit._torch.shapes.fake import unset_fake_temporarily
 
@@ -62,8 +62,9 @@ def compare(
         program: The program whose eager values count as right.
         other: A program that came from the same model, such as `program` after a pass. Or a back
             end: `other(candidate, args)` returns a function that is then called with `*args`. Or
-            the name of a `torch.compile` back end. A back end gets two programs, of which the
-            second returns every value, and both take the leaves of their arguments by position.
+            the name of a `torch.compile` back end. A back end gets the program, one that returns
+            every value, and one that returns the weights that the program writes, if there are
+            any. They take the leaves of their arguments by position.
         args: The positional arguments of the call. With no arguments at all, the call is the
             program's example.
         kwargs: The keyword arguments.
@@ -90,18 +91,18 @@ def compare(
             theirs = _replay(other, call or ((), {}))
             _require_same_results(program, other)
             values, outcome = theirs.record()
-            outcome = replace(
-                outcome,
-                results=in_order(outcome.results, result_names(other), result_names(program)),
-                inputs=in_order(outcome.inputs, argument_names(other), argument_names(program)),
-            )
+            outcome = comparable(outcome, other, like=program)
             return _judge(reference, matched_values(reference, theirs, values), outcome, tolerance)
-        # Returning a value keeps a compiler from fusing it away, and so can hide a fault.
+        # The program also runs as it is, as a fault in fusing may vanish once values are returned.
         outcome = backend_outcome(other, program, reference.inputs)
         seen, observed = backend_values(other, reference)
+        state = outcome.state if isinstance(other, str) else backend_state(other, reference)
+        outcome, observed = (replace(each, state=state or {}) for each in (outcome, observed))
         result = _judge(reference, seen, outcome, tolerance, observed)
-        inside = _fault_inside(result, reference, seen, other, tolerance)
-        return replace(result, notes=(*result.notes, *inside))
+        notes = [*result.notes, *_fault_inside(result, reference, seen, other, tolerance)]
+        if state is None:
+            notes.append("A second call raised, so the writes to weights were not compared.")
+        return replace(result, notes=tuple(notes))
 
 
 def _require_other(other: object) -> None:
@@ -145,7 +146,10 @@ def _judge(
         observed: For a back end, the outcome of the run that returned `seen`.
     """
     errors, expected = total_errors(reference, seen)
-    differences = tuple(_differences(reference.program, outcome, expected, tolerance))
+    differ = partial(differences_between, reference.program, expected=expected, tolerance=tolerance)
+    differences = tuple(differ(outcome))
+    if observed is None:
+        differences += tuple(lost_writes(reference.program, outcome, expected, tolerance))
     own = own_errors(reference, seen, tolerance, at_any_scale=bool(differences))
     # A pass may change inner values on purpose, but a back end was asked for exactly these.
     culprit = find_culprit(reference, seen, own) if differences or observed else None
@@ -158,7 +162,7 @@ def _judge(
         drawn = [node.name for node in sorted(reference.random) if node in rows and node not in own]
         if drawn:
             notes.append(f"The two sides draw different random numbers in {listed(drawn)}.")
-        elif observed and not any(_differences(reference.program, observed, expected, tolerance)):
+        elif observed and not any(differ(observed)):
             notes.append(
                 "The difference goes away when the back end returns every value, so it probably "
                 "comes from fusing ops or reusing memory. minify can find those ops."
@@ -201,23 +205,3 @@ def _shared_blame(culprit: Node, unmatched: Sequence[Node]) -> Iterator[str]:
     if feeding:
         names = listed(node.name for node in sorted(feeding))
         yield f"The other program has no value for {names}, so the fault may lie there too."
-
-
-def _differences(
-    program: ExportedProgram, actual: CallOutcome, expected: CallOutcome, tolerance: Tolerance
-) -> Iterator[str]:
-    """Each result, argument and weight that the two calls left different, in words."""
-    triples = list(zip(result_names(program), actual.results, expected.results, strict=True))
-    arguments = argument_names(program)
-    triples += [
-        (f"after the call, {path}", got, wanted)
-        for path, got, wanted in zip(arguments, actual.inputs, expected.inputs, strict=False)
-        if torch.is_tensor(wanted)
-    ]
-    triples += [
-        (f"after the call, self.{name}", actual.state[name], wanted)
-        for name, wanted in expected.state.items()
-        if name in actual.state and (name in actual.written or name in expected.written)
-    ]
-    for path, got, wanted in triples:
-        yield from map(str, compare_values(got, wanted, tolerance, path=path))

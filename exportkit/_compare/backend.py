@@ -1,10 +1,10 @@
-"""Getting the result and the inner values of a program from a back end."""
+"""Getting the result, the inner values and the written weights of a program from a back end."""
 
 from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from exportkit._passes.add_outputs import add_outputs, copy_after_
 from exportkit._passes.framework.runner import ProgramStep, run_pass
 from exportkit._program.rebuild import Interface, build_program, copy_program
 from exportkit._program.state.edits import copy_mutated_state_
+from exportkit._program.state.lookup import named_state, values_of
 from exportkit._tensors.copy import TensorCopier
 from exportkit._text import counted
 from exportkit._torch.generators import restoring_generators
@@ -31,14 +32,40 @@ def backend_outcome(
 ) -> CallOutcome:
     """Run a back end on copies of a program and its flat inputs, all of which it may change."""
     copier = TensorCopier()
-    args = tuple(copier(x) if torch.is_tensor(x) else copy.deepcopy(x) for x in inputs)
+    args = _copies(inputs, copier)
     candidate = _with_positional_inputs(program, args)
     copy_mutated_state_(candidate)
     for state in (candidate.state_dict, candidate.constants):
         state.update({name: copier(x) for name, x in state.items() if torch.is_tensor(x)})
     with restoring_generators(), torch.no_grad():
         returned = run_backend(backend, candidate, args)
-    return CallOutcome(_results(returned, program), args)
+    # torch.compile writes the candidate's own weights. Another back end may keep them anywhere.
+    shown = values_of(candidate) if isinstance(backend, str) else {}
+    return CallOutcome(_results(returned, program), args, shown)
+
+
+def backend_state(backend: Callable[..., Any], reference: Replay) -> dict[str, Any] | None:
+    """The weights that the program writes, as the back end holds them after a call.
+
+    The back end gets a program that also returns them as a call finds them, and that is called
+    twice. The result is None if this raises, as it may when the first call has filled a cache.
+    """
+    state = named_state(reference.program).values()
+    nodes = {x.name: x.node for x in state if x.mutated and x.kind != "object"}
+    if not nodes:
+        return {}
+
+    def after_one_call(candidate: ExportedProgram, args: tuple[Any, ...]) -> Any:
+        run = backend(candidate, args)
+        run(*_copies(reference.inputs, TensorCopier()))
+        return run
+
+    program = add_outputs(reference.program, nodes.values())
+    try:
+        results = backend_outcome(after_one_call, program, reference.inputs).results
+    except Exception:
+        return None
+    return dict(zip(nodes, results[-len(nodes) :], strict=True))
 
 
 def backend_values(backend: Backend, reference: Replay) -> tuple[Seen, CallOutcome]:
@@ -65,6 +92,10 @@ def backend_values(backend: Backend, reference: Replay) -> tuple[Seen, CallOutco
     return dict(seen), CallOutcome(outcome.results[:count], outcome.inputs)
 
 
+def _copies(inputs: Sequence[Any], copier: TensorCopier) -> tuple[Any, ...]:
+    return tuple(copier(x) if torch.is_tensor(x) else copy.deepcopy(x) for x in inputs)
+
+
 def _with_positional_inputs(program: ExportedProgram, args: tuple[Any, ...]) -> ExportedProgram:
     """A copy that takes each leaf of its arguments by position, as `minify` gives a back end."""
     if program.call_spec.in_spec == pytree.tree_structure((args, {})):
@@ -79,16 +110,23 @@ def _with_positional_inputs(program: ExportedProgram, args: tuple[Any, ...]) -> 
 
 
 def _results(returned: Any, program: ExportedProgram) -> list[Any]:
-    """The leaves of a back end's result. It may use other containers, NumPy arrays, and no None."""
+    """The leaves of a back end's result.
+
+    It may use other containers and NumPy arrays, and may leave out each None and string.
+    """
     wanted = [x.meta.get("val") if isinstance(x, Node) else x for x in result_nodes(program)]
-    leaves = [leaf for leaf in pytree.tree_leaves(returned) if leaf is not None]
-    if len(leaves) != (count := sum(value is not None for value in wanted)):
+    leaves = list(filter(_is_computed, pytree.tree_leaves(returned)))
+    if len(leaves) != (count := sum(map(_is_computed, wanted))):
         raise UnsupportedError(
             f"the back end returned {counted(len(leaves), 'value')} for a program that returns "
             f"{count:,}. It must compile the program that it is given, and return all its outputs."
         )
     remaining = iter(leaves)
-    return [None if value is None else _as_kind_of(value, next(remaining)) for value in wanted]
+    return [_as_kind_of(x, next(remaining)) if _is_computed(x) else x for x in wanted]
+
+
+def _is_computed(leaf: Any) -> bool:
+    return not isinstance(leaf, str | None)
 
 
 def _as_kind_of(wanted: Any, leaf: Any) -> Any:

@@ -13,6 +13,7 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 
 import torch
 from torch.fx import Node
@@ -23,9 +24,12 @@ from exportkit._graph.walk import flatten
 
 _TIMES_USUAL = 5
 _TIMES_SENSITIVITY = 3
+# Every float type that a back end computes in holds the whole numbers up to this one exactly.
 _EXACT_UP_TO = 128
-# Fewer errors than this may all be faults, so they cannot show that rounding is any coarser.
-_ENOUGH_SAMPLES, _COARSE_ROUNDING = 4, Distance(0.02, 0.005)
+# If fewer ops than this are out of tolerance, all of them may be wrong. The usual error is then
+# taken to be no more than `_COARSE_ROUNDING`, which is about what bfloat16 leaves.
+_ENOUGH_SAMPLES = 4
+_COARSE_ROUNDING = Distance(0.02, 0.005)
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,8 @@ def find_culprit(reference: Replay, seen: Seen, errors: Mapping[Node, OwnError])
         return _sensitivities(reference, seen, suspects, noise)
 
     def first_above(usual_for: Callable[[Node], Distance]) -> Node | None:
-        # An outlier among the operands can raise the peak alone, so that is the weaker sign.
-        for measure, node in itertools.product((_rms, _peak), suspects):
+        # The peak is tried last, because one outlier among the operands is enough to raise it.
+        for measure, node in itertools.product(map(attrgetter, ("rms", "peak")), suspects):
             if _is_exact(node):
                 return node
             own, usual = measure(errors[node].distance), worst([usual_for(node), precision])
@@ -67,19 +71,18 @@ def find_culprit(reference: Replay, seen: Seen, errors: Mapping[Node, OwnError])
                     return node
         return None
 
-    # First, an op that is worse than the others that are off, such as one badly quantized layer.
-    among_suspects = _median((errors[node].distance for node in suspects), statistics.median_low)
-    if len(suspects) < _ENOUGH_SAMPLES:
-        among_suspects = Distance(*map(min, among_suspects, _COARSE_ROUNDING))
-
-    # Failing that, a kind of op that is wrong wherever it occurs, and so sets that median itself.
-    @cache
-    def among_other_kinds(target: object) -> Distance:
-        others = (errors[node].distance for node in computing if node.target != target)
-        usual = _median(others, statistics.median_high)
+    def capped(usual: Distance) -> Distance:
         few = len(suspects) < _ENOUGH_SAMPLES
         return Distance(*map(min, usual, _COARSE_ROUNDING)) if few else usual
 
+    @cache
+    def among_other_kinds(target: object) -> Distance:
+        others = (errors[node].distance for node in computing if node.target != target)
+        return capped(_median(others, statistics.median_high))
+
+    # First look for an op that is worse than the other suspects, such as one badly quantized layer.
+    # A kind of op that is wrong everywhere sets that median itself, so then compare kinds of op.
+    among_suspects = capped(_median((errors[n].distance for n in suspects), statistics.median_low))
     return first_above(lambda _: among_suspects) or first_above(
         lambda node: among_other_kinds(node.target)
     )
@@ -90,14 +93,6 @@ def _is_exact(node: Node) -> bool:
     values = flatten([each.meta.get("val") for each in (node, *node.all_input_nodes)])
     tensors = filter(torch.is_tensor, values)
     return not any(each.is_floating_point() or each.is_complex() for each in tensors)
-
-
-def _rms(error: Distance) -> float:
-    return error.rms
-
-
-def _peak(error: Distance) -> float:
-    return error.peak
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
@@ -124,9 +119,8 @@ def _precision(tensors: Sequence[torch.Tensor]) -> Distance:
     samples = [_sample(tensor) for tensor in tensors]
 
     def holds_half(dtype: torch.dtype) -> bool:
-        return 2 * sum(torch.equal(x.to(dtype).double(), x) for x in samples) >= max(
-            len(samples), 1
-        )
+        held = sum(torch.equal(x.to(dtype).double(), x) for x in samples)
+        return held > 0 and 2 * held >= len(samples)
 
     fitting = filter(holds_half, (torch.bfloat16, torch.float16, torch.float32))
     eps = torch.finfo(next(fitting, torch.float64)).eps

@@ -39,8 +39,9 @@ def worst(distances: Iterable[Distance]) -> Distance:
 
 
 def distance(actual: torch.Tensor, expected: torch.Tensor, *, finite: bool = False) -> Distance:
-    """It is infinite if the shapes differ, or a NaN or an infinity is on one side only.
+    """How far `actual` is from `expected`.
 
+    The distance is infinite if the shapes differ, or if a NaN or an infinity is on one side only.
     With `finite`, such elements are left out instead.
     """
     if actual.shape != expected.shape:

@@ -16,7 +16,7 @@ import torch
 from torch.fx import Node
 
 from exportkit._compare.distance import distance
-from exportkit._compare.leaves import in_order, result_names
+from exportkit._compare.outcomes import in_order, result_names
 from exportkit._compare.replay import Replay, Seen, Tensors, result_nodes
 from exportkit._graph.calls import READS_SHAPE_ONLY
 from exportkit._graph.stacks import module_name, stack_of
@@ -30,7 +30,7 @@ Values = Mapping[Node, torch.Tensor]
 def matched_values(reference: Replay, other: Replay, values: Values) -> Seen:
     """The tensors of `other`, which are in `values`, under the calls of the reference."""
     own, _ = reference.record()
-    candidates = _candidates(reference, other, own, values)
+    candidates = _candidates(own, values)
     chains = {node: _folded_into(node, candidates, own) for node in candidates}
     open_cases = {node for node in candidates if len(candidates[node]) > 1 or len(chains[node]) > 1}
     pairs = {node: found[0] for node, found in candidates.items() if node not in open_cases}
@@ -84,10 +84,13 @@ def _module_call_of(node: Node) -> Hashable:
     return tuple(stack_of(node))[-1:] if module_name(node) else None
 
 
-def _candidates(
-    reference: Replay, other: Replay, own: Values, values: Values
-) -> dict[Node, list[Node]]:
-    """For each node of the reference that has any, the nodes of `other` that may stand for it."""
+def _candidates(own: Values, values: Values) -> dict[Node, list[Node]]:
+    """For each node of the reference that has any, the other's nodes that may stand for it.
+
+    The first of these that has a value of the right shape is taken: the results of the same call
+    of a torch function, those that were traced from the node, those of the same call of a module,
+    and the node of the same name.
+    """
     by_name = {node.name: node for node in values}
     by_call = _grouped(values, _call_of)
     known_calls = set(map(_call_of, own)) - {None}
@@ -96,12 +99,8 @@ def _candidates(
     by_origin, by_module = _grouped(strangers, traced_from), _grouped(strangers, _module_call_of)
     found = {}
     for node, value in own.items():
-        namesake = by_name.get(node.name)
-        is_twin = namesake and (namesake.target, _call_of(namesake)) == (
-            node.target,
-            _call_of(node),
-        )
-        twins = [namesake] if namesake and is_twin else []
+        namesakes = filter(None, [by_name.get(node.name)])
+        twins = [x for x in namesakes if x.target == node.target and _call_of(x) == _call_of(node)]
         groups: list[tuple[Iterable[Node], Callable[[Node], Hashable]]] = []
         if _call_of(node) is None or _is_result_of(node, _call_of):
             groups += [(by_call.get(_call_of(node), ()), _call_of)]
@@ -171,7 +170,7 @@ def _folded_into(node: Node, candidates: Mapping[Node, list[Node]], own: Values)
     chain = [node]
     while len(readers := _readers(chain[-1])) == 1:
         (reader,) = readers
-        if reader not in own and len(reader.users) >= 1:
+        if reader not in own:
             reader = next((item for item in reader.users if item in own), reader)
         if reader not in own or reader in candidates or own[reader].shape != own[node].shape:
             break

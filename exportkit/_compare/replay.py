@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +21,6 @@ from exportkit._graph.run import NO_VALUE, call_node, run_nodes
 from exportkit._graph.walk import outputs
 from exportkit._minify.predicates.api import allocates
 from exportkit._passes.add_outputs import returnable_nodes
-from exportkit._program.state.edits import copies_of_mutated_state
 from exportkit._program.state.lookup import (
     STATE_MUTATIONS,
     input_specs,
@@ -50,14 +51,16 @@ class CallOutcome:
     Attributes:
         results: The leaves of its result.
         inputs: The leaves of its arguments, as it left them.
-        state: The weights by name, as it left them. A back end does not show them.
-        written: The names of the weights that it wrote.
+        state: The weights by name, as it left them. For a back end, only some may be known.
+        written: The names of the weights that it may have written.
+        constants: The strings and static fields of its result by path, if they are to be compared.
     """
 
     results: Sequence[Any]
     inputs: Sequence[Any]
     state: Mapping[str, Any] = field(default_factory=dict)
     written: frozenset[str] = frozenset()
+    constants: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Replay:
@@ -66,7 +69,7 @@ class Replay:
     Attributes:
         slots: The tensors that can be compared after each call. Each is given with the node that
             holds it, which for one of several results is a `getitem`.
-        unwritten: The calls whose results are uninitialized memory.
+        uninitialized: The calls whose results are uninitialized memory.
         random: The calls that drew random numbers in the runs so far.
     """
 
@@ -89,11 +92,11 @@ class Replay:
         tensors = {node for node in calls if _has_elements(node.meta["val"])}
         slots = {node: self._slots_of(node, tensors) for node in program.graph.nodes}
         self.slots = {node: found for node, found in slots.items() if found}
-        self.unwritten: set[Node] = set()
+        self.uninitialized: set[Node] = set()
         for node in calls:
             views = self.memory.effects[node].aliases if self.is_view(node) else ()
-            if allocates(node.target) or self.unwritten.intersection(views):
-                self.unwritten.add(node)
+            if allocates(node.target) or self.uninitialized.intersection(views):
+                self.uninitialized.add(node)
         self.random: set[Node] = set()
 
     def is_view(self, node: Node) -> bool:
@@ -118,7 +121,7 @@ class Replay:
         Uninitialized memory is filled with the tensors in `adopt`, so that it cannot differ.
         """
         start = self._fresh_start()
-        forced = {node: (adopt or {}).get(node, {}) for node in self.unwritten}
+        forced = {node: (adopt or {}).get(node, {}) for node in self.uninitialized}
 
         def step(node: Node, values: dict[Node, Any]) -> Any:
             if node.op == "placeholder":
@@ -197,16 +200,15 @@ class Replay:
 
     def _fresh_start(self) -> dict[Node, Any]:
         """The value of each placeholder, with copies of those that a run may write."""
-        copier, start = TensorCopier(), dict(self._start)
-        objects = any(spec.kind is InputKind.CUSTOM_OBJ for spec in self._specs.values())
-        copies = copies_of_mutated_state(self.program) if objects else {}
-        for node, spec in self._specs.items():
-            if spec.kind is InputKind.TOKEN:
+        copier, memo, start = TensorCopier(), dict[int, Any](), dict(self._start)
+        for node, value in self._start.items():
+            if self._specs[node].kind is InputKind.TOKEN:
                 start[node] = torch.empty(0)
-            elif spec.kind is InputKind.CUSTOM_OBJ:
-                start[node] = copies.get(str(spec.target), start[node])
-            elif torch.is_tensor(start[node]) and self.memory.is_written(node):
-                start[node] = copier(start[node])
+            elif torch.is_tensor(value):
+                start[node] = copier(value) if self.memory.is_written(node) else value
+            elif self.memory.is_written(node):
+                with suppress(TypeError, RuntimeError):  # A process group cannot be copied.
+                    start[node] = copy.deepcopy(value, memo)
         return start
 
     def _call(self, node: Node, value_of: Callable[[Node], Any]) -> Any:

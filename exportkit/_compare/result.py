@@ -54,8 +54,8 @@ class Comparison:
         differences: A line for each result, argument or weight that is out of tolerance.
         unmatched: The names of the nodes that have no row, because the other program has no
             value that stands for them.
-        notes: Sentences that say why there is no culprit, which ops share its blame, or which op
-            is wrong inside it.
+        notes: Sentences that say why there is no culprit, which ops share its blame, which op
+            is wrong inside it, or what could not be compared.
     """
 
     ok: bool

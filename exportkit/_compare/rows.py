@@ -21,7 +21,7 @@ def total_errors(reference: Replay, seen: Seen) -> tuple[dict[Node, Distance], C
     errors = {}
 
     def measure(node: Node, tensors: Tensors) -> None:
-        if node in seen and node not in reference.unwritten:
+        if node in seen and node not in reference.uninitialized:
             errors[node] = _distance(seen[node], tensors)
 
     return errors, reference.run(measure, adopt=seen)
@@ -44,7 +44,7 @@ def own_errors(
         return bool(compare(got.to(wanted.dtype), wanted, tolerance))
 
     def measure(node: Node, tensors: Tensors) -> None:
-        if node not in seen or node in reference.unwritten:
+        if node not in seen or node in reference.uninitialized:
             return
         error = _distance(seen[node], tensors)
         off = error.peak > 0 and any(is_off(x, tensors[s], error) for s, x in seen[node].items())

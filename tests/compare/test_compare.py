@@ -303,6 +303,70 @@ def test_a_write_that_only_one_program_makes():
     assert ek.compare(writing, functional).ok
 
 
+def counting(self, x):
+    self.total.add_(1)
+    return x.sin()
+
+
+def test_a_written_weight_that_the_other_program_lacks():
+    total = nn.Buffer(torch.zeros(()))
+    writing = export(counting, total=total, tied=total)
+    lost = "the call changes self.total, which the other program does not have"
+    assert ek.compare(writing, export(lambda self, x: x.sin())).differences[0] == lost
+    assert ek.compare(writing, export(counting, total=total)).ok
+    inner = module_of(counting, total=total)
+    assert ek.compare(writing, export(lambda self, x: self.inner(x), inner=inner)).ok
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_a_back_end_that_forgets_a_write(functional):
+    def forgetful(program, args):
+        return lambda *args: ek.checked_module(program)(*args)
+
+    def keeping_its_own(program, args):
+        return ek.checked_module(program)
+
+    program = export(counting, total=nn.Buffer(torch.zeros(())))
+    program = program.run_decompositions({}) if functional else program
+    result = ek.compare(program, forgetful)
+    assert (result.differences, result.notes) == (("after the call, self.total is 0, not 1",), ())
+    result = ek.compare(program, keeping_its_own)
+    assert (result.ok, result.notes) == (True, ())
+
+
+def test_a_named_back_end_that_drops_a_write():
+    @torch._dynamo.register_backend
+    def dropping_writes(module, args):
+        for node in module.graph.find_nodes(op="call_function", target=aten.add_.Tensor):
+            node.target = aten.add.Tensor
+        module.recompile()
+        return module
+
+    program = export(counting, total=nn.Buffer(torch.zeros(())))
+    assert ek.compare(program, "eager").ok
+    assert ek.compare(program, "dropping_writes").differences == (
+        "after the call, self.total is 0, not 1",
+    )
+
+
+def test_a_program_that_has_room_for_one_call():
+    program = export(lambda self, x: x[self.at.add_(3)], at=nn.Buffer(torch.tensor([0])))
+    result = ek.compare(program, backend())
+    assert result.ok
+    assert result.notes == ("A second call raised, so the writes to weights were not compared.",)
+
+
+@pytest.mark.parametrize("exporter", [ek.export, torch.export.export])
+def test_strings_in_a_result(exporter):
+    def labelled(label):
+        return exporter(module_of(lambda self, x: (x.sin(), label)), (X,))
+
+    assert ek.compare(labelled("cat"), backend()).ok
+    assert ek.compare(labelled("cat"), labelled("cat")).ok
+    result = ek.compare(labelled("cat"), labelled("dog"))
+    assert result.differences == ("output[1] is 'dog', not 'cat'",)
+
+
 def test_leaves_are_paired_by_key():
     def keyed(keys, forward):
         given = {key: X + (key == "a") for key in keys}
