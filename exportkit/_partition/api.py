@@ -7,7 +7,6 @@ cuts that would change the result (`hazards.py`), and writes each stage (`graph.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from dataclasses import replace
 
 from torch.export import ExportedProgram
@@ -19,7 +18,7 @@ from exportkit._partition.cuts import find_cuts, inline_cut_calls
 from exportkit._partition.graph import StageGraph
 from exportkit._partition.guards import guards_for
 from exportkit._partition.hazards import refuse_hazards
-from exportkit._partition.pieces import example_like, widen_new_ranges_
+from exportkit._partition.pieces import adding_no_guards, example_like, widen_new_ranges_
 from exportkit._partition.plan import StagePlan
 from exportkit._program.rebuild import Interface, build_program, interface_of
 from exportkit._program.state.edits import copy_mutated_state_
@@ -69,8 +68,7 @@ def split_program(
     refuse_hazards(plan)
     names = [node.name for node in program.graph.nodes]
     mode = detect_fake_mode(program) or FakeTensorMode()
-    # The shape environment belongs to the user's program, so the new nodes must add no guard to it.
-    with nullcontext() if mode.shape_env is None else mode.shape_env.suppress_guards():
+    with adding_no_guards(mode):
         graphs = [StageGraph(plan, index, names, mode) for index in range(len(plan.stages))]
     return tuple(_build_stage(program, plan, index, graph) for index, graph in enumerate(graphs))
 

@@ -18,6 +18,7 @@ from exportkit._errors import GraphError
 from exportkit._graph.bodies import bodies_of
 from exportkit._graph.calls import is_number
 from exportkit._graph.stacks import Stack, stack_in_call, stack_of
+from exportkit._partition.module_names import with_parents
 from exportkit._program.inline_calls import inline_calls_, lift_tensors_
 from exportkit._program.rebuild import copy_program
 from exportkit._program.signature import finish_edit_
@@ -155,9 +156,8 @@ def _modules_at(node: Node, call: Stack) -> Iterator[tuple[str, bool]]:
     """
     stack = stack_in_call(stack_of(node), call) if call else stack_of(node)
     for path, _ in stack.values():
-        steps = path.partition("@")[0].split(".") if path else []
         # A container such as ModuleList is never called, so it is in no stack.
-        yield from ((".".join(steps[: end + 1]), False) for end in range(len(steps)))
+        yield from ((name, False) for name in with_parents(path)[1:])
     for body in bodies_of(node):
         for index, inner in enumerate(filter(_does_work, body.module.graph.nodes)):
             modules = _modules_at(inner, stack if _calls_shared_body(node) else call)

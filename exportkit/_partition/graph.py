@@ -11,7 +11,8 @@ from torch.fx import Graph, Node, map_arg
 from exportkit._graph.calls import is_arithmetic, is_number
 from exportkit._graph.edit.split import copy_node
 from exportkit._graph.names import Namespace, is_safe_name
-from exportkit._partition.plan import StagePlan, constant_of
+from exportkit._partition.pieces import constant_of
+from exportkit._partition.plan import StagePlan
 from exportkit._tensors.strides import axis_order, expanded_axes, is_contiguous
 from exportkit._torch.shapes.fake import FakeTensorMode
 from exportkit._torch.shapes.symbols import expression

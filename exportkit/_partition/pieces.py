@@ -3,17 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from exportkit._graph.calls import is_number
-from exportkit._partition.plan import sizes_in
+from exportkit._graph.types.recorded import symbolic_values
 from exportkit._tensors.strides import axis_order
 from exportkit._torch.shapes.fake import FakeTensorMode, fake_mode_of, unset_fake_temporarily
-from exportkit._torch.shapes.symbols import typical_size
+from exportkit._torch.shapes.symbols import expression, typical_size
 from exportkit._torch.trees.pytree import pytree
+
+Sizes = dict[Any, int | torch.SymInt]
+"""Sizes by their sympy expressions."""
+
+
+def sizes_in(node: Node) -> Sizes:
+    """The symbolic sizes of a node's tensor, or its own value if that is a symbolic int."""
+    values = (value for value in symbolic_values(node) if isinstance(value, torch.SymInt))
+    return {expression(value): value for value in values if expression(value).free_symbols}
+
+
+def constant_of(node: Node) -> Any:
+    """The value of a node if it is the same in every call, or else the node itself."""
+    value = node.meta.get("val", node)
+    if isinstance(value, torch.SymInt) and not sizes_in(node):
+        return int(expression(value))
+    return value if isinstance(value, int | float | str | None) else node
+
+
+def adding_no_guards(mode: FakeTensorMode) -> AbstractContextManager[Any]:
+    """Keep new nodes from adding guards to the shape environment of the user's program."""
+    return nullcontext() if mode.shape_env is None else mode.shape_env.suppress_guards()
 
 
 def example_like(value: torch.Tensor, program: ExportedProgram) -> torch.Tensor:

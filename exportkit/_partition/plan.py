@@ -21,11 +21,9 @@ from exportkit._graph.calls import NUMBERS, is_arithmetic
 from exportkit._graph.types.recorded import symbolic_values
 from exportkit._graph.walk import outputs
 from exportkit._partition.cuts import Cuts
+from exportkit._partition.pieces import Sizes, constant_of, sizes_in
 from exportkit._program.state.lookup import STATE_MUTATIONS, input_specs, memory_of, state_specs
-from exportkit._torch.shapes.symbols import example_of, expression, range_of
-
-Sizes = dict[Any, int | torch.SymInt]
-"""Sizes by their sympy expressions."""
+from exportkit._torch.shapes.symbols import example_of, range_of
 
 
 @dataclass
@@ -94,14 +92,7 @@ class StagePlan:
 
     def aliased_input(self, node: Node) -> Node | None:
         """The placeholder of a user input or of state whose memory this value may share."""
-        return next(
-            (
-                self._input_of_block[b]
-                for b in self.memory.blocks(node)
-                if b in self._input_of_block
-            ),
-            None,
-        )
+        return next(filter(None, map(self._input_of_block.get, self.memory.blocks(node))), None)
 
     def _use(self, values: Iterable[Any], stage: int) -> None:
         """Record that a stage reads these values, and the numbers that it recomputes them from."""
@@ -176,20 +167,6 @@ class StagePlan:
             stage.sizes = {s: v for s, v in (later | stage.sizes).items() if s not in axes}
             if not (stage.received or stage.sizes):
                 stage.sizes = {0: 0}  # torch cannot save a program that returns nothing.
-
-
-def sizes_in(node: Node) -> Sizes:
-    """The symbolic sizes of a node's tensor, or its own value if that is a symbolic int."""
-    values = (value for value in symbolic_values(node) if isinstance(value, torch.SymInt))
-    return {expression(value): value for value in values if expression(value).free_symbols}
-
-
-def constant_of(node: Node) -> Any:
-    """The value of a node if it is the same in every call, or else the node itself."""
-    value = node.meta.get("val", node)
-    if isinstance(value, torch.SymInt) and not sizes_in(node):
-        return int(expression(value))
-    return value if isinstance(value, int | float | str | None) else node
 
 
 def _token_chain(token: Node | None) -> Iterator[Node]:

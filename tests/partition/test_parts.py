@@ -117,6 +117,11 @@ def test_a_second_partition_of_what_is_left(layers):
     assert ek.partition(first.program, lambda node: False).parts == ()
 
 
+def test_parts_are_numbered_from_zero_beside_numbered_layers(layers):
+    bodies = dict(layers[2].program.graph_module.named_children())
+    assert list(bodies) == ["part_0", "part_1", "part_2"]
+
+
 def test_the_model_may_have_attributes_that_are_named_like_parts():
     result = partitioned(
         lambda self, x: self.part_0(x.cos()) * self.part_1,

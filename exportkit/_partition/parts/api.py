@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 
 import torch
 from torch import nn
@@ -19,11 +18,17 @@ from exportkit._graph.stacks import module_name, stack_of
 from exportkit._graph.types.fake import detect_fake_mode
 from exportkit._graph.walk import all_nodes, placeholders
 from exportkit._partition.guards import guards_for
+from exportkit._partition.module_names import with_parents
 from exportkit._partition.parts.graphs import OuterGraph
 from exportkit._partition.parts.plan import plan_parts
 from exportkit._partition.parts.result import Partition, UnsupportedOp
 from exportkit._partition.parts.rules import Reasons
-from exportkit._partition.pieces import dense_like, example_like, widen_new_ranges_
+from exportkit._partition.pieces import (
+    adding_no_guards,
+    dense_like,
+    example_like,
+    widen_new_ranges_,
+)
 from exportkit._program.rebuild import Interface, build_program, interface_of
 from exportkit._program.state.edits import copy_mutated_state_
 from exportkit._program.state.lookup import MUTATIONS, input_specs, memory_of, state_specs
@@ -113,9 +118,7 @@ class _PartBuilder:
         value = node.meta["val"]
         if not isinstance(value, torch.Tensor):
             return typical_size(value)
-        env = self._mode.shape_env
-        # The shape environment belongs to the user's program, so no guard must be added to it.
-        with self._mode, nullcontext() if env is None else env.suppress_guards():
+        with self._mode, adding_no_guards(self._mode):
             node.meta["val"] = dense_like(value, value.shape)
         return example_like(value, source)
 
@@ -126,7 +129,7 @@ class _PartBuilder:
         specs = [self._weights[name] for name in names if name in self._weights]
         held = [str(spec.target) for spec in specs]
         paths = {path for node in all_nodes(body) for path, _ in stack_of(node).values()}
-        used = {parent for path in (*paths, *held) for parent in _prefixes(path)}
+        used = {parent for path in (*paths, *held) for parent in with_parents(path)}
         modules = sorted(filter(None, used & self._modules.keys()), key=self._modules.__getitem__)
         return with_parts(
             program,
@@ -135,11 +138,6 @@ class _PartBuilder:
             constants={n: program.constants[n] for n in held if n in program.constants},
             module_call_graph=[program.module_call_graph[0], *map(ModuleCallEntry, modules)],
         )
-
-
-def _prefixes(path: str) -> Iterator[str]:
-    steps = path.partition("@")[0].split(".")
-    return (".".join(steps[: end + 1]) for end in range(len(steps)))
 
 
 def _entries(outside: Reasons) -> Iterator[UnsupportedOp]:

@@ -19,7 +19,7 @@ from exportkit._graph.calls import is_arithmetic, is_number, is_size_formula, te
 from exportkit._graph.types.recorded import sizes_from_data
 from exportkit._partition.parts.phases import Phases
 from exportkit._partition.parts.rules import Reasons
-from exportkit._partition.plan import constant_of, sizes_in
+from exportkit._partition.pieces import constant_of, sizes_in
 from exportkit._torch.operators import ASSERT_SCALAR
 from exportkit._torch.shapes.symbols import expression
 
@@ -47,8 +47,8 @@ class Borders:
     Attributes:
         phases: The phase of each node.
         formulas: The supported size formulas.
-        asserted: The numbers that an assertion tests. The recorded types take for granted that it
-            holds, so these must not be read from another tensor of the same recorded size.
+        asserted: The numbers that an assertion tests. If it asserts that two sizes are equal, torch
+            records one symbol for both. So each must still be read from its own tensor.
         parts: The parts by their phases, in order.
     """
 
@@ -110,7 +110,7 @@ class Borders:
                 part.operands[node].append(call)
 
     def _is_passed(self, node: Node) -> bool:
-        """A part has its own copy of a body, and has a constant written out."""
+        """Whether a part takes this value. It copies a body, and has a constant as a literal."""
         return node.op != "get_attr" and (node in self.asserted or constant_of(node) is node)
 
     def _can_be_read(self, size: Node, tensors: Set[Node], axes: Set[Any]) -> bool:

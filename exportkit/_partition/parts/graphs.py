@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from itertools import count
@@ -19,12 +20,12 @@ from exportkit._graph.stacks import common_stack, stack_of
 from exportkit._graph.types.recorded import sizes_from_data
 from exportkit._graph.walk import attributes_of
 from exportkit._partition.parts.borders import Borders, PartPlan, axes_of
-from exportkit._partition.plan import constant_of, sizes_in
+from exportkit._partition.pieces import constant_of, sizes_in
 from exportkit._torch.codegen import set_name_
 from exportkit._torch.shapes.symbols import expression, path_to_axis
 
 aten = torch.ops.aten
-PART_PREFIX = "part_"
+_PART_PREFIX = "part_"
 
 
 class _GraphCopy:
@@ -128,7 +129,7 @@ class OuterGraph(_GraphCopy):
         graph = _body_graph(_GraphCopy(self.asserted), part, held, [*taken, *roots])
         body = module_around(graph, self._source)
         body.meta = {}
-        name = f"{PART_PREFIX}{next(self._numbers)}"
+        name = f"{_PART_PREFIX}{next(self._numbers)}"
         self.attributes[name] = body
         self.bodies.append(body)
         attribute = self._add("get_attr", name, (), name, stack)
@@ -213,5 +214,5 @@ def _free_numbers(attributes: Set[str]) -> Iterator[int]:
 
 def part_number(attribute: str) -> int:
     """The number in a name such as `part_3`, or -1 for any other name."""
-    digits = attribute.removeprefix(PART_PREFIX)
-    return int(digits) if digits.isdecimal() else -1
+    match = re.fullmatch(rf"{_PART_PREFIX}(\d+)", attribute)
+    return int(match[1]) if match else -1

@@ -1,9 +1,11 @@
 """Grouping nodes into as few parts as possible, in linear time.
 
 A run of the program has *phases*. The even ones run outside, and each odd one is a part.
-A node takes the earliest phase of its kind that comes after all that it depends on, so there can be
-no cycle. There are then as many parts as the worst chain of dependencies has runs of supported
-nodes, and no grouping can have fewer.
+A node's *parity* is 1 if it goes into a part, and 0 if it stays outside. It takes the earliest
+phase of that parity which is not before any node that it depends on, so there can be no cycle.
+
+Along a chain of dependencies, each stretch of supported nodes needs a part of its own. This makes
+as many parts as the chain with the most stretches needs, so no grouping can have fewer.
 """
 
 from __future__ import annotations
@@ -13,10 +15,7 @@ from collections.abc import Collection, Mapping, Set
 
 from torch.fx import Graph, Node
 
-from exportkit._graph.calls import (
-    is_number,
-    is_size_formula,
-)
+from exportkit._graph.calls import is_number, is_size_formula
 from exportkit._graph.effects.memory import Memory
 from exportkit._graph.effects.order import dependents
 
@@ -34,6 +33,7 @@ class Scheduler:
         self._effects = memory.effects
         self._after = dependents(graph, memory)
         self._keep_checks_before_effects(memory)
+        # These have no parity. They run where their inputs do, and so never add a part.
         self._followers = {
             node
             for node, effects in memory.effects.items()
@@ -42,11 +42,11 @@ class Scheduler:
             or (effects.asserts and not node.users)
         }
         # These are made from weights and sizes alone, as the transpose of a weight is.
-        self._rootless = set(state)
+        self._from_weights = set(state)
         for node in graph.nodes:
             sources = (each for each in node.all_input_nodes if not is_number(each))
-            if node.op != "placeholder" and self._rootless.issuperset(sources):
-                self._rootless.add(node)
+            if node.op != "placeholder" and self._from_weights.issuperset(sources):
+                self._from_weights.add(node)
 
     def phases(self, outside: Collection[Node], late: Set[Node]) -> Phases:
         """The phase of every node.
@@ -67,7 +67,7 @@ class Scheduler:
         end = earliest[next(reversed(earliest))] = (max(earliest.values()) + 1) // 2 * 2
         latest: Phases = {}
         for node in reversed(self._after):
-            movable = node in self._rootless or node in late or node not in parities
+            movable = node in self._from_weights or node in late or node not in parities
             phase = min((latest[each] for each in self._after[node]), default=end)
             phase -= (phase - parities.get(node, phase)) % 2
             latest[node] = max(phase if movable else 0, earliest[node])
@@ -75,7 +75,7 @@ class Scheduler:
         return self._earliest(parities, {node: latest[node] for node in needed})
 
     def _earliest(self, parities: Mapping[Node, int], not_before: Phases) -> Phases:
-        """A node without a parity follows its inputs, whether they are in a part or not."""
+        """The earliest phase of each node. One without a parity may take a phase of either kind."""
         phases = {node: not_before.get(node, 0) for node in self._after}
         floor = 0  # Nothing moves to before a switch of the grad or autocast mode.
         for node, waiting in self._after.items():
@@ -90,7 +90,7 @@ class Scheduler:
         return phases
 
     def _keep_checks_before_effects(self, memory: Memory) -> None:
-        """A call that fails an assertion must not have changed what it would have changed after."""
+        """Keep each write or side effect after earlier assertions, which would have stopped it."""
         inputs = (node for node in memory.effects if node.op == "placeholder")
         visible = {block for node in inputs for block in memory.blocks(node)}
         earlier: list[Node] = []

@@ -32,7 +32,7 @@ def plan_parts(
     """
     outside = ruled_out(graph, memory, supported)
     scheduler = Scheduler(graph, memory, state)
-    whole = list(bundles(memory))
+    whole = list(bundles(memory))  # The bundles that no grouping has split so far.
     for attempt in count():
         # A tensor is made as late as it can be, so that it lands in the part that writes it.
         late = {n for each in whole if each.members[-1] not in outside for n in each.members[:-1]}

@@ -15,11 +15,7 @@ import torch
 from torch.fx import Graph, Node
 
 from exportkit._graph.bodies import bodies_of
-from exportkit._graph.calls import (
-    aten_name,
-    has_tag,
-    op_name,
-)
+from exportkit._graph.calls import aten_name, has_tag, op_name
 from exportkit._graph.effects.calls import READS_STORAGE
 from exportkit._graph.effects.memory import Memory
 from exportkit._graph.walk import all_nodes
