@@ -18,6 +18,7 @@ from exportkit._contract.plan import Plan
 from exportkit._contract.read.archive import Archive
 from exportkit._contract.read.saved_program import read_saved_program
 from exportkit._errors import FormatError, require_type
+from exportkit._partition.module_names import with_parents
 from exportkit._program.state.lookup import input_specs, user_inputs, values_of
 from exportkit._summarize.result import ModuleSummary, Summary
 from exportkit._summarize.sizes import ConcreteSizes
@@ -42,8 +43,8 @@ def summarize(program: ExportedProgram, sizes: Mapping[str, int] | None = None) 
         ModuleSummary(ops=1, flops=6400, weight_bytes=160)
 
     FLOPs are those that torch's `FlopCounterMode` counts on the program's device, which are the
-    ones in matrix products, convolutions and attention. A `cond` counts as its dearer branch, and
-    a `while_loop` as one round.
+    ones in matrix products, convolutions and attention. A `cond` counts as its more expensive
+    branch, and a `while_loop` as one round.
 
     Args:
         program: The program. Its weights may be meta or fake tensors.
@@ -107,26 +108,20 @@ def _summary(
     )
 
 
-def _with_parents(name: str) -> list[str]:
-    """The qualified names from the root's down to this one."""
-    steps = name.split(".") if name else []
-    return [".".join(steps[:count]) for count in range(len(steps) + 1)]
-
-
 def _by_module(tally: Tally, weights: Mapping[str, Sequence[Span]]) -> dict[str, ModuleSummary]:
     """Each module comes before its submodules, and those are in the order of their first ops."""
     ops, flops, spans = Counter({"": 0}), Counter[str](), defaultdict[str, list[Span]](list)
     for module in tally.ops:
-        for name in _with_parents(module):
+        for name in with_parents(module):
             ops[name] += tally.ops[module]
             flops[name] += tally.flops[module]
     for weight, parts in weights.items():
-        for name in _with_parents(weight)[:-1]:
+        for name in with_parents(weight)[:-1]:
             spans[name] += parts
     rank = {name: index for index, name in enumerate({**ops, **spans})}
     return {
         name: ModuleSummary(ops=ops[name], flops=flops[name], weight_bytes=bytes_in(spans[name]))
-        for name in sorted(rank, key=lambda name: [rank[each] for each in _with_parents(name)])
+        for name in sorted(rank, key=lambda name: [rank[each] for each in with_parents(name)])
     }
 
 

@@ -13,13 +13,12 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from exportkit._contract.check.explain_sizes import read_dims
 from exportkit._contract.plan import Plan
-from exportkit._contract.sample.calls import pins_of, shape_at
-from exportkit._contract.spec import NumberLeaf, TensorLeaf
+from exportkit._contract.sample.calls import pins_of
 from exportkit._errors import UnsupportedValueError
 from exportkit._graph.types.recorded import symbolic_values
 from exportkit._graph.walk import all_nodes
-from exportkit._symbolic.expressions import evaluate
 from exportkit._torch.shapes.symbols import SYMBOLIC, example_of, expression, typical_size
+from exportkit._verify.symbols import symbol_values
 
 
 class UnknownSize(Exception):
@@ -49,17 +48,13 @@ class ConcreteSizes:
     ) -> None:
         pins = dict(pins_of(sizes))
         values = [value for node in all_nodes(module) for value in symbolic_values(node)]
-        from_data = {s: pins.pop(s.name) for s in free_unbacked_symbols(values) if s.name in pins}
-        if negative := [symbol for symbol, size in from_data.items() if size < 0]:
+        unbacked = {symbol.name for symbol in free_unbacked_symbols(values)}
+        from_data = {name: pins.pop(name) for name in sorted(unbacked & pins.keys())}
+        if negative := [name for name, size in from_data.items() if size < 0]:
             raise UnsupportedValueError(f"sizes['{negative[0]}'] must be 0 or more")
         dims = _valid_dims(plan, pins, _example_dims(plan, inputs))
-        self.dims = dims | {symbol.name: size for symbol, size in from_data.items()}
-        pairs = (
-            pair
-            for path, node in zip(plan.inputs, inputs, strict=True)
-            for pair in _sizes_of_input(node.meta.get("val"), plan.leaves[path], dims)
-        )
-        self._symbols = _solved(pairs) | {s: sympy.Integer(n) for s, n in from_data.items()}
+        self.dims = dims | from_data
+        self._symbols = symbol_values(plan, inputs, dims) | from_data
         self._known: dict[sympy.Basic, Any] = {}
 
     def number(self, value: Any) -> Any:
@@ -68,7 +63,9 @@ class ConcreteSizes:
             return value
         formula = expression(value)
         if formula not in self._known:
-            self._known[formula] = sympy.sympify(formula.xreplace(self._symbols))
+            given = (each for each in formula.free_symbols if each.name in self._symbols)
+            numbers = {each: sympy.Integer(self._symbols[each.name]) for each in given}
+            self._known[formula] = sympy.sympify(formula.xreplace(numbers))
         if unknown := self._known[formula].free_symbols:
             raise UnknownSize(*map(str, unknown))
         kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)]
@@ -102,22 +99,3 @@ def _valid_dims(plan: Plan, pins: dict[str, int], examples: Mapping[str, int]) -
     others = {name: examples.get(name, size) for name, size in smallest.items() if name not in pins}
     nearest = plan.search.nearest(pins | others)
     return dict(nearest if nearest and pins.items() <= nearest.items() else smallest)
-
-
-def _sizes_of_input(value: Any, leaf: object, dims: dict[str, int]) -> list[tuple[Any, int]]:
-    """Each recorded size of an input, with the number that the contract gives it."""
-    if isinstance(leaf, TensorLeaf):
-        return list(zip(value.shape, shape_at(leaf, dims), strict=True))
-    if isinstance(leaf, NumberLeaf) and leaf.size is not None:
-        return [(value, int(evaluate(leaf.size, dims)))]
-    return []
-
-
-def _solved(pairs: Iterable[tuple[Any, int]]) -> dict[sympy.Symbol, sympy.Integer]:
-    """The value of each symbol. Some occur only in a size such as `2*n`."""
-    formulas = {expression(size): n for size, n in pairs if isinstance(size, torch.SymInt)}
-    known = {each: sympy.Integer(n) for each, n in formulas.items() if each.is_Symbol}
-    equations = [each.xreplace(known) - n for each, n in formulas.items()]
-    linear = [each for each in equations if each.free_symbols and each.is_polynomial()]
-    solutions = sympy.solve(linear, dict=True) if linear else []
-    return known | (solutions[0] if solutions else {})

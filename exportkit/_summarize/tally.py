@@ -137,12 +137,13 @@ class _GraphWalk:
             return [self._memory_of(next(iter(args), None))]
         if not (any(map(torch.is_tensor, results)) or effects.mutates):
             return []  # It computes or checks a size.
+        measured = True
         try:
             copies = math.prod(self._sizes.numbers(self._batches[node].values()))
             cost = self._runs.cost_of(node)
         except UnknownSize as unknown:
             self.tally.unknown_sizes.update(unknown.args)
-            cost, copies = None, 1
+            cost, copies, measured = None, 1, False
         if cost is not None:
             views = cost.views
         else:
@@ -154,7 +155,7 @@ class _GraphWalk:
             self.tally.flops[module] += (cost.flops or 0) * copies
             self.tally.attention_flops += cost.attention_flops * copies
         is_view = len(views) == len(results) and not effects.mutates
-        if (cost is None or cost.flops is None) and not is_view:
+        if measured and (cost is None or cost.flops is None) and not is_view:
             self.tally.uncounted[op_name(node)] += 1
         return [
             self._memory_of(views[index]) if index in views else self._new_(result, copies)
@@ -162,7 +163,7 @@ class _GraphWalk:
         ]
 
     def _run_bodies_(self, node: Node, bodies: Sequence[Body], results: Sequence[Any]) -> Held:
-        """Count the dearest branch of a `cond`, and every round of a loop."""
+        """Count the branch of a `cond` that has the most FLOPs, and every round of a loop."""
         runs = []
         for body in bodies:
             walk = _GraphWalk(self._sizes, self._runs, self._stack(node))

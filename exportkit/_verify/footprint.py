@@ -7,22 +7,26 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from exportkit._contract.plan import Plan
-from exportkit._contract.spec import FROM_DATA, TensorLeaf, is_graph_input, output_leaves, sizes_of
+from exportkit._contract.spec import (
+    FROM_DATA,
+    Leaf,
+    TensorLeaf,
+    output_leaves,
+    sizes_of,
+)
 from exportkit._graph.bodies import bodies_of
 from exportkit._graph.run import last_uses
 from exportkit._graph.walk import flatten
 from exportkit._program.state.lookup import user_inputs
 from exportkit._symbolic.expressions import UNDEFINED, evaluate
-from exportkit._symbolic.parse import parse
 from exportkit._symbolic.search import Sizes
-from exportkit._symbolic.solve import candidate, solve
 from exportkit._torch.shapes.symbols import expression
+from exportkit._verify.symbols import symbol_values
 
 # The model's results are held while the program runs, and Python keeps locals past their last use.
 _OVERHEAD = 2
@@ -35,25 +39,14 @@ class Footprint:
     """Counts the tensors that grow with the dims and are alive at once. Weights are left out."""
 
     def __init__(self, program: ExportedProgram, plan: Plan) -> None:
-        self._graph = program.graph
-        inputs = user_inputs(program.graph, program.graph_signature)
-        values = [node.meta.get("val", 0) for node in inputs]
-        leaves = filter(is_graph_input, plan.leaves.values())
-        # For each input, its dynamic sizes in torch's symbols and in the contract's dims.
-        self._inputs = [
-            [
-                (expression(size), own)
-                for axis, own in sizes_of(leaf)
-                if isinstance(size := value if axis is None else value.shape[axis], torch.SymInt)
-            ]
-            for value, leaf in zip(values, leaves, strict=True)
-        ]
+        self._graph, self._plan = program.graph, plan
+        self._inputs = list(user_inputs(program.graph, program.graph_signature))
 
     def bytes_at(self, sizes: Sizes) -> int:
-        inputs = [[(expr, evaluate(own, sizes)) for expr, own in each] for each in self._inputs]
-        known = _symbol_values([pair for each in inputs for pair in each])
+        known = symbol_values(self._plan, self._inputs, sizes)
         # A size that depends on values, as after `nonzero`, is taken to be the largest input's.
-        guess = max((math.prod(size for _, size in each) for each in inputs), default=1)
+        leaves = self._plan.leaves.values()
+        guess = max((math.prod(_dynamic_sizes(leaf, sizes)) for leaf in leaves), default=1)
 
         @cache
         def measure(expr: Any) -> int:
@@ -73,23 +66,16 @@ def estimated_bytes(plan: Plan, sizes: Sizes) -> int:
     """
     leaves = (*plan.leaves.values(), *output_leaves(plan.spec).values())
     known = {**sizes, FROM_DATA: 1}
-    shapes = ([size for _, size in sizes_of(x)] for x in leaves if isinstance(x, TensorLeaf))
     elements = scores = 0
-    for shape in shapes:
-        elements += math.prod(evaluate(size, known) for size in shape)
-        dynamic = [evaluate(size, known) for size in shape if not isinstance(size, int)]
+    for leaf in (each for each in leaves if isinstance(each, TensorLeaf)):
+        elements += math.prod(evaluate(size, known) for size in leaf.shape)
+        dynamic = _dynamic_sizes(leaf, known)
         scores = max(scores, math.prod(dynamic) * max(dynamic) if len(dynamic) > 1 else 0)
     return _BYTES_PER_GUESSED_ELEMENT * (elements + scores)
 
 
-def _symbol_values(sizes: list[tuple[Any, int]]) -> dict[str, int]:
-    """The value of each of torch's symbols, from pairs of an expression and its value."""
-    known = {expr.name: size for expr, size in sizes if expr.is_Symbol}
-    for expr, size in sizes:
-        match [symbol.name for symbol in expr.free_symbols if symbol.name not in known]:
-            case [name] if (solution := solve(parse(sympy.srepr(expr)), name)) is not None:
-                known[name] = candidate(solution, size, known)
-    return known
+def _dynamic_sizes(leaf: Leaf, dims: Sizes) -> list[int]:
+    return [evaluate(size, dims) for _, size in sizes_of(leaf) if not isinstance(size, int)]
 
 
 def _peak(graph: Graph, measure: _Measure) -> int:

@@ -150,7 +150,8 @@ def test_a_size_from_data():
     model = module_of(lambda self, x: self.head(x[x[:, 0] > 0]), head=nn.Linear(4, 2))
     program = torch.export.export(model, (torch.ones(6, 4),))
     summary = ek.summarize(program)
-    assert (summary.flops, summary.uncounted["aten.linear.default"]) == (0, 1)
+    assert summary.flops == 0
+    assert "aten.linear.default" not in summary.uncounted  # It has a formula.
     assert summary.notes[0].endswith("give u0 among the sizes.")
     given = ek.summarize(program, {"u0": 5})
     assert (given.flops, given.notes, given.sizes) == (2 * 5 * 4 * 2, (), {"u0": 5})
