@@ -2,7 +2,8 @@
 
 `python examples/pipeline.py` does everything on this machine. On several machines, save the stages
 with `python examples/pipeline.py save FOLDER`, and start `examples/pipeline.py run FOLDER` under
-torchrun.
+torchrun. Set GLOO_SOCKET_IFNAME to the network interface that joins the machines, such as `eth0`.
+Otherwise gloo listens on the address of the machine's name, which is often loopback.
 """
 
 import os
