@@ -112,3 +112,11 @@ def test_the_first_releases_minify_result_and_predicates(tmp_path):
     assert not differs(result.reduced, result.args)
     assert result.write_repro(tmp_path, check=False).exists()
     assert paths_in(pickle.dumps((result, differs), protocol=2)) == {"exportkit._stored.new"}
+
+
+def test_the_first_releases_notes():
+    path = SAVED / "notes-1.pt2"
+    assert ek.InputContract.from_file(path).dims["rows"] == ek.DimRange("rows", 1, 8)
+    module = ek.load(path)
+    assert module.contract.dims["rows"] == ek.DimRange("rows", 1, 8)
+    assert module(torch.ones(1, 2), torch.ones(2)).tolist() == [[2, 2]]
