@@ -101,7 +101,7 @@ def compare(
         result = _judge(reference, seen, outcome, tolerance, observed)
         notes = [*result.notes, *_fault_inside(result, reference, seen, other, tolerance)]
         if state is None:
-            notes.append("A second call raised, so the writes to weights were not compared.")
+            notes.append("Writes to weights were not compared, as the test with two calls raised.")
         return replace(result, notes=tuple(notes))
 
 

@@ -61,7 +61,8 @@ def find_culprit(reference: Replay, seen: Seen, errors: Mapping[Node, OwnError])
 
     def first_above(usual_for: Callable[[Node], Distance]) -> Node | None:
         # The peak is tried last, because one outlier among the operands is enough to raise it.
-        for measure, node in itertools.product(map(attrgetter, ("rms", "peak")), suspects):
+        measures = attrgetter("rms"), attrgetter("peak")
+        for measure, node in itertools.product(measures, suspects):
             if _is_exact(node):
                 return node
             own, usual = measure(errors[node].distance), worst([usual_for(node), precision])

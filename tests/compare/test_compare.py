@@ -353,7 +353,9 @@ def test_a_program_that_has_room_for_one_call():
     program = export(lambda self, x: x[self.at.add_(3)], at=nn.Buffer(torch.tensor([0])))
     result = ek.compare(program, backend())
     assert result.ok
-    assert result.notes == ("A second call raised, so the writes to weights were not compared.",)
+    assert result.notes == (
+        "Writes to weights were not compared, as the test with two calls raised.",
+    )
 
 
 @pytest.mark.parametrize("exporter", [ek.export, torch.export.export])
