@@ -1,6 +1,7 @@
 """Inputs of which torch records or saves too little, or in a spelling of its own."""
 
 import enum
+from pathlib import Path
 
 import pytest
 import torch
@@ -100,6 +101,21 @@ def test_an_example_that_was_a_weight(strict):
     x = torch.randn(2, 2)
     module = ek.checked_module(ek.export(model, (model.weight,), strict=strict))
     torch.testing.assert_close(module(x), model(x))
+
+
+def test_a_custom_object_as_an_argument_is_no_weight():
+    library = Path(torch.__file__).parent / "lib" / "libtorchbind_test.so"
+    if not library.exists():
+        pytest.skip("this build of torch has no classes for tests")
+    from torch.testing._internal.torchbind_impls import register_fake_classes
+
+    torch.ops.load_library(library)
+    register_fake_classes()
+    adder, x = torch.classes._TorchScriptTesting._Foo(10, 20), torch.ones(2)
+    program = exported(lambda self, adder, x: adder.add_tensor(x), adder, x)
+    contract = ek.InputContract.from_program(program)
+    assert (codes(contract, adder, x), codes(contract, 1, x)) == ([], ["type"])
+    assert ek.checked_module(program)(adder, x).equal(adder.add_tensor(x))
 
 
 def test_a_keyword_named_like_a_variadic_argument():

@@ -38,7 +38,9 @@ def refuse_weights_as_examples(
     program: ExportedProgram, arguments: tuple[NamedArgument, ...], examples: Sequence[object]
 ) -> None:
     """Where an example was one of the model's own tensors, the graph reads the input for both."""
-    weights = {id(value): name for name, value in (program.state_dict | program.constants).items()}
+    # torch also lists among the constants a custom object that is an argument.
+    stored = (program.state_dict | program.constants).items()
+    weights = {id(value): name for name, value in stored if isinstance(value, torch.Tensor)}
     paths = input_paths(arguments)
     for path, example in zip(paths, examples, strict=True):
         if id(example) not in weights:
