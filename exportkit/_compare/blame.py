@@ -61,7 +61,7 @@ def find_culprit(reference: Replay, seen: Seen, errors: Mapping[Node, OwnError])
 
     def first_above(usual_for: Callable[[Node], Distance]) -> Node | None:
         # The peak is tried last, because one outlier among the operands is enough to raise it.
-        measures = attrgetter("rms"), attrgetter("peak")
+        measures: list[Callable[[Distance], float]] = [attrgetter("rms"), attrgetter("peak")]
         for measure, node in itertools.product(measures, suspects):
             if _is_exact(node):
                 return node
