@@ -139,7 +139,9 @@ OPERATIONS = {
     "deduplicate_subgraphs, inline_subgraphs": lambda _, p: ek.inline_subgraphs(
         ek.deduplicate_subgraphs(p)
     ),
-    "replace_pattern": lambda _, p: ek.replace_pattern(p, torch.relu, lambda x: x.clamp(min=0)),
+    "replace_pattern": lambda _, p: ek.replace_pattern(
+        p, lambda x: x.relu(), lambda x: x.clamp(min=0)
+    ),
     "partition": lambda _, p: ek.partition(p, lambda node: "relu" not in node.name),
     "add_outputs": lambda _, p: ek.add_outputs(p, [n for n in p.graph.nodes if "relu" in n.name]),
     "compare": lambda s, p: ek.compare(s.program, p, (X,)),

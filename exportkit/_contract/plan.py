@@ -42,6 +42,7 @@ from exportkit._symbolic.solve import SIZE, solve
 
 # The fields of a `TensorLeaf` that a tensor must have as attributes of the same names.
 _ATTRIBUTES = ("dtype", "device", "layout")
+_MAX_CHAIN = 64
 
 
 class Plan:
@@ -193,7 +194,13 @@ def _find_sources(sites: list[Site]) -> dict[str, list[DimSource]]:
     for site in sites:
         if isinstance(site.size, str):
             sources.setdefault(site.size, []).append(DimSource(site, SIZE))
-    while pending := list(filter(unknown, sites)):
+    pending, rounds = sites, 0
+    while pending := list(filter(unknown, pending)):
+        if (rounds := rounds + 1) > _MAX_CHAIN:
+            raise UnsupportedError(
+                f"more than {_MAX_CHAIN} dims can each be found only from the one before; give "
+                "some of them an axis of their own"
+            )
         found: dict[str, list[DimSource]] = {}
         for site in pending:
             dim, *others = unknown(site)

@@ -270,8 +270,11 @@ def key_text(key: Hashable) -> str:
     return f"{type(key).__name__}.{key.name}" if isinstance(key, enum.Enum) else repr(key)
 
 
+_WORD = re.compile(r"\w+")
+
+
 def argument_path(name: str) -> str:
-    return name if re.fullmatch(r"\w+", name) else repr(name)
+    return name if _WORD.fullmatch(name) else repr(name)
 
 
 def nodes(arguments: tuple[NamedArgument, ...]) -> Iterator[tuple[str, SpecNode]]:

@@ -112,10 +112,11 @@ class DeclaredSizes:
     def _check(self, size: DynamicSize) -> None:
         where, expr = "it" if size.axis is None else f"axis {size.axis}", size.spec.expr
         if loose := [name for name in symbols(expr) if name not in self._sources]:
+            other = "write Dim.DYNAMIC" if size.axis is None else "give this size a name of its own"
             refuse(
                 size.path,
                 f"{where} is {render(expr)}, but no axis gives {loose[0]} alone; use it for one, "
-                "or give this size a name of its own",
+                f"or {other}",
             )
         try:
             fits = evaluate(expr, self.values) == size.size

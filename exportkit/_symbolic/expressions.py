@@ -236,9 +236,11 @@ def _exact_quotient(dividend: Expr, divisor: Expr) -> Expr | None:
 def _negated(term: Expr) -> Expr | None:
     """`-term`, if the term is written with a minus sign."""
     first, *rest = _operands("*", term)
-    if isinstance(first, int | float) and first < 0:
-        return apply("*", -first, *rest)
-    return None
+    if not (isinstance(first, int | float) and first < 0):
+        return None
+    # The factors are in order already. `apply` would render them again, at each level of nesting.
+    factors = rest if rest and first == -1 and isinstance(first, int) else [-first, *rest]
+    return factors[0] if len(factors) == 1 else Op("*", tuple(factors))
 
 
 def _occurrences(expr: Expr | None) -> Iterator[str]:

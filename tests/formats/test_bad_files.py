@@ -15,6 +15,7 @@ import exportkit as ek
 from exportkit._export.shape_strings import read_shape
 from exportkit._symbolic.expressions import render, symbols
 from exportkit._symbolic.parse import parse
+from tests.contract import written
 from tests.contract.test_files import SAVED, document, guarded, listing, mutated, tensor, zipped
 from tests.support.properties import examples
 
@@ -184,3 +185,13 @@ def test_embedding_in_an_archive_with_a_weight_that_cannot_be_unpacked(path, fie
         setattr(archive.getinfo(f"{WEIGHTS}/weight_9"), field, value)
     with pytest.raises(ek.FormatError, match=r"encrypted|compressed in a way"):
         contract.embed(path)
+
+
+def test_nested_differences_are_read_at_once():
+    assert symbols(parse(repeated("(n - 2*{})", 23))) == ["n"]
+
+
+def test_a_long_chain_of_derived_sizes_is_refused():
+    shapes = {f"x{i}": written.tensor(f"d{i} + d{i - 1}" if i else "d0") for i in range(70)}
+    with pytest.raises(ek.ExportKitError, match="only from the one before"):
+        written.written(shapes, {f"d{i}": (0, 9) for i in range(70)})

@@ -43,15 +43,9 @@ class Agreement(NamedTuple):
 
 def agreements(op: str, arguments: Mapping[Any, Any]) -> Iterator[Agreement]:
     own: Any = arguments.get("self")
-    if op in _INFER_A_SIZE:
-        sizes = next(arguments[name] for name in ("size", "shape", "sizes") if name in arguments)
-        if -1 in sizes:
-            others = (number_of(size) for size in sizes if not isinstance(size, int))
-            yield from _not_empty(others, "for the size -1 of {place}")
-    elif op in _CHOOSE and "other" not in arguments:
-        axes = arguments.get("dim", -1 if op in ("mode", "kthvalue") else None)
-        axes = [axes] if isinstance(axes, int) else axes or range(len(own.shape))
-        yield from _not_empty((own.shape[axis] for axis in axes), "{place} needs an element")
+    if op in _INFER_A_SIZE or op in _CHOOSE:
+        reason = "{place} needs an element" if op in _CHOOSE else "for the size -1 of {place}"
+        yield from (Agreement(apply(">=", x, 1), (), reason) for x in _never_empty(op, arguments))
     elif op == "index_put":
         yield from _of_index_put(own.shape, arguments["indices"], arguments["values"].shape)
     elif op in _WITH_SOURCE:
@@ -78,8 +72,14 @@ def _same(first: Sequence[Expr], second: Sequence[Expr]) -> Iterator[Agreement]:
     return (Agreement(equal(*pair)) for pair in zip(first, second, strict=False))
 
 
-def _not_empty(sizes: Iterable[Expr], reason: str) -> Iterator[Agreement]:
-    return (Agreement(apply(">=", size, 1), reason=reason) for size in sizes)
+def _never_empty(op: str, arguments: Mapping[Any, Any]) -> list[Expr]:
+    """The sizes beside a -1, which is found by dividing by them, or those to choose from."""
+    if op in _INFER_A_SIZE:
+        sizes = next((arguments[x] for x in ("size", "shape", "sizes") if x in arguments), ())
+        return [number_of(x) for x in sizes if not isinstance(x, int)] if -1 in sizes else []
+    shape = () if "other" in arguments else arguments["self"].shape
+    axes = arguments.get("dim", -1 if op in ("mode", "kthvalue") else None)
+    return [shape[x] for x in ([axes] if isinstance(axes, int) else axes or range(len(shape)))]
 
 
 def _by_axis(shapes: Iterable[Sequence[Expr]]) -> list[list[Expr]]:
