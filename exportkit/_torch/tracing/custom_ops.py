@@ -14,6 +14,7 @@ import torch
 
 from exportkit._torch import private_names
 from exportkit._torch.tracing.real_values import as_sympy, eager, example_value
+from exportkit._torch.versions import is_at_least
 
 with private_names():
     from torch._library.custom_ops import OPDEFS
@@ -103,6 +104,13 @@ class OpCall:
     def forget_new_sizes(self) -> None:
         """Drop the data-dependent sizes made by a fake kernel whose result is not used."""
         self.mode.shape_env.pending_fresh_unbacked_symbols.clear()
+
+
+def fake_kernel_decorator(name: str, *, replaces: bool) -> str:
+    """The source of the decorator that gives an op a fake kernel, or a new one if `replaces`."""
+    # Before torch 2.13, a second kernel is refused unless this is asked for.
+    option = ", allow_override=True" if replaces and not is_at_least("2.13") else ""
+    return f'@torch.library.register_fake("{name}"{option})'
 
 
 def python_kernels_of(name: str) -> tuple[CodeType | None, CodeType | None]:
