@@ -57,8 +57,7 @@ def runs_plainly() -> bool:
 
 def _only_sets_the_device() -> bool:
     """Whether every function mode is that of `torch.set_default_device` or `with torch.device`."""
-    modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
-    return all(type(mode) is DeviceContext for mode in modes)
+    return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
 
 
 def changes_modes(target: Any) -> bool:
