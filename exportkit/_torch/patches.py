@@ -22,7 +22,7 @@ Never undone:
 - Registering a named tuple wraps torch's test for named tuples, so that it says no for that class.
   (`_torch.patches.honour_registration_of`)
 - `export` lets that unpickler accept each enum that it is given as an argument, and wraps torch's
-  serializer so that it can save a program with such an argument.
+  serializer and `run_decompositions`, so that they take a program with such an argument.
   (`_export.constants.store_enums_in_note_`)
 - The first use of torch registers the pytree node for a string in a result.
   (`_torch.trees.constant_node.register`)

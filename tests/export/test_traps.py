@@ -115,6 +115,8 @@ SMALL = {
     "fraction": lambda x: x * 2 if x.shape[0] / 2 < 1 else x + 1,
     "cut": lambda x: x[:2].sum() / x[:2].shape[0],
     "squeeze": lambda x: x.sum() + x.squeeze().dim(),
+    "at least one": lambda x: x.sum() / max(x.shape[0], 1),
+    "at most two": lambda x: x.sum() + min(2, x.shape[0]),
     "squeeze in place": lambda x: x.sum() + (x + 1).squeeze_().dim(),
     "differences": lambda x: x[1:] - x[:-1],
 }
@@ -123,6 +125,8 @@ ALWAYS_GENERAL = ("plain", "harmless branch", "differences")
 
 @examples(12)
 @example("squeeze in place", 4, "n")
+@example("at least one", 4, "n")
+@example("at most two", 4, "n")
 @given(
     st.sampled_from(list(SMALL)),
     st.sampled_from([0, 1, 4]),
@@ -224,7 +228,6 @@ def test_an_enum_argument_survives_saving(kind, tmp_path):
     program = ek.export(model, ({"first": kind.B}, X))
     if kind is not Text:
         assert_same(torch.export.unflatten(program)({"first": kind.B}, X), X + 2)
-    program = reloaded(program) if kind is Number else program  # torch cannot decompose the member.
     assert_sound(program)
     torch.export.save(program.run_decompositions(), tmp_path / "enum.pt2")
     module = ek.load(tmp_path / "enum.pt2")

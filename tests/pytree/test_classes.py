@@ -424,6 +424,18 @@ def test_a_cached_value_is_dropped_only_if_the_fields_give_it_again(decorate):
     for other in (assigned, stale):
         with pytest.raises(ek.UnsupportedError, match=r"Masked\.mask is set on this instance"):
             ek.export(model, (other,))
-        if decorate is plain:
-            with pytest.raises(ek.InputError, match=r"x\.mask: unexpected field"):
-                module(other)
+        with pytest.raises(ek.InputError, match=r"x\.mask: unexpected field"):
+            module(other)
+
+
+def test_a_contract_refuses_an_instance_that_overrides_a_value_of_its_class():
+    @ek.register_dataclass
+    @dataclasses.dataclass
+    class Gained:
+        x: torch.Tensor
+        y: torch.Tensor
+        gain = 2
+
+    program = ek.export(module_of(lambda self, g: g.x * g.gain + g.y), (given := Gained(X, X),))
+    given.gain = 3
+    assert [v.path for v in ek.InputContract.from_program(program).violations(given)] == ["g.gain"]

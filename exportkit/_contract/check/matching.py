@@ -105,6 +105,8 @@ def record_opener(node: ContainerNode) -> Callable[[object], Iterable[Any]]:
             declared = fields.names if fields else tuple(x for x in keys if isinstance(x, str))
             if fields and declared is None:
                 readers[cls] = partial(in_own_order, fields.read)
+            elif fields and fields.can_override:
+                readers[cls] = in_any_order
             elif len(keys) > 1 and key_set == set(declared or ()):
                 readers[cls] = attrgetter(*map(str, keys))
             else:

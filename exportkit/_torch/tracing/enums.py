@@ -1,10 +1,11 @@
-"""Saving a program that has an enum member as an input, which torch 2.13 cannot do."""
+"""Saving and decomposing a program with an enum member as an input, which torch 2.13 cannot do."""
 
 from __future__ import annotations
 
 import enum
 import functools
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -18,24 +19,39 @@ from exportkit._torch import private_names
 def save_enums_as_constants() -> None:
     """From now on, save each enum input that we have noted as its int, or else as None.
 
-    The program itself keeps the member, with which torch's own checks compare a call.
+    Decomposing also sees an `IntEnum` as its int. The program itself keeps the member, with which
+    torch's own checks compare a call.
     """
     with private_names():
         from torch._export.serde.serialize import ExportedProgramSerializer
 
-    serialize = ExportedProgramSerializer.serialize
+    serialize, decompose = ExportedProgramSerializer.serialize, ExportedProgram.run_decompositions
 
     @functools.wraps(serialize)
-    def with_constants(self: Any, program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            if ENUM_INPUTS in program.graph_module.meta.get("custom", {}):
-                nodes = program.graph.find_nodes(op="placeholder")
-                for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
-                    if isinstance(member := node.meta.get("val"), enum.Enum):
-                        stack.callback(node.meta.update, val=member)
-                        stack.callback(setattr, spec, "arg", spec.arg)
-                        node.meta["val"] = int(member) if isinstance(member, int) else None
-                        spec.arg = ConstantArgument(node.name, node.meta["val"])
+    def serialized(self: Any, program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
+        with _as_constants(program, enum.Enum):
             return serialize(self, program, *args, **kwargs)
 
-    ExportedProgramSerializer.serialize = with_constants  # type: ignore[method-assign,assignment]
+    @functools.wraps(decompose)
+    def decomposed(program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
+        with _as_constants(program, int):
+            return decompose(program, *args, **kwargs)
+
+    ExportedProgramSerializer.serialize = serialized  # type: ignore[method-assign,assignment]
+    ExportedProgram.run_decompositions = decomposed  # type: ignore[method-assign]
+
+
+@contextmanager
+def _as_constants(program: ExportedProgram, kind: type) -> Iterator[None]:
+    """Replace each noted enum input that is also a `kind`, until the block ends."""
+    with ExitStack() as stack:
+        if ENUM_INPUTS in program.graph_module.meta.get("custom", {}):
+            nodes = program.graph.find_nodes(op="placeholder")
+            for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
+                member = node.meta.get("val")
+                if isinstance(member, enum.Enum) and isinstance(member, kind):
+                    stack.callback(node.meta.update, val=member)
+                    stack.callback(setattr, spec, "arg", spec.arg)
+                    node.meta["val"] = int(member) if isinstance(member, int) else None
+                    spec.arg = ConstantArgument(node.name, node.meta["val"])
+        yield

@@ -22,7 +22,12 @@ from exportkit._torch.shapes.symbols import expression
 with private_names():
     from torch.fx.experimental import _config
 
-_TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "bool")
+# The comparison on which each method's result depends. `max(n, 1)` is traced as plain `n`.
+_TESTS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_TESTS |= {"bool": operator.ne, "sym_max": operator.ge, "sym_min": operator.le}
+# The functions of torch through which a call of `max` or `min` reaches those methods.
+_BEHIND_MAX_AND_MIN = {"sym_max", "sym_min", "_tensor_min_max"}
+_BEHIND_MAX_AND_MIN |= {"handle_torch_function", "__torch_function__"}
 _NOT_MODELS = ("torch", "exportkit", "sympy")
 
 
@@ -65,6 +70,8 @@ def noting_size_tests(is_on: bool) -> Iterator[set[SizeTest]]:
         @functools.wraps(method)
         def noted(size: Any, *others: Any) -> Any:
             frame, other = sys._getframe(1), others[0] if others else 0
+            while frame.f_code.co_name in _BEHIND_MAX_AND_MIN and frame.f_back:
+                frame = frame.f_back
             module = str(frame.f_globals.get("__name__"))
             is_models = module.startswith("torch.nn.") or module.split(".")[0] not in _NOT_MODELS
             if is_models and isinstance(other, int | float | torch.SymInt | torch.SymFloat):
@@ -77,7 +84,6 @@ def noting_size_tests(is_on: bool) -> Iterator[set[SizeTest]]:
 
     with ExitStack() as stack:
         for cls, name in itertools.product((torch.SymInt, torch.SymFloat), _TESTS if is_on else ()):
-            compare = operator.ne if name == "bool" else getattr(operator, name)
-            method = noting(getattr(cls, f"__{name}__"), compare)
+            method = noting(getattr(cls, f"__{name}__"), _TESTS[name])
             stack.enter_context(mock.patch.object(cls, f"__{name}__", method))
         yield tests

@@ -345,7 +345,8 @@ def _record_reading(node: ContainerNode) -> tuple[int, type | None, frozenset[st
     """The instruction that opens a record, the class that it is quick for, and names to skip."""
     cls = classes.node_class(node.type)
     fields = cls and classes.registered_fields(cls)
-    if fields and fields.names is not None and set(fields.names) == set(node.keys):
+    names = fields.names if fields and not fields.can_override else None
+    if names is not None and set(names) == set(node.keys):
         return machine.ATTRIBUTES, cls, frozenset()
     skipped = fields.skipped_in_dict() if fields else None
     if skipped is not None and skipped.isdisjoint(node.keys):
