@@ -131,7 +131,7 @@ class Runner:
                 copies[node].meta[HAZARD] = hazards[node]
             if node in marks:
                 copies[node].meta[INDEX_MARK] = marks[node]
-            if node in layers and node not in readers:
+            if node in layers:
                 copies[node].meta[PACKED] = layers[node]
             for old, new in readers.get(node, ()):
                 copies[node].replace_input_with(copies[old], copies[new])

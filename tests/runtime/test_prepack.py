@@ -288,13 +288,16 @@ def test_a_weight_that_is_tied_to_a_written_buffer_is_not_stale():
     assert_same(module(X[0, 0]), model(X[0, 0]))
 
 
+@pytest.mark.parametrize(
+    "change", [ek.copy_program, torch.export.ExportedProgram.run_decompositions]
+)
 @pytest.mark.parametrize("name", ["first", "second"])
 @torch.no_grad()
-def test_a_decomposed_layer_reads_its_own_weight_once_it_is_untied(name):
+def test_a_layer_reads_its_own_weight_once_it_is_untied(name, change):
     layers = {"first": nn.Linear(4, 4), "second": nn.Linear(4, 4)}
     model, x = module_of(lambda self, x: self.second(self.first(x)), **layers), X[0, 0]
     model.second.weight = model.first.weight
-    module = ek.checked_module(ek.export(model, (x,)).run_decompositions(), prepack=True)
+    module = ek.checked_module(change(ek.export(model, (x,))), prepack=True)
     for each in (model, module):
         each.get_submodule(name).weight = nn.Parameter(torch.eye(4))
     assert len(packed_ops(module, x)) == 2
@@ -348,3 +351,14 @@ def test_a_trace_records_the_ordinary_ops_and_a_default_device_is_no_trace(pair)
     assert "mkl" not in make_fx(module, pre_dispatch=True)(X).code
     with torch.device("cpu"):
         assert len(packed_ops(module, X)) == 2
+
+
+@torch.inference_mode()
+def test_weights_that_are_loaded_in_inference_mode_count_their_writes(tmp_path):
+    with torch.inference_mode(False):
+        model, x = nn.Linear(128, 64), torch.ones(2, 128)
+        torch.export.save(ek.export(model, (x,)), tmp_path / "model.pt2")
+    module = ek.load(tmp_path / "model.pt2", prepack=True)
+    for each in (model, module):
+        each.weight[40, 1] += 1
+    assert_same(module(x), model(x), rtol=1e-4, atol=1e-4)

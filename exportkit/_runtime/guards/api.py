@@ -125,10 +125,13 @@ def load(
         return guard(_session(path), given)
     assert not isinstance(model, OnnxFile)
 
+    import torch
+
     from exportkit._runtime.module import checked_module
     from exportkit._torch.programs import load_archive
 
-    with _loading(path, "torch"):
+    # torch would not count the writes to weights that were made in inference mode.
+    with _loading(path, "torch"), torch.inference_mode(False):
         programs, packages = load_archive(os.fspath(path))
     if given is not None and model.has_package:
         return guard(packages[model.name], given)
