@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
@@ -45,15 +46,7 @@ def example_like(value: torch.Tensor, program: ExportedProgram) -> torch.Tensor:
 
     On an accelerator it is fake, unless a real tensor of the program shows that the device exists.
     """
-    held = [*program.state_dict.values(), *program.constants.values()]
-    tensors = (*pytree.tree_leaves(program.example_inputs), *held)
-    modes = [
-        fake_mode_of(tensor)
-        for tensor in tensors
-        if isinstance(tensor, torch.Tensor) and tensor.device == value.device
-    ]
-    exists = value.device.type in ("cpu", "meta") or None in modes
-    with unset_fake_temporarily() if exists else next(iter(modes), None) or FakeTensorMode():
+    with _mode_for(value.device, program) or unset_fake_temporarily():
         return dense_like(value, list(map(typical_size, value.shape))).zero_()
 
 
@@ -77,3 +70,17 @@ def widen_new_ranges_(
         if size not in source.range_constraints:
             kind = type(ranges[size])
             ranges[size] = kind(0, ranges[size].upper) if size in axes else kind.unknown_int()
+
+
+def _mode_for(device: torch.device, program: ExportedProgram) -> FakeTensorMode | None:
+    """The mode in which to make a tensor on this device, or None if it can be a real one."""
+    if device.type in ("cpu", "meta"):
+        return None
+    held = program.state_dict.values(), program.constants.values()
+    mode = None
+    for value in chain(pytree.tree_leaves(program.example_inputs), *held):
+        if isinstance(value, torch.Tensor) and value.device == device:
+            if fake_mode_of(value) is None:
+                return None
+            mode = mode or fake_mode_of(value)
+    return mode or FakeTensorMode()
