@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ from exportkit._pytree.signatures import as_call, bind
 from exportkit._tensors.restore import unharmed_by_tracing
 from exportkit._torch.shapes.symbols import is_shapes_spec
 from exportkit._torch.tracing.buffers import with_lazy_buffers
+from exportkit._torch.tracing.enums import enums_beside_dynamic_shapes
 from exportkit._torch.tracing.options import RecordingContiguous, size_oblivious
 from exportkit._torch.tracing.recurrent import keep_lengths_dynamic
 from exportkit._torch.trees.pytree import pytree
@@ -157,6 +159,8 @@ class ExportRequest:
 
                 hook = self.model.register_forward_pre_hook(tie, prepend=True, with_kwargs=True)
                 stack.enter_context(hook)
+            if any(isinstance(leaf, enum.Enum) for leaf in leaves):
+                stack.enter_context(enums_beside_dynamic_shapes())
             if approach.oblivious:
                 stack.enter_context(size_oblivious())
             if not strict:

@@ -52,6 +52,8 @@ Undone before the call returns. Another thread that uses the same thing meanwhil
   (`_export.prepare.ExportRequest.tracing`)
 - `export` wraps the comparisons of symbolic numbers, to see which the model makes, and may set
   `backed_size_oblivious`. (`_torch.tracing.options.noting_size_tests`)
+- `export` and `draft_export` wrap the function with which torch gathers the ranges of sizes, if an
+  argument is an enum. (`_torch.tracing.enums.enums_beside_dynamic_shapes`)
 - `observe` adds a hook to the model until its block ends. (`_observe.api.observe`)
 - `draft_export` replaces the class from which torch makes its fake mode, and the classes of that
   one mode and its shape environment, to carry real values through the trace.

@@ -225,7 +225,7 @@ def test_strings_in_the_result_survive_saving(strict, tmp_path):
 @pytest.mark.parametrize("kind", [Plain, Number, Text])
 def test_an_enum_argument_survives_saving(kind, tmp_path):
     model = module_of(lambda self, modes, x: x + list(kind).index(modes["first"]) + 1)
-    program = ek.export(model, ({"first": kind.B}, X))
+    program = ek.export(model, ({"first": kind.B}, X), dynamic_shapes={"x": "n ..."})
     if kind is not Text:
         assert_same(torch.export.unflatten(program)({"first": kind.B}, X), X + 2)
     assert_sound(program)

@@ -28,7 +28,8 @@ def mend_loaded_(module: torch.fx.GraphModule) -> None:
     Nothing looks it up there, and it makes `run_decompositions` fail, so it is deleted. Programs
     that share the environment lose nothing, as their `range_constraints` still have the range.
     """
-    values = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
+    inputs = module.graph.find_nodes(op="placeholder", sort=False)
+    values = (node.meta.get("val") for node in inputs)
     mode = next(filter(None, map(fake_mode_of, values)), None)
     if mode is not None and mode.shape_env is not None:
         ranges = mode.shape_env.var_to_range

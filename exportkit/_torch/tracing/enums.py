@@ -1,4 +1,7 @@
-"""Saving and decomposing a program with an enum member as an input, which torch 2.13 cannot do."""
+"""Tracing, saving and decomposing a program with an enum member as an input.
+
+torch (2.10 to 2.16) cannot save such a program, nor trace it with dynamic shapes.
+"""
 
 from __future__ import annotations
 
@@ -39,6 +42,29 @@ def save_enums_as_constants() -> None:
 
     ExportedProgramSerializer.serialize = serialized  # type: ignore[method-assign,assignment]
     ExportedProgram.run_decompositions = decomposed  # type: ignore[method-assign]
+
+
+@contextmanager
+def enums_beside_dynamic_shapes() -> Iterator[None]:
+    """Hide enum inputs while torch gathers the ranges of sizes, where it would raise for them."""
+    with private_names():
+        from torch.export import _trace
+
+        gather = vars(_trace)["make_constraints"]
+
+    def gathered(mode: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for node in module.graph.find_nodes(op="placeholder"):
+                if isinstance(member := node.meta.get("val"), enum.Enum):
+                    stack.callback(node.meta.update, val=member)
+                    node.meta["val"] = None
+            return gather(mode, module, *args, **kwargs)
+
+    vars(_trace)["make_constraints"] = gathered
+    try:
+        yield
+    finally:
+        vars(_trace)["make_constraints"] = gather
 
 
 @contextmanager
