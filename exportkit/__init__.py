@@ -10,7 +10,7 @@ import lazy_loader as _lazy_loader
 
 from exportkit import _stored
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 

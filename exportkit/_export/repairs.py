@@ -9,7 +9,7 @@ from torch.fx.node import Target
 
 from exportkit._graph.effects.memory import Memory
 from exportkit._graph.walk import graph_modules
-from exportkit._torch.codegen import set_name_
+from exportkit._torch.fx.codegen import set_name_
 
 _aten = torch.ops.aten
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.fx import Graph, GraphModule
 
 from exportkit._graph.walk import attributes_of
-from exportkit._torch.codegen import set_name_
+from exportkit._torch.fx.codegen import set_name_
 
 
 def copy_graph_module(module: GraphModule) -> GraphModule:

@@ -14,7 +14,7 @@ from typing import TypeVar
 from torch.fx import GraphModule, Node
 
 from exportkit._graph.bodies import bodies_of
-from exportkit._torch.codegen import is_reserved, set_name_
+from exportkit._torch.fx.codegen import is_reserved, set_name_
 from exportkit._torch.spellings import UNRESERVED_NAMES
 
 _Key = TypeVar("_Key")

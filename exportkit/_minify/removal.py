@@ -18,7 +18,7 @@ from exportkit._graph.walk import placeholders
 from exportkit._minify import symbols
 from exportkit._minify.case import Case
 from exportkit._minify.recording import Recording
-from exportkit._torch.codegen import set_name_
+from exportkit._torch.fx.codegen import set_name_
 
 
 @dataclass(frozen=True)

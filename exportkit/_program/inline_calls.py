@@ -17,7 +17,7 @@ from exportkit._graph.types.recorded import sizes_from_data, symbolic_values
 from exportkit._graph.walk import attribute_of, outputs
 from exportkit._program.state.edits import NewState, add_states_
 from exportkit._program.state.names import StateNames
-from exportkit._torch.codegen import set_name_
+from exportkit._torch.fx.codegen import set_name_
 from exportkit._torch.operators import higher_order_name
 
 

@@ -20,7 +20,7 @@ from exportkit._graph.types.fake import graph_module_of
 from exportkit._graph.walk import attribute_of, placeholders, weights_of_callee
 from exportkit._program.naming import PREFIXES
 from exportkit._program.state.lookup import state_specs, values_of
-from exportkit._torch.codegen import nested_call_of
+from exportkit._torch.fx.codegen import nested_call_of
 from exportkit._torch.objects import object_class
 from exportkit._torch.shapes.environments import mend_loaded_
 from exportkit._torch.storage import view_key

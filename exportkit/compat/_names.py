@@ -25,7 +25,7 @@ from exportkit._graph.names import name_bodies_
 from exportkit._graph.walk import placeholders
 from exportkit._program.arguments import is_argument_name
 from exportkit._program.naming import PREFIXES, lifted_name, path_name
-from exportkit._torch.codegen import set_name_
+from exportkit._torch.fx.codegen import set_name_
 from exportkit._torch.trees.pytree import pytree
 from exportkit.compat._signatures import _bind_signature_to_inputs
 

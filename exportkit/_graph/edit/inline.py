@@ -13,7 +13,7 @@ from exportkit._errors import GraphError, require_type
 from exportkit._graph.edit.replace import require_live
 from exportkit._graph.edit.splice import Splicer
 from exportkit._graph.walk import attribute_of, names_attribute, placeholders
-from exportkit._torch.codegen import has_custom_code, has_hooks, nested_call_of
+from exportkit._torch.fx.codegen import has_custom_code, has_hooks, nested_call_of
 
 _KIND_BY_STARS = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 

@@ -24,7 +24,7 @@ from exportkit._graph.walk import (
     placeholders,
     used_children,
 )
-from exportkit._torch.codegen import nested_call_of, set_name_, tree_flatten_spec
+from exportkit._torch.fx.codegen import nested_call_of, set_name_, tree_flatten_spec
 from exportkit._torch.spellings import IN_SPEC, OUT_SPEC
 from exportkit._torch.trees.pytree import pytree
 

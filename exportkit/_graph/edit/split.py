@@ -15,7 +15,7 @@ from exportkit._graph.edit.splice import holds_state
 from exportkit._graph.names import Namespace
 from exportkit._graph.types.fake import VALUE_KEYS
 from exportkit._graph.walk import attribute_of, attributes_of
-from exportkit._torch.codegen import copy_convention_, keep_calls_, module_like, set_name_
+from exportkit._torch.fx.codegen import copy_convention_, keep_calls_, module_like, set_name_
 
 
 def split_sequential(

@@ -21,7 +21,7 @@ from exportkit._graph.types.recorded import sizes_from_data
 from exportkit._graph.walk import attributes_of
 from exportkit._partition.parts.borders import Borders, PartPlan, axes_of
 from exportkit._partition.pieces import constant_of, sizes_in
-from exportkit._torch.codegen import set_name_
+from exportkit._torch.fx.codegen import set_name_
 from exportkit._torch.shapes.symbols import expression, path_to_axis
 
 aten = torch.ops.aten

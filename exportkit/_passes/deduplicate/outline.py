@@ -15,7 +15,7 @@ from exportkit._graph.stacks import Stack, body_stack, common_stack
 from exportkit._passes.deduplicate.facts import Column
 from exportkit._passes.deduplicate.groups import RegionGroup
 from exportkit._passes.deduplicate.labels import operands_of
-from exportkit._torch.codegen import set_name_
+from exportkit._torch.fx.codegen import set_name_
 
 
 def outline_(module: GraphModule, groups: Sequence[RegionGroup]) -> None:

@@ -26,7 +26,7 @@ from exportkit._passes.patterns.sizes import SizeChecks
 from exportkit._passes.patterns.templates import Setting, reads_a_dynamic_size
 from exportkit._tensors.strides import axis_order
 from exportkit._text import counted, error_summary, type_of
-from exportkit._torch.codegen import set_name_
+from exportkit._torch.fx.codegen import set_name_
 from exportkit._torch.operators import switches_mode
 from exportkit._torch.origins import INSIDE_REPLACEMENT
 from exportkit._torch.shapes.assumptions import assuming

@@ -40,8 +40,8 @@ from exportkit._program.state.names import StateNames
 from exportkit._tensors.copy import TensorCopier
 from exportkit._tensors.strides import may_overlap_itself
 from exportkit._text import did_you_mean, type_of
-from exportkit._torch.codegen import set_name_
-from exportkit._torch.lazy_code import recompile_later_
+from exportkit._torch.fx.codegen import set_name_
+from exportkit._torch.fx.lazy_code import recompile_later_
 from exportkit._torch.objects import object_class, why_not_addable
 from exportkit._torch.shapes.environments import mend_loaded_
 from exportkit._torch.shapes.fake import (
