@@ -36,6 +36,7 @@ from exportkit._torch.shapes.recorded_guards import (
 )
 from exportkit._torch.shapes.symbols import expression, shape_env_of
 from exportkit._torch.spellings import OPEN_END
+from exportkit._torch.tracing.control_flow import quietly
 from exportkit._torch.tracing.options import SizeTest
 from exportkit._torch.trees.pytree import pytree
 
@@ -176,7 +177,8 @@ class SmallSizes:
         leaves = resized(self._leaves, {place: int(size) for place, size in wanted.items()})
         generator = torch.Generator().manual_seed(0)
         call = self._structure.unflatten(_varied(leaf, generator) for leaf in leaves)
-        return trial.problem(call, call)
+        with quietly():  # torch logs each error in a `cond`, and here errors are expected.
+            return trial.problem(call, call)
 
     def _refuse_(self, sizes: Sizes, problem: str, places: list[str]) -> None:
         where = listed(f"{self._labels[symbol]} is {size}" for symbol, size in sizes.items())

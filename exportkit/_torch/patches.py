@@ -64,8 +64,8 @@ Undone before the call returns. Another thread that uses the same thing meanwhil
   (`_torch.tracing.custom_ops.with_fake_kernel`)
 - `DraftResult.patch` sets the thread's trace function, and has `torch.compile` run eagerly.
   (`_draft.patch.trials.Trials`)
-- `DraftResult.patch` silences logs, warnings and standard error.
-  (`_torch.tracing.control_flow.quietly`)
+- `DraftResult.patch` silences logs, warnings and standard error, and so does `export` while it
+  tries out a size of 0 or 1. (`_torch.tracing.control_flow.quietly`)
 - `export` and `draft_export` set torch's "is exporting" flags while they try the model out.
   (`_torch.tracing.real_tracing.as_if_exporting`)
 - Working out the type of a node overrides two methods of the program's shape environment and

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 
 from exportkit._draft.rewrite.api import Depth, rewrite_inner_lines, rewrite_line
@@ -45,7 +45,12 @@ def assert_kept(body, source, seed=0):
 @examples(10)
 @given(bodies(5), st.sampled_from(Style), st.integers(0, 99))
 def test_rewrites_keep_what_a_function_does(body, style, seed):
-    source = rewritten(body, style)
+    try:
+        source = rewritten(body, style)
+    except NoRewriteError as error:
+        # A rewritten inner loop reshapes what it carries, so an outer one may not write into that.
+        assert "a view of another tensor" in str(error) and "+=" in body
+        reject()
     assert any(name in source for name in ("torch.cond(", "torch.where(", "torch.while_loop("))
     assert source.count("# a comment") >= body.count("# a comment")
     assert_kept(body, source, seed)

@@ -192,7 +192,7 @@ def test_how_the_examples_lie_in_memory_does_not_matter(recipe, layout, in_depth
     assert_same(args, before)
     assert_same(dict(model.state_dict()), dict(recipe.model().state_dict()))
     if in_depth:
-        assert_sound(program, like=recipe.export())
+        assert_sound(program, like=recipe.export(ek.export))
     assert_same_calls(program.module(), recipe.model(), recipe)
 
 
