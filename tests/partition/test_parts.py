@@ -253,3 +253,20 @@ def test_a_block_is_supported_only_with_all_its_calls():
 def test_nothing_inside_vmap_is_in_a_part():
     result = partitioned(lambda self, x: torch.vmap(torch.sin)(x.cos()).tan(), all_but())
     assert ops_by_part(result) == [["cos"], ["tan"]]
+
+
+def test_a_part_whose_inputs_share_a_dim_is_traced_again_without_reading_strides():
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(9, 4)
+            self.positions = nn.Buffer(torch.arange(64)[None])
+
+        def forward(self, a, m):
+            masked = self.embed(a) * m[..., None] + self.positions[:, : a.shape[1], None]
+            return (masked + torch.arange(a.shape[1])[:, None]).tanh()
+
+    ids = torch.ones(2, 6, dtype=torch.int64)
+    program = ek.export(Masked(), (ids, ids), dynamic_shapes=["batch seq", "batch seq"])
+    (part,) = ek.partition(program, lambda node: node.name != "tanh").parts
+    assert "sym_stride" not in part.run_decompositions({}).graph_module.code
