@@ -11,7 +11,7 @@ from torch.fx import Graph, Node, map_arg
 from exportkit._graph.calls import is_arithmetic, is_number
 from exportkit._graph.edit.split import copy_node
 from exportkit._graph.names import Namespace, is_safe_name
-from exportkit._partition.pieces import constant_of
+from exportkit._partition.pieces import constant_of, kept_sizes
 from exportkit._partition.plan import StagePlan
 from exportkit._tensors.strides import axis_order, expanded_axes, is_contiguous
 from exportkit._torch.shapes.fake import FakeTensorMode
@@ -188,7 +188,7 @@ class StageGraph:
 
     def _dense(self, value: torch.Tensor) -> torch.Tensor:
         with self._mode:
-            return torch.empty(value.shape, dtype=value.dtype, device=value.device)
+            return torch.empty(kept_sizes(value.shape), dtype=value.dtype, device=value.device)
 
     def _carrier(self, size: int | torch.SymInt) -> torch.Tensor:
         with self._mode:

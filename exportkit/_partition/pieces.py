@@ -53,10 +53,16 @@ def example_like(value: torch.Tensor, program: ExportedProgram) -> torch.Tensor:
 def dense_like(value: torch.Tensor, shape: Sequence[int | torch.SymInt]) -> torch.Tensor:
     """A new tensor without gaps, whose axes lie in memory in the same order as those of `value`."""
     order = axis_order(value) or tuple(range(value.dim()))
-    # Of two equal symbols, arithmetic picks the one that torch kept, and so do the new strides. If
-    # a size had the other, a later trace would read that size with `sym_stride`, which ONNX lacks.
-    sizes = [size * 1 for size in shape]
-    return torch.empty_permuted(sizes, order, dtype=value.dtype, device=value.device)
+    return torch.empty_permuted(kept_sizes(shape), order, dtype=value.dtype, device=value.device)
+
+
+def kept_sizes(shape: Sequence[int | torch.SymInt]) -> list[int | torch.SymInt]:
+    """The sizes for a new tensor, each with the one of two equal symbols that torch has kept.
+
+    Arithmetic picks that symbol, so the new strides have it. If a size had the other one, a later
+    trace would read that size with `sym_stride`, which ONNX lacks.
+    """
+    return [size * 1 for size in shape]
 
 
 def widen_new_ranges_(

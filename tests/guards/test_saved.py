@@ -3,6 +3,7 @@
 import json
 import struct
 import zipfile
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -121,3 +122,15 @@ def test_a_callable_gets_keys_in_the_order_of_the_export():
     program = torch.export.export(model, ({"a": x + 1, "b": x + 2},), {"u": x + 3, "v": x + 4})
     guarded = ek.guard(lambda pair, **rest: [*pair, *rest], ek.InputContract.from_program(program))
     assert guarded({"b": x, "a": x}, v=x, u=x) == ["a", "b", "u", "v"]
+
+
+def test_a_class_that_is_not_registered_is_named_with_the_way_out(tmp_path):
+    program = torch.export.export(module_of(lambda self, x: OrderedDict(y=x + 1)), (torch.ones(2),))
+    torch.export.save(program, tmp_path / "known.pt2")
+    with zipfile.ZipFile(tmp_path / "known.pt2") as old:
+        members = {name: old.read(name) for name in old.namelist()}
+    with zipfile.ZipFile(tmp_path / "unknown.pt2", "w") as new:
+        for name, data in members.items():
+            new.writestr(name, data.replace(b"collections.OrderedDict", b"library.Output"))
+    with pytest.raises(ek.FormatError, match=r"library\.Output, which is not registered; first"):
+        ek.load(tmp_path / "unknown.pt2")

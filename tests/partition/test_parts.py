@@ -255,18 +255,19 @@ def test_nothing_inside_vmap_is_in_a_part():
     assert ops_by_part(result) == [["cos"], ["tan"]]
 
 
-def test_a_part_whose_inputs_share_a_dim_is_traced_again_without_reading_strides():
+def test_a_piece_whose_inputs_share_a_dim_is_traced_again_without_reading_strides():
     class Masked(nn.Module):
         def __init__(self):
             super().__init__()
-            self.embed = nn.Embedding(9, 4)
+            self.embed, self.head = nn.Embedding(9, 4), nn.ReLU()
             self.positions = nn.Buffer(torch.arange(64)[None])
 
         def forward(self, a, m):
-            masked = self.embed(a) * m[..., None] + self.positions[:, : a.shape[1], None]
+            masked = self.head(self.embed(a)) * m[..., None] + self.positions[:, : a.shape[1], None]
             return (masked + torch.arange(a.shape[1])[:, None]).tanh()
 
     ids = torch.ones(2, 6, dtype=torch.int64)
     program = ek.export(Masked(), (ids, ids), dynamic_shapes=["batch seq", "batch seq"])
     (part,) = ek.partition(program, lambda node: node.name != "tanh").parts
-    assert "sym_stride" not in part.run_decompositions({}).graph_module.code
+    for piece in (part, ek.split_program(program, ["head"])[1]):
+        assert "sym_stride" not in piece.run_decompositions({}).graph_module.code

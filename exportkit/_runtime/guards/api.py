@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,6 +25,9 @@ class Checked(Protocol):
     def contract(self) -> InputContract: ...
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+
+_UNREGISTERED_CLASS = re.compile(r"Deserializing (\S+) in pytree is not registered")
 
 
 def guard(runtime: Any, contract: InputContract) -> Checked:
@@ -159,7 +163,13 @@ def _loading(path: str | os.PathLike[str], loader: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:
-        raise FormatError(f"{loader} cannot load {path}: {error_summary(error, 500)}") from error
+        cause = error_summary(error, 500)
+        if found := _UNREGISTERED_CLASS.search(cause):
+            cause = (
+                f"it uses the class {found[1]}, which is not registered; first import the module "
+                "that defines it, or register it as the process that exported the model did"
+            )
+        raise FormatError(f"{loader} cannot load {path}: {cause}") from error
 
 
 def _executorch_method(runtime: Any) -> tuple[Callable[[Any], Any], Any] | None:
