@@ -28,8 +28,21 @@ Modes: TypeAlias = tuple[bool, int]
 """Whether grad is enabled, and the depth of `vmap` and `jvp` calls."""
 
 
+_LEAVE = {
+    "Vmap": _functorch._vmap_decrement_nesting,
+    "Grad": _functorch._grad_decrement_nesting,
+    "Jvp": _functorch._jvp_decrement_nesting,
+    "Functionalize": _functorch._func_decrement_nesting,
+}
+
+
+def _depth() -> int:
+    # Before torch 2.13, Dynamo cannot trace `get_dynamic_layer_stack_depth`.
+    return _functorch.maybe_current_level() or 0
+
+
 def current_modes() -> Modes:
-    return torch.is_grad_enabled(), _functorch.get_dynamic_layer_stack_depth()
+    return torch.is_grad_enabled(), _depth()
 
 
 def restore_modes(modes: Modes) -> None:
@@ -37,10 +50,12 @@ def restore_modes(modes: Modes) -> None:
     grad_enabled, depth = modes
     # A graph's `jvp` enters level 0 of forward AD without updating `forward_ad._current_level`. If
     # that variable shows a level, it is the caller's and must stay open.
-    if _functorch.get_dynamic_layer_stack_depth() > depth and forward_ad._current_level < 0:
+    if _depth() > depth and forward_ad._current_level < 0:
         with contextlib.suppress(RuntimeError):  # The open transform was not a `jvp`.
             torch._C._exit_dual_level(level=0)
-    _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+    # torch has a function for this loop, but in 2.10 it leaves two blocks in each round.
+    while _depth() > depth:
+        _LEAVE[_functorch.peek_interpreter_stack().key().name]()
     torch.set_grad_enabled(grad_enabled)
 
 

@@ -70,7 +70,8 @@ Undone before the call returns. Another thread that uses the same thing meanwhil
   (`_torch.tracing.real_tracing.as_if_exporting`)
 - Working out the type of a node overrides two methods of the program's shape environment and
   turns off its mode's cache, so that no guard is recorded. It also sets torch's option
-  `backed_size_oblivious`, which decides whether a dynamic size may be 0 or 1.
+  `backed_size_oblivious`, which decides whether a dynamic size may be 0 or 1. Before torch 2.13 it
+  wraps the fake kernel of `select`.
   (`_torch.shapes.assumptions.assuming`)
 - `replace_pattern` traces with fx, which wraps `nn.Module.__call__` and the functions of `math`.
   While it searches, it turns off warnings and torch's log of failed fake ops. While it traces a

@@ -12,16 +12,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+import torch
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    guard_or_false,
+)
 
 from exportkit._torch import private_names
 from exportkit._torch.shapes.fake import FakeTensorMode
 from exportkit._torch.shapes.symbols import input_values
+from exportkit._torch.versions import is_at_least
 
 with private_names():
     from torch._dispatch.python import enable_python_dispatcher
-    from torch._subclasses import fake_tensor
+    from torch._subclasses import fake_impls, fake_tensor
     from torch.fx.experimental import _config
+
+_CHECKS_SELECT = is_at_least("2.13")
 
 NEEDS_REAL_VALUES = (
     GuardOnDataDependentSymNode,
@@ -64,8 +72,29 @@ def assuming(mode: FakeTensorMode, *, general: bool) -> Iterator[Assumptions]:
             # An op whose result is cached is not run, so we or a later trace would miss its guards.
             stack.callback(setattr, mode, "cache_enabled", mode.cache_enabled)
             mode.cache_enabled = False
+        if not _CHECKS_SELECT:
+            stack.enter_context(_checking_select())
         stack.enter_context(mode)
         yield assumed
+
+
+@contextmanager
+def _checking_select() -> Iterator[None]:
+    """Make `x[i]` raise for a fake tensor that is too short. Before torch 2.13 it does not."""
+    kernels, op = fake_impls.op_implementations_dict, torch.ops.aten.select.int
+    select = kernels[op]
+
+    def checked(mode: Any, func: Any, self: torch.Tensor, dim: int, index: int) -> Any:
+        size = self.size(dim)
+        if guard_or_false(index >= size) or guard_or_false(index < -size):
+            raise IndexError(f"the index {index} is out of range for a size of {size}")
+        return select(mode, func, self, dim, index)
+
+    kernels[op] = checked
+    try:
+        yield
+    finally:
+        kernels[op] = select
 
 
 def always_holds(mode: FakeTensorMode, fact: sympy.Basic) -> bool:
