@@ -7,6 +7,7 @@ from torch._export import utils as export_utils
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.older import SKIPS, reason_to_skip  # noqa: E402
 from tests.support.properties import register_profiles  # noqa: E402
 
 register_profiles()
@@ -25,6 +26,23 @@ def _seeded_and_tidy():
     with torch.enable_grad():
         yield
         assert torch.is_grad_enabled(), "the test left grad mode off"
+
+
+class _SkippedFile(pytest.Module):
+    """A file that may not even import."""
+
+    def collect(self):
+        pytest.skip(SKIPS[self.nodeid])
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    file = _SkippedFile.from_parent(parent, path=module_path)
+    return file if file.nodeid in SKIPS else None
+
+
+def pytest_itemcollected(item):
+    if reason := reason_to_skip(item.nodeid):
+        item.add_marker(pytest.mark.skip(reason=reason))
 
 
 def pytest_collection_finish():

@@ -14,6 +14,8 @@ from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import while_loop
 from torch.nn import functional
 
+from exportkit._torch.versions import is_at_least
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -125,6 +127,8 @@ def _map(m, a, b):
 
     if not torch.compiler.is_exporting():
         return torch.stack([body(row) for row in _fresh(a)])
+    if isinstance(a.shape[0], torch.SymInt) and not is_at_least("2.11"):  # map would fix the size.
+        return body(_fresh(a))
     return map_rows(body, _fresh(a))
 
 

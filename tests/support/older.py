@@ -1,0 +1,140 @@
+"""The tests that cannot pass with some torch or Python, because of what that version lacks.
+
+`conftest.py` skips them there. A fault of ours is never listed. Where exportkit refuses a feature
+on an older torch, `tests/torch/test_older.py` tests the refusal.
+"""
+
+import importlib.util
+import sys
+from dataclasses import dataclass
+
+from exportkit._torch.versions import is_at_least
+
+
+@dataclass(frozen=True)
+class Lack:
+    """Something that tests need.
+
+    Attributes:
+        needs: The first version that has it, such as `torch 2.12` or `Python 3.11`, or a package.
+        tests: One for each line, from `tests/` on: a file, a test, or the start of a case's id.
+    """
+
+    needs: str
+    reason: str
+    tests: str
+
+    @property
+    def applies(self):
+        match self.needs.split():
+            case ["torch", release]:
+                return not is_at_least(release)
+            case ["Python", release]:
+                return sys.version_info < tuple(map(int, release.split(".")))
+        # The dev extra leaves a package out only where it has no wheels.
+        return sys.version_info >= (3, 15) and importlib.util.find_spec(self.needs) is None
+
+    @property
+    def ids(self):
+        return [f"tests/{line.strip()}" for line in self.tests.strip().splitlines()]
+
+
+LACKS = [
+    Lack(
+        "torch 2.11",
+        "module() and run_decompositions() take the effect tokens out of the program's signature",
+        """
+        partition/test_stages.py::test_effects_stay_in_order
+        passes/test_freeze.py::test_effects_happen_as_often_as_before[True]
+        program/test_naming.py::test_names_follow_arguments_and_state
+        program/test_naming.py::test_overrides_may_swap_names_and_displace_nodes
+        """,
+    ),
+    Lack(
+        "torch 2.11",
+        "map fixes the size of the axis that it maps",
+        """
+        graph/test_retype.py::test_types_flow_into_bodies_and_out_of_them[_rows]
+        graph/test_retype.py::test_a_mapped_operand_that_changes_its_rank_is_still_sliced
+        """,
+    ),
+    Lack(
+        "torch 2.11",
+        "Dynamo cannot read a match statement",
+        "export/test_strings.py::test_a_sum_holds_from_zero_through_saving_and_decomposition[True]",
+    ),
+    Lack(
+        "torch 2.11",
+        "layer_norm is recorded without its last two arguments",
+        "minify/test_programs.py::test_only_the_needed_weights_are_kept",
+    ),
+    Lack(
+        "torch 2.12",
+        "export takes no Python object as a weight",
+        "program/test_objects.py",
+    ),
+    Lack(
+        "torch 2.12",
+        "export takes no plain enum as an argument",
+        """
+        contract/test_leaves.py::test_an_enum_input_is_a_constant
+        export/test_traps.py::test_an_enum_argument_survives_saving[Plain]
+        export/test_traps.py::test_an_argument_at_its_default_can_be_left_out
+        """,
+    ),
+    Lack(
+        "torch 2.12",
+        "decomposing one_hot drops its check of the classes",
+        """
+        limits/test_module.py::test_one_hot_in_a_block_without_grad[functional]
+        limits/test_properties.py::test_each_op_has_the_limits_at_which_eager_starts_to_raise[one_hot-dec
+        """,
+    ),
+    Lack(
+        "torch 2.13",
+        "export takes no generator as the argument of an op",
+        "draft/test_draft.py::test_leaves_nothing_behind[KeyboardInterrupt]",
+    ),
+    Lack(
+        "torch 2.13",
+        "export does not record a block of forward AD",
+        "partition/test_stages.py::test_refused_cuts[tangent_of_sine",
+    ),
+    Lack(
+        "torch 2.13",
+        "torch's own check of a call fails on a NaN argument",
+        "compat/test_inputs.py::test_types_ranks_and_constants_get_torchs_verdict",
+    ),
+    Lack(
+        "torch 2.13",
+        "torch's helper, with which the test compares ours, raises for two fake modes",
+        "compat/test_state.py::test_detecting_the_fake_mode[torch]",
+    ),
+    Lack(
+        "Python 3.11",
+        "bytecode has no columns, so a link of a chained comparison cannot be found in the source",
+        "draft/test_values.py::test_chained_comparison_is_quoted_whole_and_checked_once",
+    ),
+    Lack(
+        "onnxruntime",
+        "it has no wheels for this Python",
+        """
+        guards/test_onnx.py
+        test_docs.py::test_page[deploying.md]
+        """,
+    ),
+]
+
+SKIPS = {
+    test: f"needs {lack.needs}: {lack.reason}"
+    for lack in LACKS
+    if lack.applies
+    for test in lack.ids
+}
+"""The reason for each test that is skipped with the installed versions."""
+
+
+def reason_to_skip(test_id):
+    function = test_id.partition("[")[0]
+    cases = (why for start, why in SKIPS.items() if "[" in start and test_id.startswith(start))
+    return SKIPS.get(function) or next(cases, None)
