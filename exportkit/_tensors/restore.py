@@ -76,7 +76,8 @@ def _helpers(owned: list[Any], seen: set[int]) -> Iterator[list[_Container]]:
     pending = owned
     for _ in range(_HELPER_DEPTH):
         objects = (x for x in pending if not isinstance(x, _NO_HELPERS) and not _is_plain_object(x))
-        holders += [vars(x) for x in objects if type(x).__dictoffset__]
+        # On Python 3.12 a `TypeVar` has room for a `__dict__`, but does not show it.
+        holders += [vars(x) for x in objects if type(x).__dictoffset__ and hasattr(x, "__dict__")]
         pending = []
         for holder in holders:
             found = list(reachable(holder, seen))
