@@ -88,7 +88,7 @@ def _fit(shapes: Sequence[tuple[int, ...]], samples: Sequence[Sample]) -> Sizes:
     return tuple(fitted)
 
 
-def kernel_source(name: str, parameters: str, samples: Sequence[Sample]) -> str:
+def kernel_source(decorator: str, parameters: str, samples: Sequence[Sample]) -> str:
     """A fake kernel that handles calls like the samples, and raises on any other."""
     cases = dict.fromkeys(_case(rule) for rule in rules(samples))
     body = []
@@ -100,7 +100,7 @@ def kernel_source(name: str, parameters: str, samples: Sequence[Sample]) -> str:
         for conditions, result in sorted(cases, key=lambda case: -len(case[0])):
             body += [f"if {' and '.join(conditions) or True}:", f"    return {result}"]
         body += ['raise NotImplementedError("add a case for these arguments")']
-    head = [f'@torch.library.register_fake("{name}")', f"def _({parameters}):"]
+    head = [decorator, f"def _({parameters}):"]
     return "\n".join([*head, *(f"    {line}" for line in body)])
 
 

@@ -21,7 +21,7 @@ from exportkit._draft.result import Finding, Kind
 from exportkit._draft.untraceable import SUMMARY_LENGTH
 from exportkit._errors import UnsupportedError
 from exportkit._text import error_summary
-from exportkit._torch.tracing.custom_ops import OpCall
+from exportkit._torch.tracing.custom_ops import OpCall, fake_kernel_decorator
 from exportkit._torch.tracing.real_values import eager
 from exportkit._torch.trees.pytree import pytree
 
@@ -95,7 +95,8 @@ class OpWatch:
     def _fix(self) -> str:
         if any(isinstance(r, float | bool | complex) for s in self.samples for r in s.results):
             return _RETURN_TENSORS
-        return f"{_CHECK_IT}\n{kernel_source(self.name, self.parameters, self.samples)}"
+        decorator = fake_kernel_decorator(self.name, replaces=self.has_fake_kernel)
+        return f"{_CHECK_IT}\n{kernel_source(decorator, self.parameters, self.samples)}"
 
 
 def _stand_in_leaf(call: OpCall, real: Any, formulas: Sizes) -> Any:

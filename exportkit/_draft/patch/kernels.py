@@ -31,7 +31,7 @@ class KernelFix:
 
 def op_of(finding: Finding) -> str | None:
     """The name of the op for which a finding suggests a kernel."""
-    found = re.search(r'^@torch.library.register_fake\("(.*)"\)$', finding.fix, re.MULTILINE)
+    found = re.search(r'^@torch.library.register_fake\("(.*)"', finding.fix, re.MULTILINE)
     return found[1] if found else None
 
 
