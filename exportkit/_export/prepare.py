@@ -35,6 +35,7 @@ from exportkit._tensors.restore import unharmed_by_tracing
 from exportkit._torch.shapes.symbols import is_shapes_spec
 from exportkit._torch.tracing.buffers import with_lazy_buffers
 from exportkit._torch.tracing.enums import enums_beside_dynamic_shapes
+from exportkit._torch.tracing.older import require_traceable
 from exportkit._torch.tracing.options import RecordingContiguous, size_oblivious
 from exportkit._torch.tracing.recurrent import keep_lengths_dynamic
 from exportkit._torch.trees.pytree import pytree
@@ -150,9 +151,11 @@ class ExportRequest:
     def tracing(self, call: PreparedCall, approach: Approach, strict: bool) -> Iterator[None]:
         """Put this around each trace. It leaves the model as it was."""
         leaves = pytree.tree_leaves((call.args, call.kwargs))
+        ties = self.declared.ties(self._loose(approach))
+        require_traceable(leaves, strict_formulas=strict and bool(ties))
         with contextlib.ExitStack() as stack:
             stack.enter_context(unharmed_by_tracing(self.model, leaves))
-            if ties := self.declared.ties(self._loose(approach)):
+            if ties:
 
                 def tie(_: Any, args: Any, kwargs: Any) -> None:
                     self.declared.tie(ties, pytree.tree_leaves((args, kwargs), _is_module))
