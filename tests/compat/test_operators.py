@@ -26,7 +26,7 @@ def test_the_ops_that_can_be_kept_are_torchs():
 
 def test_every_op_is_composite_or_not_as_for_torch():
     packets = [getattr(aten, name) for name in aten]
-    ops = [op for each in packets for op in each.op_overloads()]
+    ops = [getattr(each, name) for each in packets for name in each.overloads()]
     ops = [op for op in ops if torch._C._dispatch_has_kernel(op.name())]
     assert len(ops) > 1000
     assert list(map(compat._is_cia_op, ops)) == list(map(utils._is_cia_op, ops))

@@ -16,6 +16,7 @@ from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import exportkit as ek
+from exportkit._torch.shapes.symbols import data_values
 from exportkit._torch.tracing import real_tracing
 from tests.draft.support import FIRST_LINE, model_of, new_op, option, pasted, with_fixes
 from tests.support.programs import assert_same, assert_sound, module_of
@@ -258,7 +259,7 @@ def test_program_keeps_no_real_values():
     program = ek.draft_export(model_of("return x * int(x.sum())"), (torch.ones(2),)).program
     mode = ek.detect_fake_mode(program)
     assert (type(mode), type(mode.shape_env)) == (FakeTensorMode, ShapeEnv)
-    assert not mode.shape_env.real_tensor_prop_unbacked_vals
+    assert not data_values(mode.shape_env)
 
 
 @pytest.mark.parametrize(

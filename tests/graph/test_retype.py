@@ -9,6 +9,7 @@ from torch.export import Dim, export
 
 import exportkit as ek
 from exportkit._graph.walk import all_nodes, outputs
+from exportkit._torch.shapes.symbols import input_values
 from tests.program.snapshots import snapshot
 from tests.support import models
 from tests.support.generated import TOUR, decomposed, observe, on_tour, recipes
@@ -47,7 +48,7 @@ def find(program, op):
 
 def facts(program):
     env = ek.detect_shape_env(program)
-    backed = {symbol: env.var_to_range[symbol] for symbol in env.backed_var_to_val}
+    backed = {symbol: env.var_to_range[symbol] for symbol in input_values(env)}
     return list(env.guards), dict(env.replacements), backed
 
 
