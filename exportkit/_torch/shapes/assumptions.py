@@ -98,11 +98,13 @@ def _checking_select() -> Iterator[None]:
 
 
 def always_holds(mode: FakeTensorMode, fact: sympy.Basic) -> bool:
-    """Whether a fact about sizes follows from their ranges and from the guards of the trace."""
+    """Whether a fact about sizes follows from their ranges.
+
+    The environment's guards are not used: it is shared, so some may belong to other programs.
+    """
     if not fact.free_symbols or mode.shape_env is None:
         return True
-    axioms = tuple(mode.shape_env.axioms.items())
-    return bool(mode.shape_env._maybe_evaluate_static(fact, axioms=axioms) == sympy.true)
+    return bool(mode.shape_env._maybe_evaluate_static(fact, axioms=()) == sympy.true)
 
 
 @contextmanager
