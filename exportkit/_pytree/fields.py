@@ -141,7 +141,9 @@ class Fields:
 
     def unflatten(self, children: Iterable[Any], layout: Layout) -> Any:
         if layout.values:
-            given = dict(zip(layout.children, children, strict=True))
+            # This is `layout.children`, a property that Dynamo cannot read in torch 2.10.
+            names = [name for name in layout.fields if name not in layout.values]
+            given = dict(zip(names, children, strict=True))
             given |= {name: self.constant(name, value) for name, value in layout.values.items()}
             values = {name: given[name] for name in layout.fields}
         else:

@@ -111,6 +111,9 @@ def is_dim_violation(error: BaseException) -> bool:
     """Whether the model was traced, but not for all the sizes that were declared."""
     if isinstance(error, UserError):
         return error.error_type == UserErrorType.CONSTRAINT_VIOLATION
+    if isinstance(error, AssertionError):
+        # While it words the violation, torch 2.10 fails on a limit such as `n <= 2147483647/40`.
+        return any(f.f_code.co_name == "prettify_results" for f, _ in walk_tb(error.__traceback__))
     return isinstance(error, ValueError) and "between user-specified ranges" in str(error)
 
 
