@@ -5,9 +5,8 @@ import torch
 
 import exportkit as ek
 from tests.passes.freezing import PASSES, held
-from tests.program.test_objects import Gain
 from tests.support.generated import Recipe, Step, assert_same_calls
-from tests.support.programs import assert_sound, assert_true_types, module_of
+from tests.support.programs import assert_sound, assert_true_types
 
 
 @pytest.mark.parametrize("name", PASSES)
@@ -20,14 +19,6 @@ def test_a_mutated_parameter_is_copied_with_its_view(name):
     assert_same_calls(program.module(), recipe.model(), recipe)
     weight = "steps.2.linear.weight"
     assert held(result)[weight].data_ptr() == held(program)[weight].data_ptr()
-
-
-def test_a_custom_object_is_copied():
-    model = module_of(lambda self, x: torch.ops.state_tests.amplify(self.gain, x), gain=Gain(2))
-    program = torch.export.export(model, (torch.ones(2),))
-    frozen = ek.freeze(program)
-    model.gain.factor = 3
-    assert frozen.module()(torch.ones(2)).tolist() == [2, 2]
 
 
 def test_channels_last_leaves_every_size_dynamic():

@@ -50,6 +50,40 @@ def test_a_stage_has_its_own_copy_of_an_object(program):
     assert_same(stage.module()(torch.ones(2)), torch.full((2,), 2.0))
 
 
+def test_freeze_copies_an_object():
+    model = module_of(lambda self, x: torch.ops.state_tests.amplify(self.gain, x), gain=Gain(2))
+    program = torch.export.export(model, (torch.ones(2),))
+    frozen = ek.freeze(program)
+    model.gain.factor = 3
+    assert frozen.module()(torch.ones(2)).tolist() == [2, 2]
+
+
+class Counter(OpaqueBase):
+    count = 0
+
+    def scale(self, x):
+        self.count += 1
+        return x * self.count
+
+
+opaque_object.register_opaque_type(Counter, typ="reference")
+SCHEMA = f"({opaque_object.get_opaque_type_name(Counter)} counter, Tensor x) -> Tensor"
+torch.library.define("verify_tests::scale", SCHEMA)
+torch.library.impl("verify_tests::scale", "CPU", Counter.scale)
+torch.library.register_fake("verify_tests::scale", lambda counter, x: torch.empty_like(x))
+
+
+def test_verify_leaves_an_object_as_it_began():
+    def forward(self, x):
+        return torch.ops.verify_tests.scale(self.counter, x)
+
+    counter = Counter()
+    model = module_of(forward, counter=counter)
+    assert ek.verify(model, export(model, (torch.randn(4),))).ok
+    assert model.counter is counter
+    assert counter.count == 0
+
+
 @pytest.mark.skipif(KEEPS_PYTHON_OBJECT_NAMES, reason="this torch can add it")
 def test_a_python_object_is_refused_where_it_would_break_decomposing(program):
     with pytest.raises(ek.GraphError, match=r"Use torch 2\.16"):

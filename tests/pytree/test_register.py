@@ -29,7 +29,7 @@ def registries():
         dict(pytree.SUPPORTED_NODES),
         dict(pytree.SUPPORTED_SERIALIZED_TYPES),
         dict(pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE),
-        set(optree.register_pytree_node.get(namespace="torch")),
+        set(optree.registry._NODETYPE_REGISTRY),
         set(torch.serialization.get_safe_globals()),
     )
 

@@ -52,16 +52,39 @@ LACKS = [
     ),
     Lack(
         "torch 2.11",
+        "these pickles hold torch's pytree structures in their later form",
+        """
+        runtime/test_changes.py::test_a_module_that_the_first_release_pickled
+        runtime/test_changes.py::test_the_first_releases_pickle_of_a_tensor_that_the_graph_makes
+        runtime/test_changes.py::test_the_first_releases_pickle_of_repeated_layers_pickles_again
+        stored/test_pickles.py::test_the_first_releases_contract_checks_as_it_did
+        stored/test_pickles.py::test_the_first_releases_values_print_as_they_did
+        stored/test_pickles.py::test_a_new_pickle_names_only_paths_that_stay
+        """,
+    ),
+    Lack(
+        "torch 2.13",
+        "export fails on a matmul of dynamic size inside vmap",
+        "summarize/test_summarize.py::test_calls_inside_vmap_count_for_the_whole_batch",
+    ),
+    Lack(
+        "torch 2.11",
         "map fixes the size of the axis that it maps",
         """
         graph/test_retype.py::test_types_flow_into_bodies_and_out_of_them[_rows]
         graph/test_retype.py::test_a_mapped_operand_that_changes_its_rank_is_still_sliced
+        summarize/test_summarize.py::test_control_flow
         """,
     ),
     Lack(
         "torch 2.11",
         "Dynamo cannot read a match statement",
         "export/test_strings.py::test_a_sum_holds_from_zero_through_saving_and_decomposition[True]",
+    ),
+    Lack(
+        "torch 2.12",
+        "Dynamo cannot use the __dict__ of an object that was made in the trace",
+        "pytree/test_classes.py::test_an_ignored_field_is_passed_on_and_comes_back_as_none[True]",
     ),
     Lack(
         "torch 2.11",
@@ -93,12 +116,19 @@ LACKS = [
     Lack(
         "torch 2.13",
         "export takes no generator as the argument of an op",
-        "draft/test_draft.py::test_leaves_nothing_behind[KeyboardInterrupt]",
+        """
+        draft/test_draft.py::test_leaves_nothing_behind[KeyboardInterrupt]
+        verify/test_randomness.py::test_a_generator_that_the_model_shares_with_its_program_is_put_back
+        verify/test_randomness.py::test_a_generator_that_the_model_makes_anew_for_each_call_is_a_mismatch
+        """,
     ),
     Lack(
         "torch 2.13",
         "export does not record a block of forward AD",
-        "partition/test_stages.py::test_refused_cuts[tangent_of_sine",
+        """
+        partition/test_stages.py::test_refused_cuts[tangent_of_sine
+        runtime/test_module.py::test_a_failure_inside_a_transform_or_autocast_leaves_the_block[jvp]
+        """,
     ),
     Lack(
         "torch 2.13",

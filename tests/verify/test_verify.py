@@ -11,8 +11,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._library import opaque_object
-from torch._opaque_base import OpaqueBase
 from torch.export import Dim
 
 import exportkit as ek
@@ -224,32 +222,6 @@ def test_state_and_randomness_cause_no_mismatch_and_end_as_they_began(form):
     result = verify(model, program)
     assert (result.mismatches, result.random_outputs) == ((), ())
     assert state() == before
-
-
-class Counter(OpaqueBase):
-    count = 0
-
-    def scale(self, x):
-        self.count += 1
-        return x * self.count
-
-
-opaque_object.register_opaque_type(Counter, typ="reference")
-SCHEMA = f"({opaque_object.get_opaque_type_name(Counter)} counter, Tensor x) -> Tensor"
-torch.library.define("verify_tests::scale", SCHEMA)
-torch.library.impl("verify_tests::scale", "CPU", Counter.scale)
-torch.library.register_fake("verify_tests::scale", lambda counter, x: torch.empty_like(x))
-
-
-def test_a_custom_object_ends_as_it_began():
-    def forward(self, x):
-        return torch.ops.verify_tests.scale(self.counter, x)
-
-    counter = Counter()
-    model, program = pair(forward, torch.randn(4), counter=counter)
-    assert verify(model, program).ok
-    assert model.counter is counter
-    assert counter.count == 0
 
 
 def test_an_interrupted_run_leaves_the_model_as_it_was():
