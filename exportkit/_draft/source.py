@@ -152,6 +152,9 @@ def instruction_in(frame: FrameType, lineno: int) -> Instruction:
 
     previous = (each for each in reversed(earlier) if each.opname not in _BOOKKEEPING)
     computed, tested = node_of(current), node_of(next(previous)) if takes_truth else None
+    # From Python 3.13 on, one instruction makes a comparison and takes its truth.
+    if current.opname == "COMPARE_OP" and current.argrepr.startswith("bool("):
+        computed, takes_truth, tested = None, True, computed
     # A line may hold several statements. In `if a: b`, the first is the likelier cause.
     on_line: list[Any] = sorted(source.statements_at_line(lineno), key=_span)
     if not on_line:
