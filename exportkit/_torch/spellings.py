@@ -27,6 +27,9 @@ OPEN_END = 2**63 - 1
 DTYPE_COMPLAINT = r"(?i)dtype|scalar ?type|(input|result|weight|bias) type|not implemented for '"
 """Matches the messages with which torch's kernels refuse a dtype."""
 
+UNREGISTERED_CLASS = r"Deserializing (\S+) in pytree .*is not registered"
+"""Matches the error of loading a program that names an unknown class, which torch 2.15 reworded."""
+
 CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 DROPOUTS = {"dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"}

@@ -16,6 +16,7 @@ from exportkit._contract.files import contract_in, open_model, reading
 from exportkit._errors import FormatError, UnsupportedError, require_type
 from exportkit._runtime.guards.base import GuardedRuntime
 from exportkit._text import error_summary
+from exportkit._torch.spellings import UNREGISTERED_CLASS
 
 
 class Checked(Protocol):
@@ -27,7 +28,7 @@ class Checked(Protocol):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
-_UNREGISTERED_CLASS = re.compile(r"Deserializing (\S+) in pytree is not registered")
+_UNREGISTERED_CLASS = re.compile(UNREGISTERED_CLASS)
 
 
 def guard(runtime: Any, contract: InputContract) -> Checked:
