@@ -116,7 +116,7 @@ def compile_functions(title: str, source: str, namespace: dict[str, Any], *names
 def mend_guards_for(field_names: Iterable[str] | None) -> None:
     """Let `ExportedProgram.module()` take a class with fields like `image` and `image_mask`.
 
-    torch (2.13 to 2.16) builds the module's guards by replacing the path of each input in source
+    torch (2.10 to 2.16) builds the module's guards by replacing the path of each input in source
     text. With fields `image` and `image_mask`, it also replaces the front of the second path, and
     the result is a SyntaxError. Nothing in a registration or a program can prevent that.
 
@@ -155,7 +155,7 @@ def _wrap_guard_builder() -> None:
 def honour_registration_of(named_tuple: type) -> None:
     """Let torch flatten a named tuple as it was registered.
 
-    torch (2.13 to 2.16) passes over the registration of a named tuple. It then knows no static or
+    torch (2.10 to 2.16) passes over the registration of a named tuple. It then knows no static or
     ignored fields, and rebuilds an instance by calling its class.
     """
     _registered_tuples().add(named_tuple)

@@ -92,8 +92,8 @@ LACKS = [
         "minify/test_programs.py::test_only_the_needed_weights_are_kept",
     ),
     Lack(
-        "torch 2.12",
-        "export takes no Python object as a weight",
+        "torch 2.13",
+        "export or module() fails on a weight that is a Python object",
         "program/test_objects.py",
     ),
     Lack(
@@ -149,6 +149,7 @@ LACKS = [
         "onnxruntime",
         "it has no wheels for this Python",
         """
+        contract/test_stored_files.py::test_an_embedded_contract_of_version_2_still_opens[embedded-2.onnx]
         guards/test_onnx.py
         test_docs.py::test_page[deploying.md]
         """,

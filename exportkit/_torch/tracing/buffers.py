@@ -18,7 +18,7 @@ with private_names():
 def with_lazy_buffers(model: torch.nn.Module) -> Iterator[None]:
     """Trace a buffer that starts as None as an ordinary value, which each call computes.
 
-    When the model assigns to one of its own buffers, torch (2.13 to 2.16) copies the value to the
+    When the model assigns to one of its own buffers, torch (2.10 to 2.16) copies the value to the
     placeholder at that buffer's position. A buffer that is None has no placeholder, so the value
     goes into another buffer or into an input. The caller must restore the model afterwards.
     """

@@ -1,6 +1,6 @@
 """Keeping the length of a recurrent layer's input dynamic.
 
-torch (2.13 to 2.16) works out the result of `aten.lstm` and its relatives by unrolling the steps,
+torch (2.10 to 2.16) works out the result of `aten.lstm` and its relatives by unrolling the steps,
 which fixes their number. For a dynamic length we give it the shapes alone, so the graph keeps the
 one fast op. When that op is decomposed, it becomes a `scan`.
 """
