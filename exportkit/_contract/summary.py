@@ -97,8 +97,12 @@ def _dims(spec: Spec) -> list[str]:
     ranges, counts = ranges_of(spec), Counter(dim.name for dim in spec.dims)
     rows = {}
     for dim in spec.dims:
-        reasons = dict.fromkeys(filter(None, (dim.min_reason, dim.max_reason)))
-        rows[dim.name] = describe_range(ranges[dim.name]) + because(listed(reasons))
+        low, separator, high = describe_range(ranges[dim.name]).partition(" and ")
+        if separator and dim.min_reason != dim.max_reason:  # Each reason follows its own end.
+            rows[dim.name] = f"{low}{because(dim.min_reason)} and {high}{because(dim.max_reason)}"
+        else:
+            reasons = dict.fromkeys(filter(None, (dim.min_reason, dim.max_reason)))
+            rows[dim.name] = low + separator + high + because(listed(reasons))
         if counts[dim.name] > 1:
             rows[dim.name] += f"; {counts[dim.name]} dims that may differ, one for each number"
     return _aligned(list(rows.items()))

@@ -131,3 +131,9 @@ def test_take_along_dim_wraps_every_index_and_so_has_no_limit():
     contract = contract_of(program_of(function, "f2 i2"), values=True)
     assert not contract.violations(call)
     assert function(*call).shape == (2,)
+
+
+def test_the_reason_for_a_minimum_is_not_shown_as_that_of_the_maximum():
+    model = module_of(lambda self, x: x.amax())
+    program = ek.export(model, (torch.ones(3),), dynamic_shapes="n", dims={"n": (0, 9)})
+    assert "n  between 1 (amax needs an element) and 9\n" in f"{contract_of(program)}\n"
