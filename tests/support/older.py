@@ -60,6 +60,10 @@ LACKS = [
         stored/test_pickles.py::test_the_first_releases_contract_checks_as_it_did
         stored/test_pickles.py::test_the_first_releases_values_print_as_they_did
         stored/test_pickles.py::test_a_new_pickle_names_only_paths_that_stay
+        stored/test_second_release.py::test_a_checked_module_keeps_its_ties_limits_and_blocks
+        stored/test_second_release.py::test_parts_and_a_module_that_was_packed_and_cast
+        stored/test_second_release.py::test_contracts
+        stored/test_second_release.py::test_results
         """,
     ),
     Lack(
