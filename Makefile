@@ -17,13 +17,16 @@ FLOORS = $(shell sed -nE '/^dependencies/,/^]/p; /^(onnx|testing) =/p' pyproject
 # The dev extra needs later versions of these.
 BELOW_DEV := click% hypothesis% safetensors% typing_extensions%
 
-.PHONY: demo test thorough lint docs bench models executorch matrix lowest sanitize
+.PHONY: demo test long thorough lint docs bench models executorch matrix lowest sanitize
 
 demo: $(READY)
 	$(BIN)/python examples/validate.py
 
 test: $(READY)
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not long"
+
+long: $(READY)
+	$(PYTEST) -m "long and not slow"
 
 thorough: $(READY)
 	$(PYTEST) -m hypothesis --hypothesis-profile thorough -k "$(ONLY)"
@@ -67,9 +70,9 @@ sanitize: $(READY)
 		tests/contract/test_compiled.py
 
 matrix:
-	for torch in $(MATRIX); do $(MAKE) test TORCH=$$torch VENV=.venv-$$torch || exit; done
+	for torch in $(MATRIX); do $(MAKE) test long TORCH=$$torch VENV=.venv-$$torch || exit; done
 	$(MAKE) lowest PYTHON=$(OLDEST_PYTHON) TORCH=$(firstword $(MATRIX)) VENV=.venv-oldest
-	$(MAKE) test PYTHON=$(NEWEST_PYTHON) TORCH=$(lastword $(MATRIX)) VENV=.venv-newest
+	$(MAKE) test long PYTHON=$(NEWEST_PYTHON) TORCH=$(lastword $(MATRIX)) VENV=.venv-newest
 
 # This downgrades packages, so give it a VENV of its own. Those in BELOW_DEV go into a folder, for a
 # second run of the tests that use them.

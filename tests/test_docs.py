@@ -85,6 +85,7 @@ def test_docstring(test):
     run_doctest(test, {"torch": torch, "ek": exportkit, "__name__": __name__})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
 def test_example(example, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [str(example)])

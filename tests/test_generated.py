@@ -18,6 +18,7 @@ def assert_everything_is_among(drawn):
         assert {getattr(recipe, option) for recipe in drawn} == set(choices)
 
 
+@pytest.mark.long
 def test_every_step_and_option_is_drawn():
     drawn = []
     settings(max_examples=1000)(given(recipes())(lambda r: drawn.append(r)))()
@@ -28,6 +29,7 @@ def test_the_tour_has_every_step_and_option():
     assert_everything_is_among(TOUR)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", TOUR, ids=lambda recipe: recipe.dims)
 def test_each_step_leaves_its_op_in_a_program_that_acts_as_the_model(recipe):
     program = recipe.export()

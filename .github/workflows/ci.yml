@@ -52,4 +52,4 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           cache: pip
-      - run: make ${{ matrix.target || 'test' }} TORCH=${{ matrix.torch }}
+      - run: make ${{ matrix.target || 'test long' }} TORCH=${{ matrix.torch }}

@@ -111,6 +111,11 @@ def _require_other(other: object) -> None:
             "other must be a program or a back end, but got a module. Export it first, or use "
             "verify to compare a program with its model."
         )
+    if isinstance(getattr(other, "contract", None), InputContract):
+        raise TypeError(
+            "other must be a program or a back end, but got a guarded runtime. Use verify to "
+            "compare that with the model."
+        )
     require_type("other", other, ExportedProgram, Callable, str)
     if isinstance(other, str) and other not in (names := torch.compiler.list_backends(())):
         hint = did_you_mean(other, names, "see torch.compiler.list_backends()")

@@ -48,7 +48,7 @@ class Disagreement:
     """Whether the result is wrong, and not only what the call leaves in arguments or state."""
 
 
-class Runner:
+class Replayer:
     """Runs a model, or the module of `program`, on copies of a call, and puts all state back."""
 
     def __init__(self, model: torch.nn.Module, program: ExportedProgram | None = None) -> None:
@@ -91,7 +91,7 @@ def disagreement(
     """The first way in which the program differs from the model, or None if none can be shown."""
     if any(map(cannot_run, pytree.tree_leaves((call, program.state_dict, program.constants)))):
         return None
-    runner = Runner(model, program)
+    runner = Replayer(model, program)
     try:
         expected = runner.run(model, call)
     except Exception:  # The model may be written to run under export only.

@@ -62,7 +62,10 @@ def decode(data: Any) -> Any:
             return _decode_member(_find_enum(name), data)
         case {"class": str(name)}:
             if name not in _KNOWN_CLASSES:
-                raise FormatError(f"the class {name} is not registered; register it first")
+                raise FormatError(
+                    f"the class {name} is not registered; first call register_class for each class "
+                    "that was registered when the program was saved"
+                )
             return _KNOWN_CLASSES[name]
     return _decode_torch_value(data)
 

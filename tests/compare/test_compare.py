@@ -387,3 +387,10 @@ def test_an_integer_that_is_off_by_one_amid_rounding(start):
 
     program = export(lambda self, x, i: x[(i + 1) % 4].sin().exp(), X, torch.arange(4) + start)
     assert blamed(program, wrong) == "add"
+
+
+def test_a_guarded_runtime_is_sent_to_verify():
+    model = torch.nn.ReLU()
+    program = ek.export(model, (torch.ones(2),))
+    with pytest.raises(TypeError, match="Use verify"):
+        ek.compare(program, ek.guard(model, ek.InputContract.from_program(program)))

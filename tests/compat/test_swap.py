@@ -31,6 +31,7 @@ def assert_swap_changes_nothing(make):
     return called
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "strict"), [models.slow("llama", False), ("resnet", True)])
 def test_real_models(name, strict):
     case = models.build(name, layers=1)
@@ -75,6 +76,7 @@ def branches(self, x, ys):
     return torch._higher_order_ops.map(lambda y, x: y + x, ys, x), x.nonzero()
 
 
+@pytest.mark.long
 @both_tracers
 def test_control_flow_mutation_and_effects(strict):
     model = module_of(branches, gain=nn.Parameter(torch.ones(2)), steps=nn.Buffer(torch.zeros(1)))

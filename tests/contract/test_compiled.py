@@ -224,6 +224,7 @@ def test_an_interrupt_is_not_swallowed():
         compiled_of(contract_of(lambda self, d: d["a"] + 1, {"a": X}))(({Key("a"): X},), {})
 
 
+@pytest.mark.long
 @needs_it
 def test_a_million_calls_from_threads_leak_nothing(everything):
     large = written({f"x{i}": tensor("n") for i in range(300)}, {"n": (1, 9)}, ["n / 2 < 2"])

@@ -214,6 +214,7 @@ def test_unknown_outputs_are_not_ok(old):
     assert kinds(ek.diff(unknown, old)) == kinds(ek.diff(old, unknown)) == [("undecided", "output")]
 
 
+@pytest.mark.long
 def test_two_exports_of_a_real_model():
     shallow, deep = (models.build("bert", layers).export() for layers in (1, 2))
     old, new = from_archive(shallow), ek.InputContract.from_program(deep)

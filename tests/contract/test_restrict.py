@@ -188,3 +188,9 @@ def test_offsets_must_still_start_at_0():
     contract = ek.InputContract.from_program(ek.export(torch.nn.EmbeddingBag(9, 2), example))
     with pytest.raises(ValueError, match="no call would be left"):
         contract.restrict(values={"offsets": (1, 5)})
+
+
+def test_a_dim_of_zero_is_not_reported_again_for_a_division_by_it():
+    contract = written({"x": tensor("n", "m")}, {"n": (1, 9), "m": (0, 9)})
+    divisible = contract.restrict(conditions=["m % n == 0"])
+    assert [each.code for each in divisible.violations(torch.ones(0, 4))] == ["range"]

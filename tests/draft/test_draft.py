@@ -101,6 +101,7 @@ def test_clean_model_gives_the_program_of_a_plain_export():
     assert str(result.program) == str(ek.export(*call))
 
 
+@pytest.mark.long
 def test_mixture_of_experts_routing():
     config = hf.MixtralConfig(
         vocab_size=32,

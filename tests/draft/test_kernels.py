@@ -24,6 +24,7 @@ def assert_fix_works(model, finding):
     assert ek.draft_export(model, (other,)).ok
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("schema", "kernel", "arguments", "expected"),
     [

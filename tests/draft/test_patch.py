@@ -33,6 +33,7 @@ def test_patched_function_exports_and_equals_the_original(body, seed):
         assert_same(module(*call), model(*call))
 
 
+@pytest.mark.long
 def test_patch_reaches_problems_that_the_draft_could_not_see():
     op = new_op("(Tensor x) -> Tensor", lambda x: x.sin())
     model = model_of(f"""

@@ -35,6 +35,7 @@ def test_finding_has_place_stack_and_shapes():
     assert finding.shapes == {"hidden": "f32[batch=4]", "self.limit": "f32[]"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "body",
     [
@@ -67,6 +68,7 @@ def test_assertions_survive_saving_and_decomposing():
                 variant.module()(other)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("body", "check"),
     [

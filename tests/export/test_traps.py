@@ -171,6 +171,7 @@ def test_a_derived_dim_works_at_one(size):
         assert_same(module(*one), model(*one))
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:The tensor attributes", "ignore:LSTM with projections")
 @pytest.mark.parametrize(
     ("layer", "options"),

@@ -301,6 +301,7 @@ def test_a_type_that_cannot_be_followed_into_vmap_is_refused():
         ek.sync_signature_(program)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("source", ["bert", "tour", "loaded"])
 def test_a_sync_without_an_edit_keeps_every_value(source):
     program = models.build("bert", layers=1).export() if source == "bert" else TOUR[1].export()

@@ -64,6 +64,7 @@ def other_contract(change):
     return ek.InputContract.from_program(program)
 
 
+@pytest.mark.long
 @pytest.mark.hypothesis
 def test_a_package(package, tmp_path):
     """It is one test, so that parallel workers do not each compile the package."""

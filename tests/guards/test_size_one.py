@@ -50,6 +50,7 @@ def test_an_op(name):
     assert bool(is_refused) == (name in WRONG_AT_ONE)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["bert", "llama", "resnet"])
 def test_real_models_take_one_row_and_one_token(name):
     assert assumed(ek.InputContract.from_program(models.build(name, 1).export())) == []

@@ -46,6 +46,7 @@ def hold_to_the_stock_program(name):
     assert bool(judge.contract.unproven) == (name in UNPROVEN)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["roberta", "gpt2", "opt", "bart"])
 def test_an_architecture(name):
     hold_to_the_stock_program(name)
@@ -66,6 +67,7 @@ def hold_forms_to_one_answer(name):
         assert answer(contract_of(FORMS[form](program))) == live, form
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["bert", pytest.param("mpnet", marks=pytest.mark.slow)])
 def test_every_form_of_a_program_has_the_same_limits(name):
     hold_forms_to_one_answer(name)

@@ -58,6 +58,7 @@ def test_a_long_call_with_enough_padding_runs(finish):
     assert_same(module(ids), model(ids))
 
 
+@pytest.mark.long
 @every_finish
 def test_a_bad_index_in_a_branch_that_is_not_taken(finish):
     def forward(self, ids, flag):
@@ -71,6 +72,7 @@ def test_a_bad_index_in_a_branch_that_is_not_taken(finish):
     assert "element [0, 1] is 10" in error_text(module, BAD, torch.tensor(True))
 
 
+@pytest.mark.long
 @every_finish
 def test_a_branch_that_a_size_picks(finish):
     def forward(self, ids):

@@ -90,6 +90,7 @@ def test_nothing_safe_raises_and_nothing_refused_would_run(model, dtype, form, s
 NOT_FOLLOWED_BACK = {"square", "cumsum", "sum", "fmod", "log", "alpha", "float"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("start", ["ids", "arange"])
 def test_each_step_is_followed(start, step):
@@ -100,6 +101,7 @@ def test_each_step_is_followed(start, step):
     assert not contract.unproven or step in NOT_FOLLOWED_BACK
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start", STARTS)
 def test_each_start_is_followed(start):
     model = Chain((start, 1), [], "index", table_is_input=True)
@@ -108,6 +110,7 @@ def test_each_start_is_followed(start):
     assert not contract.unproven
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("form", ["live", "decomposed"])
 @pytest.mark.parametrize("end", ENDS)
 def test_each_op_has_the_limits_at_which_eager_starts_to_raise(end, form):

@@ -268,6 +268,7 @@ def branch_inside_block(self, x):
         return torch.cond(x.sum() > 0, lambda x: (x @ x.t()).sin(), lambda x: x @ x.t(), (x,)) + 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("forward", "needed"),
     [

@@ -131,6 +131,7 @@ def test_a_named_backend_compiles_every_candidate(tmp_path):
         run_here(result, tmp_path)
 
 
+@pytest.mark.long
 def test_scripts_fail_in_a_fresh_process_that_has_only_torch(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Embedding(4, 2))
     lookup = symbolic_trace(module_of(lambda self, x: self.net[1](x.long() + 5).sin(), net=model))

@@ -99,6 +99,7 @@ def test_verify_lets_a_model_change_a_cache_that_it_returns():
     assert ek.verify(model, seen.export(), max_size=4).ok
 
 
+@pytest.mark.long
 def test_a_transformers_cache():
     decoders.test_a_shrunk_decoder("llama", layers=1)
 

@@ -166,6 +166,7 @@ def test_a_guard_reaches_a_later_stage_however_it_is_spelled(forward, args, shap
     assert [v.code for v in contract.violations(torch.ones(5, 4))] == ["guard"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shapes", [None, ROWS], ids=["static", "dynamic"])
 @pytest.mark.parametrize("device", ["cuda:3", "mps", "meta"])
 def test_a_program_for_a_device_that_is_not_here(device, shapes):

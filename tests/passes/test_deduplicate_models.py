@@ -25,6 +25,7 @@ def paths_of(node):
     return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", models.CASES)
 def test_each_layer_is_one_call(name):
     case = models.build(name, layers=2)

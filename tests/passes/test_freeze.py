@@ -20,6 +20,7 @@ def blocks(count):
     return with_statistics(nn.Sequential(*block))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "dynamic", "share"),
     [("bert", False, 0.7), ("resnet", True, 0.85)],

@@ -76,6 +76,7 @@ def _outer(x):
     return _inner(_inner(x)).cos()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("function", [_constant, _data_dependent, _mutating, _outer])
 def test_regions_that_torch_marked(function):
     model = module_of(lambda self, x: (function(x.clone()), function(x + 1)))

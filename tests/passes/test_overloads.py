@@ -23,6 +23,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("writer", WRITERS)
 def test_an_out_argument_is_written_as_in_eager(writer):
     model = module_of(WRITERS[writer], linear=nn.Linear(3, 3), gain=nn.Buffer(torch.rand(3)))

@@ -269,3 +269,10 @@ def test_a_replacement_that_does_not_fit(waves, replacement, message):
 def test_a_function_that_is_no_pattern(waves, pattern, message):
     with pytest.raises(ValueError, match=message):
         ek.replace_pattern(waves, pattern, torch.neg)
+
+
+def test_the_log_says_how_to_match_a_model_s_in_place_addition(caplog):
+    program = ek.export(module_of(lambda self, x: (x * 2).add_(x).relu()), (torch.ones(2),))
+    with caplog.at_level("DEBUG", "exportkit.replace_pattern"):
+        ek.replace_pattern(program, lambda a, b: (a + b).relu(), torch.maximum)
+    assert "no match; its in-place ops (add_) become plain" in caplog.text

@@ -99,6 +99,7 @@ def test_every_step_says_both_yes_and_no_truly():
     assert [name for name, given in answers.items() if given != {False, True}] == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", TOUR, ids=lambda recipe: recipe.dims)
 def test_the_steps_of_freeze_answer_truly_for_every_kind_of_op(recipe):
     with checking_answers() as answers:

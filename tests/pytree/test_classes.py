@@ -390,6 +390,7 @@ print(json.dumps([paths, result["ids"].tolist(), result["id"], result.kind is Re
 """
 
 
+@pytest.mark.long
 def test_a_stored_program_opens_in_a_fresh_process(request):
     path = request.path.parent / "saved" / "format_2.pt2"
     output = subprocess.run([sys.executable, "-c", FRESH, path], stdout=subprocess.PIPE, check=True)

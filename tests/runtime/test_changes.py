@@ -254,6 +254,7 @@ class Attention(nn.MultiheadAttention):
         return super().forward(x, x, x, need_weights=False)[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("layer", "has_modes"),
     [

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -125,6 +126,7 @@ def test_copies_and_edits_follow_the_model(recipe, form, names):
     follows_the_model(recipe, form, names)
 
 
+@pytest.mark.long
 def test_every_step_survives_every_change():
     names = [*NEUTRAL, *EDITS]
     for index, recipe in enumerate(TOUR):

@@ -56,6 +56,7 @@ def all_in_a_block(self, x):
     return x.reshape(-1).add_(1).sum()
 
 
+@pytest.mark.long
 @every_finish
 @pytest.mark.parametrize(
     "forward",

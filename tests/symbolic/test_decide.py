@@ -58,6 +58,7 @@ def test_a_region_agrees_with_brute_force(limits, tests, goal):
 LARGE = {"a": (1, 1024), "b": (1, 131072), "c": (1, 4096)}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("known", "goal"),
     [

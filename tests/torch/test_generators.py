@@ -113,6 +113,7 @@ for use in (
 """
 
 
+@pytest.mark.long
 def test_a_device_type_that_a_library_registers():
     output = subprocess.check_output([sys.executable, "-c", OTHER_DEVICE], text=True)
     assert output.split() == ["True"] * 4

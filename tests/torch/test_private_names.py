@@ -118,6 +118,7 @@ except ek.UnsupportedError as error:
 """
 
 
+@pytest.mark.long
 def test_a_missing_name_fails_only_its_feature():
     output = subprocess.check_output([sys.executable, "-c", LATER_TORCH], text=True)
     assert output.startswith("tensor([0., 0.])\nthis feature needs a part of torch")

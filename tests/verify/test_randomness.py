@@ -43,6 +43,7 @@ def of_a_random_length(self, x):
     return x[torch.rand_like(x) > 0.5]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "forward",
     [

@@ -205,6 +205,7 @@ class Stateful(nn.Module):
         return F.dropout(self.norm(x), 0.5) * self.steps + noise, self.steps
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("form", [lambda p: p, reloaded, lambda p: p.run_decompositions()])
 def test_state_and_randomness_cause_no_mismatch_and_end_as_they_began(form):
     model, example = Stateful(), torch.randn(4, 3)

@@ -60,6 +60,7 @@ def read_dims(plan: Plan, inputs: Mapping[str, Any]) -> dict[str, int]:
 
 class _SizeExplainer:
     def __init__(self, plan: Plan, inputs: Mapping[str, Any]) -> None:
+        self._out_of_range: set[str] = set()
         self.index_codes: set[str] = set()
         self._plan = plan
         self._inputs = inputs
@@ -144,6 +145,8 @@ class _SizeExplainer:
                 reason = own.min_reason if self.dims[dim] < low else own.max_reason
                 message = f"{fact}, but {dim} must be {describe_range(limits)}{because(reason)}"
                 self.index_codes |= {"range"} if reason else set()
+                if "range" not in self._plan.spec.ignore:
+                    self._out_of_range.add(dim)
                 allowed = dim_range(dim, limits)
                 yield Violation("range", site.path, site.axis, allowed, self.dims[dim], message)
 
@@ -167,6 +170,8 @@ class _SizeExplainer:
         dims = symbols(condition.expr)
         if not all(dim in self.dims for dim in dims) or holds(condition.expr, self.dims):
             return
+        if self._value(condition.expr) is None and self._out_of_range.intersection(dims):
+            return  # It divides by a dim of 0, which has been reported.
         test = render(condition.expr)
         actual = {dim: self.dims[dim] for dim in dims}
         sites = [self._fixed_by[dim] for dim in dims]

@@ -15,7 +15,7 @@ from exportkit._contract.contract import InputContract
 from exportkit._draft.data.assertions import is_about_an_assumption
 from exportkit._draft.patch.inputs import other_calls
 from exportkit._draft.patch.watch import EndlessRunError, LineWatch, Move
-from exportkit._draft.replay import Outcome, Runner
+from exportkit._draft.replay import Outcome, Replayer
 from exportkit._errors import UnsupportedError
 from exportkit._export.prepare import ExportRequest
 from exportkit._export.trial import cannot_run
@@ -45,7 +45,7 @@ class Trials:
             raise UnsupportedError(
                 "a patch is checked by running the model, which needs real weights and inputs"
             )
-        self.watch, self._runner = LineWatch(), Runner(self._model)
+        self.watch, self._runner = LineWatch(), Replayer(self._model)
         try:
             with self.watch.watching(math.inf) as moves:
                 outcome = self._run(example)
@@ -119,7 +119,7 @@ class Trials:
     def program_problem(self, program: ExportedProgram, *, with_writes: bool) -> str | None:
         """How a draft of the patched model differs, on the calls that its dims allow."""
         module, contract = program.module(), InputContract.from_program(program)
-        runner = Runner(self._model, program)
+        runner = Replayer(self._model, program)
         calls = [each for each in self._calls if not contract.violations(*each[0][0], **each[0][1])]
         for call, expected in calls or self._calls[:1]:
             try:
@@ -138,7 +138,9 @@ class Trials:
             return self._runner.run(self._model, call)
 
 
-def _problem(runner: Runner, actual: Outcome, expected: _Expected, with_writes: bool) -> str | None:
+def _problem(
+    runner: Replayer, actual: Outcome, expected: _Expected, with_writes: bool
+) -> str | None:
     if isinstance(expected, str):
         return "takes a call for which the original raises"
     found = [each for each in runner.differences(actual, expected) if with_writes or each.in_result]

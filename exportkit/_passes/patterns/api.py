@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -15,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from exportkit._errors import require_type
 from exportkit._graph.bodies import bodies_of
+from exportkit._graph.calls import aten_name
 from exportkit._graph.types.fake import detect_fake_mode
 from exportkit._graph.types.retype import autocast_of_body, autocast_of_trace
 from exportkit._graph.walk import all_nodes
@@ -27,6 +29,7 @@ from exportkit._passes.patterns.search import Finder, PatternMatch
 from exportkit._passes.patterns.sizes import SizeChecks
 from exportkit._passes.patterns.sketch import Sketch
 from exportkit._passes.patterns.templates import Setting
+from exportkit._text import listed
 from exportkit._torch.shapes.environments import mode_without_inputs
 from exportkit._torch.shapes.fake import FakeTensorMode
 from exportkit._torch.tracing.recording import without_kernel_logs
@@ -126,6 +129,8 @@ class _PatternStep:
         with warnings.catch_warnings(), without_kernel_logs():
             warnings.simplefilter("ignore")
             found = [match for node in calls for match in finder.matches(node)]
+        if not found:
+            _log_no_match(calls)
         taken: set[Node] = set()
         judged: set[tuple[Node, ...]] = set()
         for match in found:
@@ -138,6 +143,12 @@ class _PatternStep:
             if self._where is None or self._where(nodes):
                 taken.update(nodes)
                 yield match
+
+
+def _log_no_match(calls: list[Node]) -> None:
+    in_place = sorted({name for name in map(aten_name, calls) if re.search(r"[^_]_$", name)})
+    hint = f"; its in-place ops ({listed(in_place)}) become plain ones by run_decompositions({{}})"
+    _log.debug("a graph has no match%s", hint if in_place else "")
 
 
 def _log_reason(match: PatternMatch, reason: str) -> None:
