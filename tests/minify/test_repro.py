@@ -224,7 +224,11 @@ def raising(error, **options):
     [
         ("raise KeyError('in 12 nodes')", raising(KeyError("in 3 nodes")), None),
         ("raise OSError('wrapped') from AssertionError()", raising(AssertionError()), None),
-        ("import re; raise re.error('a')", raising(re.error("a"), match="^error: a"), None),
+        (
+            "import re; raise re.error('a')",
+            raising(re.error("a"), match=f"^{re.error.__name__}: a"),
+            None,
+        ),
         ("raise OSError('b')  # KeyError", raising(KeyError(), match="KeyError"), "OSError: b"),
         ("try: {}[0]\nexcept KeyError: 1 / 0", raising(KeyError(0)), "ZeroDivisionError"),
         (f"raise SystemExit({COMPARING!r})", ek.differs_from_eager(wrong_backend), None),

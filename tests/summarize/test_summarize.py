@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 import exportkit as ek
+from exportkit._torch.versions import is_at_least
 from tests.compare.support import perceptron
 from tests.support.generated import Recipe, Step, recipes
 from tests.support.programs import module_of, reloaded
@@ -93,11 +94,14 @@ def test_attention_and_recurrent_layers():
     program = torch.export.export(model, (x,))
     summary = ek.summarize(program)
     assert summary.flops == counted(model, x).get_total_flops()
-    assert "aten.scaled_dot_product_attention.default" in summary.uncounted
     with sdpa_kernel(SDPBackend.MATH):
         unfused = counted(model, x).get_total_flops()
         assert ek.summarize(program).flops == unfused
-    assert f"would add {unfused - summary.flops:,} FLOPs" in summary.notes[0]
+    if is_at_least("2.15"):  # It has a formula for the CPU's fused attention.
+        assert summary.flops == unfused
+    else:
+        assert "aten.scaled_dot_product_attention.default" in summary.uncounted
+        assert f"would add {unfused - summary.flops:,} FLOPs" in summary.notes[0]
 
 
 def test_a_registered_formula_and_an_op_without_one():

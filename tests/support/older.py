@@ -155,9 +155,11 @@ LACKS = [
         """
         contract/test_stored_files.py::test_an_embedded_contract_of_version_2_still_opens[embedded-2.onnx]
         guards/test_onnx.py
+        stored/test_second_release.py::test_an_embedded_contract[embedded-2.onnx]
         test_docs.py::test_page[deploying.md]
         """,
     ),
+    Lack("tritonclient", "what it needs has no wheels for this Python", "hosts/test_config.py"),
 ]
 
 SKIPS = {
