@@ -88,6 +88,8 @@ class Plan:
         Later steps depend on the structure, the types, the ranks and the sizes from which dims are
         solved. Those steps stay even if ignored, and the explainer judges a call that fails one.
         """
+        if not self.spec.ignore:
+            return list(self.steps)
         return [kept for kept in map(self._enforced, self.steps) if kept is not None]
 
     @cached_property
@@ -166,7 +168,7 @@ class Plan:
             case HasSizes() if "size" in ignore:
                 solved = (self.sources[dim][0].site for s in step.sites for dim in symbols(s.size))
                 return replace(step, sites=tuple(filter(set(solved).__contains__, step.sites)))
-        return None if ignore and _code(step) in ignore else step
+        return None if _code(step) in ignore else step
 
 
 def _code(step: CheckStep) -> str | None:

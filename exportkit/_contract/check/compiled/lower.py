@@ -10,7 +10,7 @@ import math
 import sys
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -330,6 +330,7 @@ def _is_integer(expr: Expr) -> bool:
     return isinstance(expr, str) or (isinstance(expr, int) and _LEAST <= expr <= _MOST)
 
 
+@lru_cache(maxsize=64)
 def _dlpack_code(name: str, value: str) -> int | None:
     """A dtype or a device, packed into one number as the machine packs DLPack's."""
     if name == "dtype" and value in _DTYPES:
