@@ -137,3 +137,10 @@ def test_the_reason_for_a_minimum_is_not_shown_as_that_of_the_maximum():
     model = module_of(lambda self, x: x.amax())
     program = ek.export(model, (torch.ones(3),), dynamic_shapes="n", dims={"n": (0, 9)})
     assert "n  between 1 (amax needs an element) and 9\n" in f"{contract_of(program)}\n"
+
+
+def test_a_stored_scalar_is_read_from_an_archive_too():
+    model = module_of(lambda self, ids: self.table[ids + self.shift], table=torch.ones(9))
+    model.shift = torch.nn.Buffer(torch.tensor(2))
+    contract = contract_of(ek.export(model, (torch.zeros(3, dtype=torch.int64),)))
+    assert contract.inputs["ids"].max_value == 6 and not contract.unproven

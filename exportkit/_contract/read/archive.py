@@ -138,7 +138,7 @@ class Archive:
         sizes, strides = ([each["as_int"] for each in meta[key]] for key in ("sizes", "strides"))
         start, count = meta["storage_offset"]["as_int"], math.prod(map(int, sizes))
         cost = max(count, member.file_size // 8)
-        is_valid = min(start, *sizes, *strides) >= 0 and 0 < count <= MAX_STORED_ELEMENTS
+        is_valid = min((start, *sizes, *strides)) >= 0 and 0 < count <= MAX_STORED_ELEMENTS
         if not is_valid or cost > self._elements_left:
             return None
         self._elements_left -= cost
