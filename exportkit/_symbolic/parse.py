@@ -28,6 +28,8 @@ Resolver = Callable[[ast.expr], Expr | None]
 
 def _fraction(numerator: Expr, denominator: Expr) -> Expr:
     """A division that is left unfolded, for `_times` to find."""
+    if denominator == 0:
+        raise _NotAllowed("it divides by zero")
     return Op("/", (numerator, denominator))
 
 

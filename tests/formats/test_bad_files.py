@@ -60,6 +60,7 @@ texts = st.recursive(atoms, lambda x: st.builds(str.format, forms, x, x), max_le
 
 @examples(200)
 @given(texts)
+@example("Rational(0, 0)")
 def test_a_condition_is_refused_or_can_be_stored(text):
     try:
         expr = parse(text)
