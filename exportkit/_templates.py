@@ -18,4 +18,4 @@ def filled_template(package: str, name: str, /, **variables: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    return str(template.render(variables))
+    return template.render(variables)

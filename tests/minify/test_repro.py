@@ -58,6 +58,15 @@ def run_here(result, folder):
     runpy.run_path(str(result.write_repro(folder, check=False)), run_name="__main__")
 
 
+def assert_differs_until_edited(result, tmp_path, capsys, old, new):
+    with pytest.raises(AssertionError, match="not close"):
+        run_here(result, tmp_path)
+    script = tmp_path / "repro.py"
+    script.write_text(script.read_text().replace(old, new))
+    runpy.run_path(str(script), run_name="__main__")
+    assert "The failure is gone" in capsys.readouterr().out
+
+
 def test_the_search_does_not_slide_to_another_error():
     fails = ek.raises_same_error(picky_backend)
     assert ops_in(minify(traced(), fails, (X,)).reduced) == ["erf"]
@@ -114,12 +123,7 @@ def test_the_script_passes_once_a_backend_that_returns_numpy_arrays_is_mended(tm
 
     result = minify(traced(), ek.differs_from_eager(backend), (X,))
     assert ops_in(result.reduced) == ["erf"]
-    with pytest.raises(AssertionError, match="not close"):
-        run_here(result, tmp_path)
-    script = tmp_path / "repro.py"
-    script.write_text(script.read_text().replace("aten.tanh", "aten.erf"))
-    runpy.run_path(str(script), run_name="__main__")
-    assert "The failure is gone" in capsys.readouterr().out
+    assert_differs_until_edited(result, tmp_path, capsys, "aten.tanh", "aten.erf")
 
 
 def test_a_named_backend_compiles_every_candidate(tmp_path):
@@ -341,12 +345,7 @@ def test_the_script_passes_when_only_rounding_is_left(tmp_path, capsys):
         return lambda x: (gm(x)[0].bfloat16().float() * 1.5,)
 
     result = minify(chain(2, {}), ek.differs_from_eager(backend), (X,))
-    with pytest.raises(AssertionError, match="not close"):
-        run_here(result, tmp_path)
-    script = tmp_path / "repro.py"
-    script.write_text(script.read_text().replace("* 1.5", ""))
-    runpy.run_path(str(script), run_name="__main__")
-    assert "The failure is gone" in capsys.readouterr().out
+    assert_differs_until_edited(result, tmp_path, capsys, "* 1.5", "")
 
 
 def test_a_failed_write_leaves_the_earlier_repro(tmp_path):

@@ -241,7 +241,8 @@ class Analysis:
             certain = join("or", [test, *possible])
             if call.reach.surely and certain is not True and not is_from_data(certain):
                 self._certain.append(Condition(certain, reason=reason))
-                self._agreed.update([test] if certain == test else [])
+                if certain == test:
+                    self._agreed.add(test)
 
     def _negated(self, test: Expr) -> Expr:
         match test:

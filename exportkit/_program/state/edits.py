@@ -43,7 +43,7 @@ from exportkit._text import did_you_mean, type_of
 from exportkit._torch.fx.codegen import set_name_
 from exportkit._torch.fx.lazy_code import recompile_later_
 from exportkit._torch.objects import object_class, why_not_addable
-from exportkit._torch.shapes.environments import mend_loaded_
+from exportkit._torch.shapes.environments import mend_loaded_, mode_of_inputs
 from exportkit._torch.shapes.fake import (
     FakeTensorMode,
     fake_like,
@@ -183,7 +183,7 @@ def add_states_(program: ExportedProgram, states: Sequence[NewState]) -> list[No
     for state in states:
         names.claim(state.name)
     states = [_checked(state) for state in states]
-    mode = inputs.fake_mode() or detect_fake_mode(program) or FakeTensorMode()
+    mode = mode_of_inputs(program.graph) or detect_fake_mode(program) or FakeTensorMode()
     fakes = {s.name: fake_like(s.value, mode) for s in states if s.kind != "object"}
     ends = {kind: inputs.end_of(_INPUT_KINDS[kind]) for kind in {state.kind for state in states}}
 

@@ -10,7 +10,6 @@ from torch.fx import Node
 
 from exportkit._errors import require_type
 from exportkit._program.state.lookup import KINDS, input_specs
-from exportkit._torch.shapes.fake import FakeTensorMode, fake_mode_of
 
 # The order of the placeholders in a graph.
 _ORDER = (InputKind.TOKEN, *KINDS, InputKind.USER_INPUT)
@@ -34,9 +33,6 @@ class Inputs:
         self._nodes: list[Node] = program.graph.find_nodes(op="placeholder", sort=False)
         if len(self._nodes) != len(self.specs):
             input_specs(program)
-
-    def fake_mode(self) -> FakeTensorMode | None:
-        return next(filter(None, (fake_mode_of(x.meta.get("val")) for x in self._nodes)), None)
 
     def end_of(self, kind: InputKind) -> tuple[int, Node | None]:
         """The position for a new input of this kind, and the placeholder that it would follow."""

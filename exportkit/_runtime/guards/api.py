@@ -28,9 +28,6 @@ class Checked(Protocol):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
-_UNREGISTERED_CLASS = re.compile(UNREGISTERED_CLASS)
-
-
 def guard(runtime: Any, contract: InputContract) -> Checked:
     """Put a contract in front of whatever serves a model.
 
@@ -165,7 +162,7 @@ def _loading(path: str | os.PathLike[str], loader: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = error_summary(error, 500)
-        if found := _UNREGISTERED_CLASS.search(cause):
+        if found := re.search(UNREGISTERED_CLASS, cause):
             cause = (
                 f"it uses the class {found[1]}, which is not registered; first import the module "
                 "that defines it, or register it as the process that exported the model did"

@@ -21,6 +21,12 @@ with private_names():
     from torch._dynamo.source import ConstantSource
 
 
+def mode_of_inputs(graph: torch.fx.Graph) -> FakeTensorMode | None:
+    """The fake mode of the first placeholder that has one. No other node is read."""
+    values = (node.meta.get("val") for node in graph.find_nodes(op="placeholder", sort=False))
+    return next(filter(None, map(fake_mode_of, values)), None)
+
+
 def mend_loaded_(module: torch.fx.GraphModule) -> None:
     """Let a loaded graph with a size such as `2*n` be decomposed.
 
@@ -28,9 +34,7 @@ def mend_loaded_(module: torch.fx.GraphModule) -> None:
     Nothing looks it up there, and it makes `run_decompositions` fail, so it is deleted. Programs
     that share the environment lose nothing, as their `range_constraints` still have the range.
     """
-    inputs = module.graph.find_nodes(op="placeholder", sort=False)
-    values = (node.meta.get("val") for node in inputs)
-    mode = next(filter(None, map(fake_mode_of, values)), None)
+    mode = mode_of_inputs(module.graph)
     if mode is not None and mode.shape_env is not None:
         ranges = mode.shape_env.var_to_range
         for size in [size for size in ranges if not size.is_Symbol]:

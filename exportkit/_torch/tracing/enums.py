@@ -10,6 +10,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
@@ -60,11 +61,8 @@ def enums_beside_dynamic_shapes() -> Iterator[None]:
                     node.meta["val"] = None
             return gather(mode, module, *args, **kwargs)
 
-    vars(_trace)["make_constraints"] = gathered
-    try:
+    with mock.patch.object(_trace, "make_constraints", gathered):
         yield
-    finally:
-        vars(_trace)["make_constraints"] = gather
 
 
 @contextmanager
