@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
+from exportkit._contract.limits.ops import INTEGERS
 from exportkit._contract.narrow import enforced, ranges_of
 from exportkit._contract.spec import (
     Alias,
@@ -128,14 +129,20 @@ class Plan:
 
     @cached_property
     def values_exist(self) -> list[Condition]:
-        """An index into an empty table has no valid value, so there must be no such index."""
+        """What the dims must meet for each limit to leave a value that the input's dtype holds.
+
+        An index into an empty table has no valid value, so there must be no such index.
+        """
         prover, conditions = Prover(self.ranges), []
         for limit in self.spec.elements:
-            if limit.min is not None and limit.max is not None:
-                is_empty = (prover.condition(site.size, 0) for site in self.sites_at[limit.path])
-                test = join("or", [prover.condition(limit.min, limit.max), *is_empty])
-                if test is not True:
-                    conditions.append(Condition(test, "element"))
+            dtype = getattr(self.leaves[limit.path], "dtype", "")
+            # No tensor is large enough for its sizes to push a limit out of int64.
+            least, most = (None, None) if dtype == "int64" else INTEGERS.get(dtype, (None, None))
+            pairs = ((limit.min, limit.max), (least, limit.max), (limit.min, most))
+            has_room = (prover.condition(a, b) for a, b in pairs if a is not None and b is not None)
+            is_empty = (prover.condition(site.size, 0) for site in self.sites_at[limit.path])
+            if (test := join("or", [join("and", has_room), *is_empty])) is not True:
+                conditions.append(Condition(test, "element"))
         return conditions
 
     def _structure_steps(self) -> Iterator[CheckStep]:

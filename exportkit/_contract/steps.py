@@ -98,8 +98,8 @@ class HasSizes:
 class HasStrides:
     """The tensor has these strides. None stands for any.
 
-    With `alignment`, compiled code can read it as it lies: its address is a multiple of that, the
-    strides of axes of size 1 count too, and it is not lazily negated or conjugated.
+    With `alignment`, compiled code can read it as it lies: it has an address, which is a multiple
+    of that, the strides of axes of size 1 count too, and it is not lazily negated or conjugated.
     """
 
     path: str

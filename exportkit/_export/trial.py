@@ -11,11 +11,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from exportkit._export.examples import independent_copy
-from exportkit._export.rehearsal import rehearsing
 from exportkit._program.rebuild import Example
 from exportkit._program.state.lookup import named_state
 from exportkit._pytree.ignored import standing_in
 from exportkit._tensors.compare import compare
+from exportkit._tensors.rehearsal import rehearsing
 from exportkit._tensors.restore import beside_parameters, restoring, restoring_data
 from exportkit._text import error_summary
 from exportkit._torch.shapes.fake import fake_mode_of

@@ -8,6 +8,7 @@ two, which gives back the stack that a node had in any of the regions.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
@@ -27,6 +28,15 @@ def stack_of(node: Node) -> Stack:
 def module_name(node: Node) -> str:
     """The qualified name of the innermost module that a node lies in. The root's is empty."""
     return innermost(stack_of(node))
+
+
+def with_parents(name: str) -> list[str]:
+    """The names from the root's down to this one: `"a.b"` gives `["", "a", "a.b"]`.
+
+    torch may number a later call of a module, as in `"a.b@1"`. That number is dropped.
+    """
+    steps = re.sub(r"@\d+$", "", name).split(".") if name else []
+    return [".".join(steps[:count]) for count in range(len(steps) + 1)]
 
 
 def innermost(stack: Stack) -> str:

@@ -13,6 +13,7 @@ from exportkit._graph.run import NO_VALUE, call_node, run_nodes
 from exportkit._graph.walk import attributes_of
 from exportkit._minify.copies import Copier
 from exportkit._minify.predicates.errors import ErrorGist, outcome
+from exportkit._tensors.rehearsal import rehearsing
 from exportkit._torch.generators import restoring_generators
 
 
@@ -50,7 +51,7 @@ class EagerRun:
             return value if error is None else NO_VALUE
 
         self.before_run(attributes)
-        with restoring_globals():
+        with restoring_globals(), rehearsing((given, attributes)):
             for node, value in run_nodes([n for n in module.graph.nodes if n.op != "output"], run):
                 self.after_node(node, value)
                 del value  # It may have no later use, and the next node may need its memory.

@@ -17,8 +17,7 @@ from torch.fx import Graph, Node
 from exportkit._errors import GraphError
 from exportkit._graph.bodies import bodies_of
 from exportkit._graph.calls import is_number
-from exportkit._graph.stacks import Stack, stack_in_call, stack_of
-from exportkit._partition.module_names import with_parents
+from exportkit._graph.stacks import Stack, stack_in_call, stack_of, with_parents
 from exportkit._program.inline_calls import inline_calls_, lift_tensors_
 from exportkit._program.rebuild import copy_program
 from exportkit._program.signature import finish_edit_

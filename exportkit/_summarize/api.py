@@ -18,7 +18,7 @@ from exportkit._contract.plan import Plan
 from exportkit._contract.read.archive import Archive
 from exportkit._contract.read.saved_program import read_saved_program
 from exportkit._errors import FormatError, require_type
-from exportkit._partition.module_names import with_parents
+from exportkit._graph.stacks import with_parents
 from exportkit._program.state.lookup import input_specs, user_inputs, values_of
 from exportkit._summarize.result import ModuleSummary, Summary
 from exportkit._summarize.sizes import ConcreteSizes

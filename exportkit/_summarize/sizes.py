@@ -13,12 +13,12 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from exportkit._contract.check.explain_sizes import read_dims
 from exportkit._contract.plan import Plan
+from exportkit._contract.read.symbols import symbol_values
 from exportkit._contract.sample.calls import pins_of
 from exportkit._errors import UnsupportedValueError
 from exportkit._graph.types.recorded import symbolic_values
 from exportkit._graph.walk import all_nodes
 from exportkit._torch.shapes.symbols import SYMBOLIC, example_of, expression, typical_size
-from exportkit._verify.symbols import symbol_values
 
 
 class UnknownSize(Exception):

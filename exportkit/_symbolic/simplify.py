@@ -42,7 +42,7 @@ _MAX_STEPS = 1_000_000
 
 def simplified(conditions: Iterable[Condition], ranges: Mapping[str, Interval]) -> list[Condition]:
     """Conditions that hold at the same sizes within these ranges. Each keeps its reason."""
-    work = Work(0)
+    work = Work(_MAX_STEPS // 5)
     everywhere = SizeRegion(ranges, [], work)
     kept: dict[Expr, Condition] = {}
     for condition in conditions:

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from exportkit._contract.plan import Plan
+from exportkit._contract.read.symbols import symbol_values
 from exportkit._contract.spec import (
     FROM_DATA,
     Leaf,
@@ -26,7 +27,6 @@ from exportkit._program.state.lookup import user_inputs
 from exportkit._symbolic.expressions import UNDEFINED, evaluate
 from exportkit._symbolic.search import Sizes
 from exportkit._torch.shapes.symbols import expression
-from exportkit._verify.symbols import symbol_values
 
 # The model's results are held while the program runs, and Python keeps locals past their last use.
 _OVERHEAD = 2

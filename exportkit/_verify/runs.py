@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
@@ -27,6 +27,7 @@ from exportkit._runtime.module import checked_module
 from exportkit._symbolic.search import Sizes
 from exportkit._tensors.compare import leaves_by_path
 from exportkit._tensors.copy import TensorCopier
+from exportkit._tensors.rehearsal import rehearsing
 from exportkit._tensors.restore import beside_parameters, reachable, restoring, restoring_data
 from exportkit._text import error_summary, listed
 from exportkit._torch.errors import is_out_of_memory
@@ -156,6 +157,7 @@ class Runs:
                 try:
                     with (
                         _raising_memory_error(),
+                        self._rehearsing(module, values),
                         intercepting(draws) if steering else nullcontext(),
                     ):
                         output = module(*args, **kwargs)
@@ -175,6 +177,12 @@ class Runs:
                 unused=unused,
                 masks=len(draws.masks - unused),
             )
+
+    def _rehearsing(self, module: nn.Module, values: Any) -> AbstractContextManager[None]:
+        """A guard is left alone, since compiled code behind it would run eagerly if watched."""
+        if isinstance(module, _Served):
+            return nullcontext()
+        return rehearsing((values, [*module.parameters(), *module.buffers()]))
 
     def _written(self, module: nn.Module) -> dict[str, Any]:
         """Copies of the tensors that a side wrote. The model's first run reads all its weights."""

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.export import Dim
 
@@ -53,6 +53,11 @@ def test_a_restriction_accepts_what_brute_force_does(a, b, own, dims, conditions
 
 
 @examples(60)
+@example(
+    (0, 3),
+    (0, 9),
+    ["not (b <= floor(sqrt(abs(a % (b - 2)))) and a % 2 == 0)", "a % 2 == 0", "b % 2 == 1"],
+)
 @given(intervals(), intervals(), st.lists(condition_texts("ab"), max_size=4))
 def test_the_conditions_that_are_shown_give_the_same_verdicts(a, b, own):
     contract = written(VECTORS, {"a": a, "b": b}, own)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import Dim
 
 import exportkit as ek
-from exportkit._export.rehearsal import rehearse_and_run
+from exportkit._tensors.rehearsal import rehearse_and_run
 from exportkit._torch.interception import intercepting
 from tests.support.programs import assert_same, assert_sound, module_of, reloaded
 from tests.support.properties import examples

@@ -96,3 +96,58 @@ def test_a_decoder_is_exported_from_its_calls():
         step, cache = result.logits[:, -1].argmax(-1, keepdim=True), result.cache
         tokens = torch.cat([tokens, step], 1)
     assert torch.equal(tokens, model.generate(prompt, max_new_tokens=4, do_sample=False))
+
+
+def assert_the_gpu_works():
+    assert torch.ones(2, device=GPU).sum().item() == 2
+
+
+def test_trying_out_small_sizes_draws_no_random_numbers():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout()).to(GPU), torch.ones(1, 4, device=GPU)
+    with ek.observe(model) as seen:
+        model(x), model(x.repeat(3, 1))
+    state = torch.cuda.get_rng_state()
+    ek.export(model, (x,), dynamic_shapes="batch _"), seen.export()
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+def test_observe_tries_a_stand_in_that_is_out_of_range():
+    def forward(self, x, kinds=None):
+        return x + self.table(torch.zeros_like(x[:, 0]).long() if kinds is None else kinds)
+
+    model = module_of(forward, table=nn.Embedding(1, 4)).to(GPU)
+    with ek.observe(model) as seen:
+        model(*on_gpu((torch.randn(2, 4), torch.zeros(2).long())))
+        model(on_gpu(torch.randn(3, 4)))
+    call = on_gpu((torch.randn(5, 4), torch.zeros(5).long()))
+    assert_same(ek.checked_module(seen.export())(*call), model(*call))
+
+
+def test_verify_reaches_an_index_that_is_out_of_range():
+    def forward(self, x):
+        return self.table[torch.ones_like(x).cumsum(0).sqrt().long()]
+
+    def result(device):
+        model = module_of(forward, table=torch.arange(4.0, device=device))
+        program = ek.export(model, (torch.ones(3, device=device),), dynamic_shapes="n")
+        return ek.verify(model, program, max_seconds=20)
+
+    assert result(GPU).ok == result("cpu").ok
+    assert_the_gpu_works()
+
+
+def test_minify_bypasses_the_op_that_keeps_an_index_in_range():
+    def forward(self, ids, x):
+        return x.tanh()[(ids * 100).clamp(max=2)].tanh()
+
+    def fails(candidate, args):
+        targets = [node.target for node in candidate.graph.nodes]
+        return {torch.ops.aten.mul.Tensor, torch.ops.aten.index.Tensor} <= {*targets} and any(
+            node.all_input_nodes[-1].op != "placeholder"
+            for node in candidate.graph.nodes
+            if node.target is torch.ops.aten.index.Tensor
+        )
+
+    program = ek.export(module_of(forward), on_gpu((torch.arange(3), torch.randn(3))))
+    assert "clamp" in str(ek.minify(program, fails, progress=False))
+    assert_the_gpu_works()

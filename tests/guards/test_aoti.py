@@ -110,6 +110,15 @@ def test_a_package(package, tmp_path):
         loaded(*call(3)[0], **kwargs)
 
 
+def test_zeros_without_memory_are_given_some():
+    layouts = InputLayouts(contract_of(lambda self, x: x + 1, torch.ones(2, 3)), "package")
+    x = torch.ones(2, 3, requires_grad=True)
+    (zeros,) = torch.autograd.grad(x.sgn(), x, torch.ones(2, 3))
+    assert zeros.data_ptr() == 0
+    _, (operand,) = layouts.arranged((zeros,), {})
+    assert operand.data_ptr() and operand.tolist() == [[0, 0, 0]] * 2
+
+
 @pytest.mark.parametrize("cls", [torch.Tensor, Subclass])
 def test_a_written_input_with_another_stride_on_an_axis_of_size_one(cls):
     layouts = InputLayouts(contract_of(lambda self, x: x.add_(1), torch.zeros(1, 3)), "package")

@@ -277,6 +277,18 @@ def test_samples_have_the_first_and_the_last_value(tagger):
         assert (ids.min(), ids.max()) == (0, 49)
 
 
+def test_samples_have_sizes_at_which_the_dtype_holds_a_valid_index():
+    def forward(self, ids):
+        return self.table(ids.long() + ids.shape[0])
+
+    model, ids = module_of(forward, table=nn.Embedding(6, 2)), torch.zeros(3, dtype=torch.uint8)
+    contract = contract_of(ek.export(model, (ids,), dynamic_shapes="n"), values=True)
+    calls = [contract.sample(seed=seed)[0] for seed in range(20)]
+    assert max(len(model(*args)) for args in calls) == 5
+    with pytest.raises(ek.InputError):
+        contract.sample({"n": 6})
+
+
 def test_the_strategy_draws_both_ends_and_nothing_outside(tagger):
     seen = set()
 

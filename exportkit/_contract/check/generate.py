@@ -210,10 +210,10 @@ class _Writer:
         tensor = self._at[step.path]
         wanted = _tuple("None" if each is None else self._code(each) for each in step.strides)
         if step.alignment is not None:
-            is_misplaced = (
-                f"{tensor}.stride() != {wanted} or {tensor}.data_ptr() % {step.alignment}"
+            self._refuse_if(f"not {tensor}.data_ptr() or {tensor}.data_ptr() % {step.alignment}")
+            self._refuse_if(
+                f"{tensor}.stride() != {wanted} or {tensor}.is_neg() or {tensor}.is_conj()"
             )
-            self._refuse_if(f"{is_misplaced} or {tensor}.is_neg() or {tensor}.is_conj()")
         elif self._library.has_strides is not None:
             self._refuse_if(f"not has_strides({tensor}, {wanted})")
 

@@ -14,11 +14,10 @@ from torch.fx import GraphModule, Node
 from exportkit._errors import GraphError, require_type
 from exportkit._graph.calls import op_name
 from exportkit._graph.copy import copy_graph
-from exportkit._graph.stacks import module_name, stack_of
+from exportkit._graph.stacks import module_name, stack_of, with_parents
 from exportkit._graph.types.fake import detect_fake_mode
 from exportkit._graph.walk import all_nodes, placeholders
 from exportkit._partition.guards import guards_for
-from exportkit._partition.module_names import with_parents
 from exportkit._partition.parts.graphs import OuterGraph
 from exportkit._partition.parts.plan import plan_parts
 from exportkit._partition.parts.result import Partition, UnsupportedOp

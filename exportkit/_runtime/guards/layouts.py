@@ -87,7 +87,8 @@ class InputLayouts:
             refuse(Violation("type", self._paths[slot], None, "Tensor", kind, message))
         tensor = tensor.detach().as_subclass(torch.Tensor)
         strides = [evaluate(stride or 0, sizes) for stride in self._leaves[slot].strides]
-        is_plain = not (tensor.data_ptr() % ALIGNMENT or tensor.is_neg() or tensor.is_conj())
+        address = tensor.data_ptr()  # It is 0 for the zeros that autograd makes without memory.
+        is_plain = address and not (address % ALIGNMENT or tensor.is_neg() or tensor.is_conj())
         if is_plain and has_strides(tensor, strides):
             # The stride of an axis of size 1 tells some ops which layout their result should have.
             return tensor.as_strided(tensor.shape, strides)

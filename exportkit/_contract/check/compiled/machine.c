@@ -180,7 +180,8 @@ static inline int read_tensor(const Check *check, PyObject *value, const Instruc
 
 static int has_strides(const TensorView *view, const int64_t *wanted, int64_t alignment) {
     if (view->strides == NULL && view->ndim) return 0;
-    if (alignment && ((uintptr_t)view->data + view->byte_offset) % (uintptr_t)alignment) return 0;
+    uintptr_t address = (uintptr_t)view->data + view->byte_offset;
+    if (alignment && (view->data == NULL || address % (uintptr_t)alignment)) return 0;
     for (int32_t axis = 0; axis < view->ndim; axis++) {
         int is_free = !alignment && (wanted[axis] == ANY || view->shape[axis] == 1);
         if (!is_free && view->strides[axis] != wanted[axis]) return 0;
