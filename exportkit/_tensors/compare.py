@@ -172,7 +172,7 @@ def _compare_tensors(
     if expected.is_meta:
         return None
     got, wanted = _flat(actual), _flat(expected)
-    if torch.equal(got, wanted):
+    if wanted.dtype is not torch.complex32 and torch.equal(got, wanted):  # It has no `equal`.
         return None
     rtol, atol = limits(got, wanted, tolerance)
     worst, worst_at = 0.0, 0
@@ -193,6 +193,8 @@ def _compare_tensors(
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach().to_dense()
+    if torch_name(tensor.dtype).startswith(("float4", "bits")):  # Such a dtype has no arithmetic.
+        tensor = tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int16)
     return (tensor.dequantize() if tensor.is_quantized else tensor).reshape(-1)
 
 

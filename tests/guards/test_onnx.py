@@ -198,6 +198,8 @@ def test_a_dynamic_int_and_a_class_as_the_result(tmp_path):
     torch.onnx.export(program, verbose=False).save(path := tmp_path / "m.onnx")
     ek.InputContract.from_program(program).embed(path)
     assert_same(ek.load(path)(torch.ones(2), 5), Model()(torch.ones(2), 5))
+    with pytest.raises(ek.InputError, match="takes 64-bit integers"):
+        ek.load(path)(torch.ones(2), 2**63)
 
 
 def test_embedding_holds_no_weights_in_memory(tmp_path):

@@ -1,6 +1,7 @@
 """Sizes that must agree, though torch records no guard, against eager PyTorch."""
 
 import itertools
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -144,3 +145,13 @@ def test_a_stored_scalar_is_read_from_an_archive_too():
     model.shift = torch.nn.Buffer(torch.tensor(2))
     contract = contract_of(ek.export(model, (torch.zeros(3, dtype=torch.int64),)))
     assert contract.inputs["ids"].max_value == 6 and not contract.unproven
+
+
+@pytest.mark.parametrize(("values", "is_proven"), [((), True), ((1,), True), ((3,), False)])
+def test_the_number_of_values_for_a_mask_is_unproven_unless_it_broadcasts(values, is_proven):
+    model = module_of(lambda self, x, mask, v: assigned(x, (mask,), v))
+    args = torch.ones(4), torch.tensor([True, False, True, True]), torch.ones(values)
+    contract = ek.InputContract.from_program(ek.export(model, args))
+    assert ["depends on data" in line for line in contract.unproven] == [True] * (not is_proven)
+    with nullcontext() if is_proven else pytest.raises(RuntimeError, match="shape mismatch"):
+        model(args[0], torch.ones(4, dtype=torch.bool), args[2])

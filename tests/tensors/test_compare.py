@@ -146,3 +146,11 @@ def test_set_tolerances_mean_what_they_say(pairs, rtol, atol):
     errors = [abs(a - e) for a, e in pairs if abs(a - e) > atol + rtol * abs(e)]
     found = compare(*torch.tensor(pairs).T, Tolerance(rtol, atol))
     assert [difference.error for difference in found] == ([max(errors)] if errors else [])
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("dtype", [torch.complex32, torch.float4_e2m1fn_x2, torch.bits16])
+def test_dtypes_that_have_few_kernels(dtype):
+    first, second = (torch.tensor([1, 2, 3, last]).half().view(dtype) for last in (4, 9))
+    assert compare(first, first.clone()) == []
+    assert "is off by" in compare(first, second)[0].message

@@ -14,7 +14,7 @@ from exportkit._contract.limits.demands import Backward, Demands, Need
 from exportkit._contract.limits.doubts import Doubts
 from exportkit._contract.limits.flow import Flow, IndexingCall, is_from_data, terms_in
 from exportkit._contract.limits.graph import ProgramGraph
-from exportkit._contract.limits.lookups import Lookup, lacks_rule, lookups
+from exportkit._contract.limits.lookups import INDEXING_OPS, Lookup, lacks_rule, lookups
 from exportkit._contract.limits.merge import ElementLimits, without_implied
 from exportkit._contract.limits.operands import agreements
 from exportkit._contract.limits.reasons import place_of, reason_for
@@ -111,6 +111,7 @@ class Analysis:
         self._safe_elements = ElementLimits(self._prover)
         self._solve_all()
         self._agreed: set[Expr] = set()  # Each layer of a model tends to repeat the same tests.
+        self._unagreed: dict[str, None] = {}
         for call in self._flow.unguarded:
             with suppress(*_UNEXPECTED):
                 self._add_agreements(call)
@@ -123,7 +124,7 @@ class Analysis:
             spec,
             elements=self._safe_elements.limits(list(self._tensors)),
             safe_conditions=tuple(without_implied(self._safe, _prover(spec))),
-            unproven=tuple(unproven),
+            unproven=(*unproven, *self._unagreed),
         )
 
     def certain_spec(self) -> Spec:
@@ -230,8 +231,13 @@ class Analysis:
         for test, exceptions, cause in agreements(call.op, call.arguments):
             if test is False or test in self._agreed:
                 continue
-            if is_from_data(test) or self._prover.proves(test):
+            if self._prover.proves(test):
                 self._agreed.add(test)
+                continue
+            if is_from_data(test):
+                if call.op in INDEXING_OPS:
+                    doubt = "the number of its values must match a size that depends on data"
+                    self._unagreed[f"{place_of(call)}: {doubt}"] = None
                 continue
             reason = cause.format(place=place_of(call))
             self._safe.append(Condition(join("or", [test, *not_reached]), reason=reason))

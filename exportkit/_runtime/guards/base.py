@@ -46,6 +46,7 @@ def needs_of_compiled_code(contract: InputContract, runtime: str) -> list[Condit
     """The conditions that compiled code puts on dynamic sizes.
 
     None may be 0, since kernels divide by sizes. The contract knows which may not be 1 either.
+    A dynamic int must fit 64 bits.
     """
     sizes: dict[Expr, None] = dict.fromkeys(
         site.size
@@ -53,8 +54,11 @@ def needs_of_compiled_code(contract: InputContract, runtime: str) -> list[Condit
         if site.axis is not None and not isinstance(site.size, int)
     )
     reason = f"{runtime} takes no empty tensor"
-    not_empty = (Condition(apply(">=", size, 1), reason=reason) for size in sizes)
-    return [*not_empty, *plan_of(contract).spec.compiler_assumptions]
+    not_empty = [Condition(apply(">=", size, 1), reason=reason) for size in sizes]
+    numbers = (x.size for x in plan_of(contract).sites if x.axis is None)
+    reason = f"{runtime} takes 64-bit integers"
+    fit = [Condition(apply("<=", number, 2**63 - 1), reason=reason) for number in numbers]
+    return [*not_empty, *fit, *plan_of(contract).spec.compiler_assumptions]
 
 
 def result_builder(
