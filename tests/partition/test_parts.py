@@ -165,6 +165,19 @@ def test_sizes_from_data_cross_both_ways_and_floats_do_not():
     assert_same(reloaded(result.program).module()(X), forward(None, X))
 
 
+@pytest.mark.parametrize("count", [3, 100])
+def test_a_part_accepts_its_own_example_of_a_size_from_data(count):
+    def forward(self, x, mask):
+        picked = mask.nonzero()
+        torch._check(picked.shape[0] >= count - 1)
+        return (x[:, None] * picked.t()).flatten().relu().cos()
+
+    args = torch.ones(5), torch.ones(count)
+    program = ek.export(module_of(forward), args, dynamic_shapes=["n", None])
+    for part in ek.partition(program, lambda node: node.name not in ("nonzero", "relu")).parts:
+        ek.InputContract.from_program(part).check(*part.example_inputs[0])
+
+
 def test_a_result_gets_back_the_strides_that_a_later_view_needs():
     def forward(self, x):
         return x.t().sin()[None].expand(2, -1, -1).transpose(1, 2).view(2, -1)

@@ -18,7 +18,7 @@ with private_names():
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
-# Stands for a number that is read from data. Any number above 1 gives the same order of axes.
+# Stands for a number that is read from data, as far as its range allows.
 _SOME_SIZE = 64
 
 # torch 2.11 renamed the two tables in which a shape environment keeps the values of its symbols.
@@ -53,7 +53,13 @@ def typical_size(size: int | torch.SymInt) -> int:
     """A size or stride as it was in the example, or a plausible one if it is read from data."""
     if (example := example_of(size)) is not None:
         return int(example)
-    return int(expression(size).subs(dict.fromkeys(expression(size).free_symbols, _SOME_SIZE)))
+    env, symbols = shape_env_of(size), expression(size).free_symbols
+    return int(expression(size).subs({symbol: _typical_value(symbol, env) for symbol in symbols}))
+
+
+def _typical_value(symbol: sympy.Symbol, env: ShapeEnv) -> Any:
+    allowed = env.bound_sympy(symbol)
+    return input_values(env).get(symbol, min(max(_SOME_SIZE, allowed.lower), allowed.upper))
 
 
 def shape_env_of(number: Any) -> Any:
