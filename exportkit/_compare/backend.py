@@ -21,6 +21,7 @@ from exportkit._passes.framework.runner import ProgramStep, run_pass
 from exportkit._program.rebuild import Interface, build_program, copy_program
 from exportkit._program.state.edits import copy_mutated_state_
 from exportkit._program.state.lookup import named_state, values_of
+from exportkit._tensors.compare import from_numpy
 from exportkit._tensors.copy import TensorCopier
 from exportkit._text import counted
 from exportkit._torch.generators import restoring_generators
@@ -131,5 +132,5 @@ def _is_computed(leaf: Any) -> bool:
 
 def _as_kind_of(wanted: Any, leaf: Any) -> Any:
     if isinstance(wanted, torch.Tensor):
-        return torch.as_tensor(leaf).detach().to(wanted.device)
+        return torch.as_tensor(from_numpy(leaf, wanted)).detach().to(wanted.device)
     return leaf.item() if hasattr(leaf, "item") else leaf

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from exportkit._errors import UnsupportedError, UnsupportedTypeError
@@ -79,6 +80,15 @@ def compare(
 ) -> list[Difference]:
     """Each output that differs, in order; `path` names the root. NaN agrees with NaN."""
     return list(_differences(actual, expected, tolerance, path))
+
+
+def from_numpy(got: Any, wanted: Any) -> Any:
+    """A back end may return NumPy's values in the place of tensors and numbers."""
+    if not isinstance(got, np.ndarray | np.generic):
+        return got
+    if isinstance(wanted, torch.Tensor):
+        return torch.as_tensor(got.copy(), device=wanted.device)
+    return got.tolist()
 
 
 def leaves_by_path(value: object, path: str) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from types import NoneType
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -25,7 +24,7 @@ from exportkit._minify.predicates.symptoms import Symptom, symptoms_of
 from exportkit._minify.symbols import shape_symbols
 from exportkit._program.rebuild import copy_program
 from exportkit._stored import stored
-from exportkit._tensors.compare import EXACT, Tolerance, compare
+from exportkit._tensors.compare import EXACT, Tolerance, compare, from_numpy
 from exportkit._text import clipped
 from exportkit._torch.interception import intercepting
 from exportkit._torch.trees.pytree import pytree
@@ -184,7 +183,7 @@ class DiffersFromEager(BackendPredicate):
         self.remark = "the back end agrees with eager; a smaller rtol and atol may show more"
         got = _leaves(actual, args)
         if len(got) == len(expected):
-            got = list(map(_from_numpy, got, expected))
+            got = list(map(from_numpy, got, expected))
             got, expected = ([each[at] for at in defined] for each in (got, expected))
         found = symptoms_of(got, expected, self.tolerance)
         if found and self.in_search:
@@ -254,15 +253,6 @@ def _module(candidate: Candidate) -> Any:
     if isinstance(candidate, ExportedProgram):
         return candidate.module(check_guards=False)
     return candidate
-
-
-def _from_numpy(got: Any, wanted: Any) -> Any:
-    """A back end may return NumPy's values in the place of tensors and numbers."""
-    if not isinstance(got, np.ndarray | np.generic):
-        return got
-    if isinstance(wanted, torch.Tensor):
-        return torch.as_tensor(got.copy(), device=wanted.device)
-    return got.tolist()
 
 
 def _leaves(results: Any, args: Sequence[Any]) -> list[Any]:
