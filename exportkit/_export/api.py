@@ -22,6 +22,7 @@ from exportkit._formats.notes import DIM_NAMES
 from exportkit._graph.calls import aten_name
 from exportkit._graph.effects.memory import Memory
 from exportkit._program.arguments import repair_arguments_
+from exportkit._program.leaks import refuse_leaked_constants
 from exportkit._program.naming import name_placeholders_
 from exportkit._program.notes import add_note_
 from exportkit._program.parameters import record_positional_names_
@@ -83,6 +84,7 @@ def export(
     """
     request = ExportRequest(model, args, kwargs, dynamic_shapes, dims)
     traced = _best_trace(request, torch_options)
+    refuse_leaked_constants(traced.program)
     if traced.small.example_is_refused():
         raise UnsupportedError(
             "the model takes another path where a dynamic size is 0 or 1, as it is in the example; "

@@ -11,6 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import exportkit as ek
 from exportkit._tensors.rehearsal import rehearse_and_run
@@ -272,3 +273,13 @@ def test_trying_out_a_small_size_leaves_the_gpu_working():
     args = X.cuda(), torch.tensor([1, 0, 1]).cuda()
     program = ek.export(model, args, dynamic_shapes={"x": "n"})
     assert ek.checked_module(program)(*args).item() == 14
+
+
+def test_a_gradient_that_torch_does_not_record_is_refused():
+    model = module_of(lambda self, x: x + torch.func.grad(lambda x: x.sin().sum())(x))
+    x, other = torch.randn(2, 3)
+    with pytest.raises(ek.UnsupportedError, match=r"has no values.*make_fx"):
+        ek.export(model, (x,))
+    with pytest.raises(ek.UnsupportedError, match="has no values"):
+        ek.checked_module(torch.export.export(model, (x,)))
+    assert_same(ek.checked_module(ek.export(make_fx(model)(x), (x,)))(other), model(other))

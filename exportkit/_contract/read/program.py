@@ -48,6 +48,7 @@ from exportkit._formats.type_names import MAPPINGS, SEQUENCES, plain_name
 from exportkit._graph.bodies import bodies_of
 from exportkit._graph.walk import outputs
 from exportkit._program.dims import dim_names
+from exportkit._program.leaks import refuse_leaked_constants
 from exportkit._program.notes import notes_of
 from exportkit._program.parameters import positional_names
 from exportkit._symbolic.expressions import Expr
@@ -75,6 +76,7 @@ def read_program(program: ExportedProgram) -> Analysis:
         raise UnsupportedError(
             "the program does not record how it is called; make it with torch.export.export"
         )
+    refuse_leaked_constants(program)
     placeholders = program.graph.find_nodes(op="placeholder")
     inputs = {
         node: spec.arg
