@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import exportkit as ek
 from tests.contract.support import error_text, exported
-from tests.limits.support import contract_of
+from tests.limits.support import contract_of, every_form
 from tests.support.programs import module_of
 
 
@@ -155,3 +155,18 @@ def test_the_number_of_values_for_a_mask_is_unproven_unless_it_broadcasts(values
     assert ["depends on data" in line for line in contract.unproven] == [True] * (not is_proven)
     with nullcontext() if is_proven else pytest.raises(RuntimeError, match="shape mismatch"):
         model(args[0], torch.ones(4, dtype=torch.bool), args[2])
+
+
+@every_form
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_values_that_the_same_mask_picked_are_proven(form, is_changed):
+    def forward(self, x, mask):
+        mask = mask.clone()
+        picked = x[mask] * 2
+        if is_changed:
+            mask[:2].logical_not_()
+        return assigned(x, (mask,), picked)
+
+    args = torch.ones(4, 2), torch.tensor([True, False, True, True])
+    contract = contract_of(form(ek.export(module_of(forward), args)))
+    assert bool(contract.unproven) == is_changed

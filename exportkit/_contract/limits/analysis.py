@@ -12,11 +12,11 @@ from exportkit._contract.limits.arithmetic import Bounds
 from exportkit._contract.limits.bounds import Forward
 from exportkit._contract.limits.demands import Backward, Demands, Need
 from exportkit._contract.limits.doubts import Doubts
-from exportkit._contract.limits.flow import Flow, IndexingCall, is_from_data, terms_in
+from exportkit._contract.limits.flow import Flow, IndexingCall, Term, is_from_data, terms_in
 from exportkit._contract.limits.graph import ProgramGraph
 from exportkit._contract.limits.lookups import INDEXING_OPS, Lookup, lacks_rule, lookups
 from exportkit._contract.limits.merge import ElementLimits, without_implied
-from exportkit._contract.limits.operands import agreements
+from exportkit._contract.limits.operands import agreements, mask_counts
 from exportkit._contract.limits.reasons import place_of, reason_for
 from exportkit._contract.limits.size_one import needs_of_compilers
 from exportkit._contract.narrow import narrowed, ranges_of
@@ -133,6 +133,10 @@ class Analysis:
         return replace(self.spec(), elements=elements, safe_conditions=(), values=True)
 
     @cached_property
+    def _mask_counts(self) -> dict[Term, Expr]:
+        return mask_counts(self._flow.terms)
+
+    @cached_property
     def _unless_empty(self) -> Prover:
         axes = {size for leaf in self._tensors.values() for size in leaf.shape}
         return self._prover.given(apply(">=", size, 1) for size in axes)
@@ -228,7 +232,7 @@ class Analysis:
     def _add_agreements(self, call: IndexingCall) -> None:
         """An agreement is safe as it stands, and certain once its exceptions are allowed."""
         not_reached = list(map(self._negated, call.reach.when))
-        for test, exceptions, cause in agreements(call.op, call.arguments):
+        for test, exceptions, cause in agreements(call.op, call.arguments, self._mask_counts):
             if test is False or test in self._agreed:
                 continue
             if self._prover.proves(test):

@@ -41,13 +41,27 @@ class Agreement(NamedTuple):
     reason: str = "the operands of {place}"
 
 
-def agreements(op: str, arguments: Mapping[Any, Any]) -> Iterator[Agreement]:
+def mask_counts(terms: Iterable[Any]) -> dict[Any, Expr]:
+    """The number of true elements of each mask that is read with, as in `x[mask]`."""
+    counts = {}
+    for term in terms:
+        indices = term.arguments["indices"] if term.op == "index" else ()
+        match [(axis, index) for axis, index in enumerate(indices) if index is not None]:
+            case [(axis, mask)] if is_mask(mask) and axis < len(term.shape):
+                counts[mask] = term.shape[axis]
+    return counts
+
+
+def agreements(
+    op: str, arguments: Mapping[Any, Any], counts: Mapping[Any, Expr]
+) -> Iterator[Agreement]:
+    """The tests for one call. `counts` is the result of `mask_counts`."""
     own: Any = arguments.get("self")
     if op in _INFER_A_SIZE or op in _CHOOSE:
         reason = "{place} needs an element" if op in _CHOOSE else "for the size -1 of {place}"
         yield from (Agreement(apply(">=", x, 1), (), reason) for x in _never_empty(op, arguments))
     elif op == "index_put":
-        yield from _of_index_put(own.shape, arguments["indices"], arguments["values"].shape)
+        yield from _of_index_put(own.shape, arguments["indices"], arguments["values"].shape, counts)
     elif op in _WITH_SOURCE:
         written = [*own.shape]
         written[arguments["dim"]] = element_count(arguments["index"])
@@ -94,7 +108,10 @@ def _broadcast(axes: list[list[Expr]]) -> Iterator[Agreement]:
 
 
 def _of_index_put(
-    shape: Sequence[Expr], indices: Sequence[Any], values: Sequence[Expr]
+    shape: Sequence[Expr],
+    indices: Sequence[Any],
+    values: Sequence[Expr],
+    counts: Mapping[Any, Expr],
 ) -> Iterator[Agreement]:
     indexed: list[int] = []
     shapes, axis = [], 0
@@ -103,7 +120,7 @@ def _of_index_put(
         if is_mask(index):
             yield from _same(index.shape, shape[axis:])
         if index is not None:
-            shapes.append([_ANY_COUNT] if is_mask(index) else index.shape)
+            shapes.append([counts.get(index, f"?{id(index)}")] if is_mask(index) else index.shape)
             indexed += range(axis, axis + count)
         axis += count
     yield from _broadcast(picked := _by_axis(shapes))
