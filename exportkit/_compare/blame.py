@@ -21,6 +21,7 @@ from torch.fx import Node
 from exportkit._compare.distance import EQUAL, Distance, distance, worst
 from exportkit._compare.replay import Replay, Seen, Tensors
 from exportkit._graph.walk import flatten
+from exportkit._tensors.compare import with_arithmetic
 
 _TIMES_USUAL = 5
 _TIMES_SENSITIVITY = 3
@@ -104,7 +105,7 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
 
 def _may_round(tensor: torch.Tensor) -> bool:
     """False for small whole numbers, such as masks, which are exact in any precision."""
-    if not tensor.is_floating_point():
+    if not with_arithmetic(tensor).is_floating_point():
         return False
     sample = _sample(tensor)
     return not torch.equal(sample, sample.round().clamp(-_EXACT_UP_TO, _EXACT_UP_TO))

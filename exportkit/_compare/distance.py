@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from exportkit._tensors.compare import flat_values
+
 # Attention masks are filled with numbers from -10,000 down, which say nothing about the others.
 _MASK_FILL = -1e4
 # The largest float32 rounds to infinity in the narrower types, and stands for it in masks.
@@ -72,8 +74,7 @@ def distance(actual: torch.Tensor, expected: torch.Tensor, *, finite: bool = Fal
 
 def _numbers(tensor: torch.Tensor) -> torch.Tensor:
     """The elements, in a floating type that holds them and in which they can be subtracted."""
-    tensor = tensor.detach().to_dense().cpu()
-    tensor = (tensor.dequantize() if tensor.is_quantized else tensor).reshape(-1)
+    tensor = flat_values(tensor).cpu()
     if tensor.is_complex():
         return tensor.to(torch.complex128)
     return (

@@ -27,6 +27,7 @@ from exportkit._program.state.lookup import (
     named_state,
     values_of,
 )
+from exportkit._tensors.compare import equal
 from exportkit._tensors.copy import TensorCopier
 from exportkit._tensors.strides import may_overlap_itself
 from exportkit._torch.generators import generator_states, has_drawn_since, restoring_generators
@@ -286,7 +287,7 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
 
 def _like(own: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """The elements of `new` with the type and strides of `own`, on which later views rely."""
-    if new is own or not _is_plain(own) or torch.equal(own, new := new.to(own)):
+    if new is own or not _is_plain(own) or equal(own, new := new.to(own)):
         return own
     if _overlaps_itself(own):
         return new.contiguous()

@@ -17,6 +17,7 @@ from exportkit._graph.bodies import bodies_of
 from exportkit._graph.effects.memory import Memory
 from exportkit._graph.stacks import stack_of
 from exportkit._program.state.lookup import state_specs, value_of
+from exportkit._tensors.compare import equal
 from exportkit._torch.storage import view_key
 
 _Pairs = list[tuple[fx.Node, fx.Node]]
@@ -54,4 +55,4 @@ def are_equal(first: Any, second: Any) -> bool:
     """Whether two weights have the same values. One that the user has removed is None."""
     if first is None or second is None or first.device != second.device:
         return False
-    return first.is_meta or view_key(first) == view_key(second) or torch.equal(first, second)
+    return first.is_meta or view_key(first) == view_key(second) or equal(first, second)

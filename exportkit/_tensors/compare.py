@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 import reprlib
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -181,8 +182,8 @@ def _compare_tensors(
 ) -> tuple[float, str] | None:
     if expected.is_meta:
         return None
-    got, wanted = _flat(actual), _flat(expected)
-    if wanted.dtype is not torch.complex32 and torch.equal(got, wanted):  # It has no `equal`.
+    got, wanted = flat_values(actual), flat_values(expected)
+    if equal(got, wanted):
         return None
     rtol, atol = limits(got, wanted, tolerance)
     worst, worst_at = 0.0, 0
@@ -201,10 +202,25 @@ def _compare_tensors(
     return worst, f"is off by up to {worst:.3g}: at {position} it is {values}"
 
 
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach().to_dense()
-    if torch_name(tensor.dtype).startswith(("float4", "bits")):  # Such a dtype has no arithmetic.
-        tensor = tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int16)
+def equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """`torch.equal`, also for the dtypes for which it has no kernel."""
+    if first.is_complex() and first.itemsize == 4:
+        first, second = first.to(torch.complex64), second.to(torch.complex64)
+    elif first.dtype == second.dtype and first.itemsize == 1 and first.is_floating_point():
+        first, second = first.view(torch.uint8), second.view(torch.uint8)
+    return torch.equal(with_arithmetic(first), with_arithmetic(second))
+
+
+def with_arithmetic(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or its bits as integers if its elements are packed or take less than a byte."""
+    if re.fullmatch(r"float4_.*|bits.*|u?int[1-7]", torch_name(tensor.dtype)):
+        return tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
+    return tensor
+
+
+def flat_values(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements as a dense vector with which torch can compute."""
+    tensor = with_arithmetic(tensor.detach().to_dense())
     return (tensor.dequantize() if tensor.is_quantized else tensor).reshape(-1)
 
 
@@ -245,7 +261,7 @@ def relative_error(actual: Any, expected: Any, error: float) -> float:
     elif expected.is_nested:
         scale = 0
     else:
-        got, wanted = _as_double(_flat(actual)), _as_double(_flat(expected))
+        got, wanted = _as_double(flat_values(actual)), _as_double(flat_values(expected))
         scale = wanted.abs().masked_fill((got == wanted) | ~wanted.isfinite(), 0).max().item()
     return min(error / max(scale, SMALLEST_SCALE), 1)
 

@@ -15,6 +15,7 @@ import torch
 
 from exportkit._torch.interception import intercepting
 from exportkit._torch.operators import schema_of
+from exportkit._torch.shapes.fake import fake_mode_of
 from exportkit._torch.trees.pytree import pytree
 
 _INDEX_ARGUMENTS = {"index", "indices", "target"}
@@ -22,9 +23,10 @@ _OTHERS_THAT_ASSERT = {"_assert_async", "masked_scatter", "masked_scatter_"}
 
 
 def rehearsing(values: Any) -> AbstractContextManager[None]:
-    """Rehearse the ops of a block, if any tensor in `values` is on an accelerator."""
+    """Rehearse the ops of a block, if any real tensor in `values` is on an accelerator."""
     tensors = filter(torch.is_tensor, pytree.tree_leaves(values))
-    return nullcontext() if all(x.is_cpu for x in tensors) else intercepting(rehearse_and_run)
+    is_at_risk = any(not (x.is_cpu or x.is_meta or fake_mode_of(x)) for x in tensors)
+    return intercepting(rehearse_and_run) if is_at_risk else nullcontext()
 
 
 def rehearse_and_run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

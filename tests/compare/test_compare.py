@@ -394,3 +394,18 @@ def test_a_guarded_runtime_is_sent_to_verify():
     program = ek.export(model, (torch.ones(2),))
     with pytest.raises(TypeError, match="Use verify"):
         ek.compare(program, ek.guard(model, ek.InputContract.from_program(program)))
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("dtype", [torch.complex32, torch.float4_e2m1fn_x2, torch.float8_e4m3fn])
+def test_dtypes_that_have_few_kernels(dtype):
+    def viewed(scale):
+        def forward(self, x):
+            return (x * scale).view(dtype), self.weight
+
+        weight = torch.nn.Parameter(torch.ones(2).to(torch.float8_e4m3fn), requires_grad=False)
+        return ek.export(module_of(forward, weight=weight), (torch.tensor([1.0, 2.0]),))
+
+    program = viewed(2)
+    assert ek.compare(program, program).ok
+    assert not ek.compare(program, viewed(40)).ok

@@ -418,3 +418,10 @@ def test_fake_inputs_are_refused():
     module = make_fx(lambda x: x.sin(), tracing_mode="fake")(X)
     with pytest.raises(ek.InputError, match="needs real values"):
         ek.minify(module, has("sin"), (next(iter(module.graph.nodes)).meta["val"],))
+
+
+def test_a_graph_on_the_meta_device():
+    args = torch.ones(4, device="meta"), torch.zeros(2, dtype=torch.int64, device="meta")
+    program = torch.export.export(module_of(lambda self, x, i: (x[i].sin() + 1).relu()), args)
+    result = ek.minify(program, lambda graph, _: "relu" in str(graph.graph), progress=False)
+    assert result.ops == 1

@@ -149,8 +149,10 @@ def test_set_tolerances_mean_what_they_say(pairs, rtol, atol):
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
-@pytest.mark.parametrize("dtype", [torch.complex32, torch.float4_e2m1fn_x2, torch.bits16])
+@pytest.mark.parametrize(
+    "dtype", [torch.complex32, torch.float4_e2m1fn_x2, torch.bits16, torch.uint4]
+)
 def test_dtypes_that_have_few_kernels(dtype):
-    first, second = (torch.tensor([1, 2, 3, last]).half().view(dtype) for last in (4, 9))
-    assert compare(first, first.clone()) == []
+    first, same, second = (torch.tensor([1, 2, 3, last]).half().view(dtype) for last in (4, 4, 9))
+    assert compare(first, same) == []
     assert "is off by" in compare(first, second)[0].message
