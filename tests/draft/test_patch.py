@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import exportkit as ek
@@ -19,6 +19,7 @@ from tests.support.properties import examples
 
 X = torch.tensor([1.0, 2.0, 3.0, -1.0])
 SHIFT = "if x.sum() > 0:\n    x = x + 1\nreturn x"
+SIZE_FROM_COND = "differ in 'shape: torch.Size([u"
 
 
 @examples(2)
@@ -27,10 +28,27 @@ def test_patched_function_exports_and_equals_the_original(body, seed):
     model, (example, *others) = model_of(body, "x, y"), calls(seed)
     example = tuple(torch.cat([each, each + 1]) for each in example)
     fixed, result = patched(model, *example, dynamic_shapes=("n", "n"))
+    assume(not any(SIZE_FROM_COND in finding.message for finding in result.left_out))
     assert not result.ok and result.left_out == ()
     module = ek.export(fixed, example, dynamic_shapes=("n", "n")).module()
     for call in others:
         assert_same(module(*call), model(*call))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("first", ["pass", "torch._check(x.shape[0] == y.shape[0])"])
+def test_a_loop_carries_the_result_of_a_branch_once_the_sizes_are_known_to_agree(first):
+    body = f"""
+        {first}
+        x = x if x.sum() > 0 else y - 1
+        while y.sum() > 9:
+            y = x - x.abs()
+        return y
+    """
+    _, result = patched(model_of(body, "x, y"), X, X + 5, dynamic_shapes=("n", "n"))
+    assert [SIZE_FROM_COND in each.message for each in result.left_out] == [True] * (
+        first == "pass"
+    )
 
 
 @pytest.mark.long
