@@ -110,9 +110,12 @@ def follows_the_model(recipe, form, names):
     program = program_of(recipe, form, original)
     with torch.inference_mode("inference mode" in names):
         module = ek.checked_module(program)
+    # Decomposing drops a layer whose result is unused. Its class is then unknown, so it must stay.
+    state = ek.named_state(program)
+    layers = [name for name in linears(model) if state[f"{name}.weight"].node.users]
     for name in names:
         if name in EDITS:
-            module, model = (EDITS[name](each, linears(model)) for each in (module, model))
+            module, model = (EDITS[name](each, layers) for each in (module, model))
         else:
             module = NEUTRAL[name](module)
         assert_same_calls(module, model, recipe, sizes=((2, 4), (3, 5)))
