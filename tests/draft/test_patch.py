@@ -46,9 +46,7 @@ def test_a_loop_carries_the_result_of_a_branch_once_the_sizes_are_known_to_agree
         return y
     """
     _, result = patched(model_of(body, "x, y"), X, X + 5, dynamic_shapes=("n", "n"))
-    assert [SIZE_FROM_COND in each.message for each in result.left_out] == [True] * (
-        first == "pass"
-    )
+    assert [each.source for each in result.left_out] == ["while y.sum() > 9:"] * (first == "pass")
 
 
 @pytest.mark.long

@@ -145,6 +145,11 @@ LACKS = [
         "compat/test_state.py::test_detecting_the_fake_mode[torch]",
     ),
     Lack(
+        "torch 2.13",
+        "export itself fails on torch.func.grad",
+        "export/test_traps.py::test_a_gradient_that_torch_does_not_record_is_refused",
+    ),
+    Lack(
         "Python 3.11",
         "bytecode has no columns, so a link of a chained comparison cannot be found in the source",
         "draft/test_values.py::test_chained_comparison_is_quoted_whole_and_checked_once",
