@@ -87,6 +87,13 @@ def test_nothing_safe_raises_and_nothing_refused_would_run(model, dtype, form, s
     event(f"{'unproven' if contract.unproven else 'proven'}, {'crashes' if crashes else 'none'}")
 
 
+def test_an_op_that_is_safe_only_at_size_one_is_unproven():
+    model = Chain(("ids", 0), [("rest", 0), ("sum", 0)], "index", table_is_input=True)
+    contract = contract_of(model.exported(torch.int32), values=True)
+    assert contract.unproven
+    contract.check(torch.zeros(5, 3, dtype=torch.int32), torch.ones(7, 2))
+
+
 NOT_FOLLOWED_BACK = {"square", "cumsum", "sum", "fmod", "log", "alpha", "float"}
 
 

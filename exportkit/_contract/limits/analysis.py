@@ -31,7 +31,7 @@ from exportkit._symbolic.expressions import (
     symbols,
 )
 from exportkit._symbolic.inequalities import Prover, join
-from exportkit._symbolic.intervals import ANY, ASSUMED_MIN, FALSE, bounds
+from exportkit._symbolic.intervals import ANY, ASSUMED_MIN, FALSE, Interval, bounds
 
 LARGEST_DIM = 2**30
 """A dim without a bound is taken to be no larger, so that sums and products of dims fit int64."""
@@ -135,6 +135,12 @@ class Analysis:
     @cached_property
     def _mask_counts(self) -> dict[Term, Expr]:
         return mask_counts(self._flow.terms)
+
+    @cached_property
+    def _usual_sizes(self) -> dict[str, Interval]:
+        """The range of each dim without the sizes 0 and 1."""
+        ranges = self._prover.ranges.items()
+        return {dim: (min(max(low, ASSUMED_MIN), high), high) for dim, (low, high) in ranges}
 
     @cached_property
     def _unless_empty(self) -> Prover:
@@ -265,7 +271,10 @@ class Analysis:
     def _add_safe(
         self, outcome: LookupResult, lookup: Lookup, found: Demands, mask: str | None
     ) -> bool:
-        """Add the limits that make a lookup safe, unless no call could meet them."""
+        """Add the limits that make a lookup safe, unless no call of a usual size meets them."""
+        guesses = (test for test, exact in found.conditions if not exact)
+        if any(bounds(test, self._usual_sizes) == FALSE for test in guesses):
+            return False
         premises = found.premises | self._doubts(lookup.table)
         ends = [end for limit, _ in found.elements for end in (limit.min, limit.max)]
         has_stretch = any(limit.stretch for limit, _ in found.elements)
