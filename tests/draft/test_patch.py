@@ -30,7 +30,7 @@ def test_patched_function_exports_and_equals_the_original(body, seed):
     example = tuple(torch.cat([each, each + 1]) for each in example)
     fixed, result = patched(model, *example, dynamic_shapes=("n", "n"))
     assume(not any(SIZE_FROM_COND in finding.message for finding in result.left_out))
-    if re.search(r"^ +for \w+ in range\(n\)", body, re.M):  # Perhaps no call reaches this loop.
+    if re.search(r"\b(if|while) .*:\n.*range\(n\)", body, re.S):  # The example may skip the loop.
         assume(not any("so n is fixed" in finding.message for finding in result.left_out))
     assert not result.ok and result.left_out == ()
     module = ek.export(fixed, example, dynamic_shapes=("n", "n")).module()
