@@ -8,6 +8,7 @@ import re
 import reprlib
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -213,9 +214,14 @@ def equal(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def with_arithmetic(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, or its bits as integers if its elements are packed or take less than a byte."""
-    if re.fullmatch(r"float4_.*|bits.*|u?int[1-7]", torch_name(tensor.dtype)):
+    if _is_packed(tensor.dtype):
         return tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
     return tensor
+
+
+@cache
+def _is_packed(dtype: torch.dtype) -> bool:
+    return bool(re.fullmatch(r"float4_.*|bits.*|u?int[1-7]", torch_name(dtype)))
 
 
 def flat_values(tensor: torch.Tensor) -> torch.Tensor:

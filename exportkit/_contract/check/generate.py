@@ -210,7 +210,7 @@ class _Writer:
         tensor = self._at[step.path]
         wanted = _tuple("None" if each is None else self._code(each) for each in step.strides)
         if step.alignment is not None:
-            self._refuse_if(f"not {tensor}.data_ptr() or {tensor}.data_ptr() % {step.alignment}")
+            self._refuse_if(f"not (address := {tensor}.data_ptr()) or address % {step.alignment}")
             self._refuse_if(
                 f"{tensor}.stride() != {wanted} or {tensor}.is_neg() or {tensor}.is_conj()"
             )
