@@ -98,6 +98,7 @@ class ExportRequest:
             # These look tensors up by identity, so they must see the user's own examples.
             builder: Any = dynamic_shapes
             dynamic_shapes = builder.dynamic_shapes(model, args, kwargs)
+        self._declaration = dynamic_shapes, dims
         self.flat = flat = FlatCall.of(self.signature, args, kwargs)
         self.is_renamed = flat.is_needed and not is_shapes_spec(dynamic_shapes)
         self._shapes, leaves = dynamic_shapes or None, {}
@@ -109,6 +110,10 @@ class ExportRequest:
         self.declared = DeclaredSizes(leaves, dims)
         examples = enumerate(pytree.tree_leaves((args, kwargs)))
         self.transposed = [index for index, leaf in examples if is_transposed(leaf)]
+
+    def with_example(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ExportRequest:
+        """The request for the same model and dynamic shapes, with other arguments."""
+        return ExportRequest(self.model, args, kwargs, *self._declaration)
 
     def _leaf_numbers(self) -> list[int]:
         """For each leaf in the order of the parameters, its index in `(args, kwargs)`."""

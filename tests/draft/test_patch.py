@@ -2,8 +2,8 @@
 
 import copy
 import linecache
-import re
 import sys
+from textwrap import indent
 
 import pytest
 import torch
@@ -30,8 +30,6 @@ def test_patched_function_exports_and_equals_the_original(body, seed):
     example = tuple(torch.cat([each, each + 1]) for each in example)
     fixed, result = patched(model, *example, dynamic_shapes=("n", "n"))
     assume(not any(SIZE_FROM_COND in finding.message for finding in result.left_out))
-    if re.search(r"\b(if|while) .*:\n.*range\(n\)", body, re.S):  # The example may skip the loop.
-        assume(not any("so n is fixed" in finding.message for finding in result.left_out))
     assert not result.ok and result.left_out == ()
     module = ek.export(fixed, example, dynamic_shapes=("n", "n")).module()
     for call in others:
@@ -50,6 +48,53 @@ def test_a_loop_carries_the_result_of_a_branch_once_the_sizes_are_known_to_agree
     """
     _, result = patched(model_of(body, "x, y"), X, X + 5, dynamic_shapes=("n", "n"))
     assert [each.source for each in result.left_out] == ["while y.sum() > 9:"] * (first == "pass")
+
+
+def loop(counter, body="pass"):
+    return f"for {counter} in range(n):\n    y = y * 0.5 + x[{counter}]\n{indent(body, '    ')}\n"
+
+
+def skipped(body, head="if"):
+    return f"{head} y.sum() < 0:\n{indent(body, '    ')}\n"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if x.sum() > 0:\n    return y\n" + loop("i"),
+        skipped(loop("i") + loop("j")),
+        skipped(loop("i") + "y = y.abs()", "while"),
+        skipped("if n > 3:\n    y = y + 1"),
+        f"def f(y):\n{indent(loop('i'), '    ')}    return y\n" + skipped("y = f(y)"),
+        loop("i", loop("j")),
+    ],
+    ids=["after_return", "two_loops", "in_while", "branch", "helper", "nested_loops"],
+)
+def test_a_line_that_narrows_a_dim_is_patched_where_the_example_does_not_show_it(body):
+    model = model_of(f"n = x.shape[0]\nx, y = x * 1, y * 1\n{body}return y", "x, y")
+    shapes = ({0: torch.export.Dim("n")},) * 2
+    fixed, result = patched(model, X, X + 5, dynamic_shapes=shapes)
+    assert result.left_out == ()
+    module = ek.export(fixed, (X, X + 5), dynamic_shapes=shapes).module()
+    for call in calls(0):
+        assert_same(module(*call), model(*call))
+
+
+@pytest.mark.long
+def test_a_skipped_loop_stays_as_it_is_if_its_branch_is_left_out():
+    body = skipped(loop("i") + "y = y + x.view(2, 2).sum()")
+    model = model_of(f"n = x.shape[0]\n{body}return y", "x, y")
+    result = ek.draft_export(model, (X, X + 5), dynamic_shapes=("n", "n"))
+    assert result.patch(model.path.parent) == ""
+    assert [each.source for each in result.left_out] == ["if y.sum() < 0:"]
+
+
+@pytest.mark.long
+def test_the_notes_name_an_unreached_line_whose_text_did_not_change():
+    model = model_of("if x.sum() == 12345:\n    x = x.sin()\nreturn x")
+    diff = ek.draft_export(model, (X,)).patch(model.path.parent)
+    assert f"no call reached line {FIRST_LINE + 1}." in diff
 
 
 @pytest.mark.long

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
@@ -25,6 +26,8 @@ class LineFix:
     Attributes:
         finding: The problem. It is None if the line needs a fix only because another fix has moved
             it into an inner function.
+        behind: The rewritten branch or loop through which alone a trace reaches the line. Without
+            the fix for that, this one is not needed.
         checks: The conditions that an op on the line needs. If there are any, they are the fix.
         reason: Why the first attempt failed, as a clause.
         traced: The variables that were symbolic on the line.
@@ -35,6 +38,7 @@ class LineFix:
     finding: Finding | None = None
     depth: Depth = Depth.DATA
     style: Style | None = Style.PLAIN
+    behind: Spot | None = None
     checks: tuple[str, ...] = ()
     reason: str = ""
     keeps_shapes: bool = False
@@ -98,7 +102,7 @@ class Revision:
         self._fixes, self._watch = fixes, watch
         functions: dict[tuple[str, CodeType], list[int]] = {}
         for (filename, line), fix in sorted(fixes.items()):
-            if fix.style and fix.finding:
+            if self._is_wanted(fix):
                 try:
                     source = open_file(filename)
                     if (code := watch.function_at(filename, line)) is None:
@@ -115,6 +119,10 @@ class Revision:
     def diff(self) -> str:
         files = sorted(self.files.values(), key=lambda file: file.source.name)
         return "".join(file.source.diff(file.lines) for file in files)
+
+    def _is_wanted(self, fix: LineFix) -> bool:
+        outer = fix.behind and self._fixes.get(fix.behind)
+        return bool(fix.style and fix.finding and (not outer or self._is_wanted(outer)))
 
     def _file(self, source: SourceFile) -> RevisedFile:
         return self.files.setdefault(source.filename, RevisedFile(source))
@@ -144,7 +152,7 @@ class Revision:
             self._file(source).imports += editor.imports
 
     def _apply(self, editor: Editor, spot: Spot, fix: LineFix) -> None:
-        (filename, line), before = spot, set(editor.code.lines)
+        (filename, line), before, helpers = spot, set(editor.code.lines), set(editor.helpers)
         editor.traced.update(fix.traced)
         editor.keeps_shapes = fix.keeps_shapes
         editor.style = fix.style or Style.PLAIN
@@ -158,4 +166,9 @@ class Revision:
                 raise FixError(spot, f"no input was found that tests its rewrite of line {doubted}")
         if is_changed:
             moved = {each.origin for each in before.symmetric_difference(editor.code.lines)}
+            # A line that goes from a branch into a function may keep its text and its indentation.
+            for node in ast.walk(editor.code.tree):
+                if isinstance(node, ast.FunctionDef) and node.name in editor.helpers - helpers:
+                    inside = editor.code.lines[node.lineno : node.end_lineno]
+                    moved.update(each.origin for each in inside)
             self.extents.setdefault(spot, set()).update(moved)

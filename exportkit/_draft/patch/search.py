@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from exportkit._draft.drafting import LineHints, draft
+from exportkit._draft.drafting import Drafted, LineHints, draft
 from exportkit._draft.patch.files import SourceFile
 from exportkit._draft.patch.kernels import KernelFix, kernel_fix, op_of
 from exportkit._draft.patch.revision import FixError, LineFix, Revision, Spot
@@ -18,6 +18,7 @@ from exportkit._draft.patch.trials import Trials
 from exportkit._draft.result import DraftResult, Finding
 from exportkit._draft.rewrite.api import Depth
 from exportkit._draft.rewrite.editor import NoRewriteError
+from exportkit._errors import InputError
 from exportkit._export.prepare import ExportRequest
 from exportkit._text import clipped, counted, error_summary
 from exportkit._torch.tracing.control_flow import quietly
@@ -106,15 +107,21 @@ class _PatchSearch:
     def _try_out(self, revision: Revision) -> _Attempt:
         if revision.extents and (problem := self._trials.eager_problem()):
             return _Attempt(problem=problem)
-        drafted = draft(self._request, self._options)
-        findings = tuple(self._at_original(revision, each) for each in drafted.result.findings)
-        hints = {original_spot(revision, *at): each for at, each in drafted.hints.items()}
+        drafted = self._draft(self._request, revision)
+        findings, hints = drafted.result.findings, drafted.hints
         if (program := drafted.result.program) is None:
             return _Attempt(findings, hints, stop=findings[-1])
         if not revision.files:
             return _Attempt(findings, hints)
         problem = self._trials.program_problem(program, with_writes=not self._wrong_writes)
         return _Attempt(findings, hints, problem=problem)
+
+    def _draft(self, request: ExportRequest, revision: Revision) -> Drafted:
+        """A draft of the revision that is running, which names the lines of the original files."""
+        drafted = draft(request, self._options)
+        findings = tuple(self._at_original(revision, each) for each in drafted.result.findings)
+        hints = {original_spot(revision, *at): each for at, each in drafted.hints.items()}
+        return Drafted(replace(drafted.result, findings=findings), hints)
 
     def _at_original(self, revision: Revision, finding: Finding) -> Finding:
         def moved(place: Any) -> Any:
@@ -182,15 +189,55 @@ class _PatchSearch:
             fix.depth = Depth.SIZES
         elif fix.depth < Depth.INDICES and finding is attempt.stop and spot not in revision.extents:
             fix.depth = Depth.INDICES
+        elif is_guard and spot in revision.extents and self._look_behind(finding, revision):
+            pass
         elif not fix.checks and hints.checks:
             fix.checks = hints.checks
         elif spot not in revision.extents:
             fix.style, fix.reason = None, fix.reason or _NO_REWRITE
-        elif is_guard and finding.message != fix.finding.message and "fixed" not in finding.message:
+        elif is_guard and finding.message != fix.finding.message and not _fixes_a_dim(finding):
             return False  # The dim varies now, if not as widely as was declared.
         else:
             fix.fail(f"the problem remains after its rewrite ({_gist(finding)})")
         return True
+
+    def _look_behind(self, finding: Finding, revision: Revision) -> bool:
+        """Add fixes for the lines that narrow a dim inside a rewrite, and say if there were any.
+
+        torch blames the call of `cond` or `while_loop` for each guard that its functions add.
+        """
+        spot = _spot(finding)
+        moved = {(spot[0], line) for line in revision.extents[spot]}
+        fixes = self._narrowing_lines(spot, moved)
+        if not fixes and _fixes_a_dim(finding):
+            # A loop that fixes a dim hides its own body from every draft, so each line is tried.
+            ran = (at for at in sorted(moved) if self._trials.watch.ways_out_of(*at))
+            fixes = {at: LineFix(finding) for at in ran if at not in self._fixes}
+        for at, fix in fixes.items():
+            self._fixes[at] = replace(fix, depth=Depth.SIZES, behind=spot)
+        return bool(fixes)
+
+    def _narrowing_lines(self, spot: Spot, moved: set[Spot]) -> dict[Spot, LineFix]:
+        """New fixes from drafts without the rewrite of a spot, on calls that run its lines."""
+        # A line that narrows a dim may hide later ones, so the known ones stay rewritten.
+        known = {
+            at: replace(fix, behind=None)
+            for at, fix in self._fixes.items()
+            if at != spot and fix.finding and fix.finding.kind == "guard_added"
+        }
+        without, fixes = self._revision(known), {}
+        with running(without):
+            for call in self._trials.calls_covering(moved):
+                try:
+                    drafted = self._draft(self._request.with_example(*call), without)
+                except InputError:
+                    continue  # Its sizes break something that the user declared.
+                for each in drafted.result.findings:
+                    at, places = _spot(each), map(_spot, (each, *each.stack))
+                    if each.kind == "guard_added" and not moved.isdisjoint(places):
+                        traced = drafted.hints.get(at, LineHints()).traced
+                        fixes[at] = LineFix(each, traced=dict(traced))
+        return {at: fix for at, fix in fixes.items() if at not in self._fixes}
 
     def _add_kernels(self, findings: Iterable[Finding]) -> bool:
         count = len(self._kernels)
@@ -289,6 +336,10 @@ class _PatchSearch:
 
 def _spot(place: Any) -> Spot:
     return place.filename, place.lineno
+
+
+def _fixes_a_dim(finding: Finding) -> bool:
+    return " is fixed at " in finding.message
 
 
 def _gist(finding: Finding) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import math
 from collections import Counter
+from collections.abc import Container, Iterator
 from traceback import walk_tb
 from typing import Any
 
@@ -95,6 +96,15 @@ class Trials:
         """The first two calls that run a line."""
         pairs = zip(self._calls, self._moves, strict=True)
         return [c for (c, _), moves in pairs if any(m[:2] == (filename, line) for m in moves)][:2]
+
+    def calls_covering(self, lines: Container[tuple[str, int]]) -> Iterator[Example]:
+        """Few calls that together leave each of these lines in every way that any call does."""
+        covered: set[Move] = set()
+        for (call, expected), moves in zip(self._calls, self._moves, strict=True):
+            new = {move for move in moves if move[:2] in lines} - covered
+            if new and isinstance(expected, Outcome):
+                covered |= new
+                yield call
 
     def eager_problem(self) -> str | None:
         """How the model, with the code that it has now, differs from the original."""
