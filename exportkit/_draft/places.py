@@ -19,7 +19,11 @@ from exportkit._draft.describe import describe
 from exportkit._draft.result import Finding, Frame, Kind
 from exportkit._draft.rewrite.sorts import Dependence, Sort, Sorts, sorts_in, traced_in
 from exportkit._draft.source import Instruction, file_lines, instruction_in
-from exportkit._torch.tracing.control_flow import frames_in_body, is_guard_of_a_body
+from exportkit._torch.tracing.control_flow import (
+    frames_in_body,
+    is_graph_of_a_body,
+    is_guard_of_a_body,
+)
 from exportkit._torch.tracing.real_tracing import is_op_boundary
 
 _LIBRARIES = {"torch", "exportkit", "sympy", "numpy", "typing_extensions", *sys.stdlib_module_names}
@@ -162,7 +166,7 @@ def _split(frames: _Frames) -> tuple[_Frames, _Frames]:
 
 def is_own(frame: FrameType) -> bool:
     """Whether a frame runs the model's code, and not that of torch or of Python."""
-    if is_guard_of_a_body(frame):
+    if is_guard_of_a_body(frame) or is_graph_of_a_body(frame):
         return False
     if "__name__" not in frame.f_globals:  # torch.fx calls `forward` through a generated lambda.
         return frame.f_code.co_name != "<lambda>"

@@ -144,7 +144,7 @@ class SmallSizes:
             trial = trial or SideBySide(self._request.model, self._program)
             # A model that differs at the traced sizes too is random, and nothing can be learned.
             if (problem := self._problem(trial, sizes)) and not self._problem(trial, {}):
-                self._refuse_(sizes, problem, places)
+                self._refuse_(sizes, problem, list(filter(None, places)))
 
     def _corners(self) -> Iterator[Sizes]:
         """The sizes to try: the example's, each dim at 1 and at 0 by itself, and all at 1."""

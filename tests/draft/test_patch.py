@@ -68,8 +68,9 @@ def skipped(body, head="if"):
         skipped("if n > 3:\n    y = y + 1"),
         f"def f(y):\n{indent(loop('i'), '    ')}    return y\n" + skipped("y = f(y)"),
         loop("i", loop("j")),
+        loop("i", "if n > 3:\n    y = y + 1"),
     ],
-    ids=["after_return", "two_loops", "in_while", "branch", "helper", "nested_loops"],
+    ids=["after_return", "two_loops", "in_while", "branch", "helper", "nested_loops", "in_loop"],
 )
 def test_a_line_that_narrows_a_dim_is_patched_where_the_example_does_not_show_it(body):
     model = model_of(f"n = x.shape[0]\nx, y = x * 1, y * 1\n{body}return y", "x, y")
@@ -79,6 +80,28 @@ def test_a_line_that_narrows_a_dim_is_patched_where_the_example_does_not_show_it
     module = ek.export(fixed, (X, X + 5), dynamic_shapes=shapes).module()
     for call in calls(0):
         assert_same(module(*call), model(*call))
+
+
+@pytest.mark.long
+def test_a_static_loop_beside_a_hidden_one_stays_as_it_is():
+    static = "w = torch.ones(3)\nfor k in range(w.shape[0]):\n    y = y + w[k]\n"
+    model = model_of(f"n = x.shape[0]\n{loop('i', static + loop('j'))}return y", "x, y")
+    fixed, result = patched(model, X, X + 5, dynamic_shapes=("n", "n"))
+    assert result.left_out == () and "for k in range" in fixed.path.read_text()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "inner",
+    [f"if n > 100:\n{indent(loop('i'), '    ')}", "if n > 6:\n    y = y + x.view(2, -1).sum()"],
+    ids=["unreached_loop", "view"],
+)
+def test_a_branch_is_patched_though_a_line_in_it_still_narrows_a_dim(inner):
+    model = model_of(f"n = x.shape[0]\n{skipped(inner)}return y", "x, y")
+    _, result = patched(model, X, X + 5, dynamic_shapes=({0: torch.export.Dim("n")},) * 2)
+    assert [(each.kind, each.source) for each in result.left_out] == [
+        ("guard_added", "if y.sum() < 0:")
+    ]
 
 
 @pytest.mark.long

@@ -26,8 +26,6 @@ class LineFix:
     Attributes:
         finding: The problem. It is None if the line needs a fix only because another fix has moved
             it into an inner function.
-        behind: The rewritten branch or loop through which alone a trace reaches the line. Without
-            the fix for that, this one is not needed.
         checks: The conditions that an op on the line needs. If there are any, they are the fix.
         reason: Why the first attempt failed, as a clause.
         traced: The variables that were symbolic on the line.
@@ -38,7 +36,6 @@ class LineFix:
     finding: Finding | None = None
     depth: Depth = Depth.DATA
     style: Style | None = Style.PLAIN
-    behind: Spot | None = None
     checks: tuple[str, ...] = ()
     reason: str = ""
     keeps_shapes: bool = False
@@ -102,7 +99,7 @@ class Revision:
         self._fixes, self._watch = fixes, watch
         functions: dict[tuple[str, CodeType], list[int]] = {}
         for (filename, line), fix in sorted(fixes.items()):
-            if self._is_wanted(fix):
+            if fix.style and fix.finding:
                 try:
                     source = open_file(filename)
                     if (code := watch.function_at(filename, line)) is None:
@@ -119,10 +116,6 @@ class Revision:
     def diff(self) -> str:
         files = sorted(self.files.values(), key=lambda file: file.source.name)
         return "".join(file.source.diff(file.lines) for file in files)
-
-    def _is_wanted(self, fix: LineFix) -> bool:
-        outer = fix.behind and self._fixes.get(fix.behind)
-        return bool(fix.style and fix.finding and (not outer or self._is_wanted(outer)))
 
     def _file(self, source: SourceFile) -> RevisedFile:
         return self.files.setdefault(source.filename, RevisedFile(source))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -12,6 +11,7 @@ from typing import Any
 from exportkit._draft.drafting import Drafted, LineHints, draft
 from exportkit._draft.patch.files import SourceFile
 from exportkit._draft.patch.kernels import KernelFix, kernel_fix, op_of
+from exportkit._draft.patch.notes import notes_on
 from exportkit._draft.patch.revision import FixError, LineFix, Revision, Spot
 from exportkit._draft.patch.running import original_spot, running
 from exportkit._draft.patch.trials import Trials
@@ -20,12 +20,11 @@ from exportkit._draft.rewrite.api import Depth
 from exportkit._draft.rewrite.editor import NoRewriteError
 from exportkit._errors import InputError
 from exportkit._export.prepare import ExportRequest
-from exportkit._text import clipped, counted, error_summary
+from exportkit._text import clipped, error_summary
 from exportkit._torch.tracing.control_flow import quietly
 
 _KERNELS = ("missing_fake_kernel", "mismatched_fake_kernel")
 _NO_REWRITE = "no rewrite of it is known that holds for every input"
-_LOOP_GRADIENTS = "do not train with it: torch.while_loop has wrong gradients if it makes no turn."
 _DRAFT_AGAIN = "# Apply the patch and draft again to see what can be done here."
 
 
@@ -42,6 +41,10 @@ class _Attempt:
     hints: Mapping[Spot, LineHints] = field(default_factory=dict)
     stop: Finding | None = None
     problem: str | None = None
+
+    @property
+    def complaints(self) -> list[tuple[Spot, str]]:
+        return [(_spot(finding), finding.message) for finding in self.findings]
 
 
 def patch(
@@ -69,18 +72,24 @@ class _PatchSearch:
         self._attempts: dict[str, _Attempt] = {}
         self._has_drafted_other_calls = False
         self._tried_keeping_shapes: set[Spot] = set()
+        # For each fix that `_look_behind` has added, the rewrite that runs its line.
+        self._behind: dict[Spot, Spot] = {}
+        self._gave_up_behind: set[Spot] = set()
 
     def run(self) -> tuple[str, tuple[Finding, ...]]:
-        # Each round adds a fix, deepens one or moves one to its next style, so the rounds end.
+        # Each round adds a fix, deepens one or moves one to its next style. Fixes are removed at
+        # most once for each rewrite, so the rounds end.
         while True:
             revision = self._revision(self._fixes)
             attempt = self._attempt(revision)
             if not self._improve(revision, attempt):
                 break
+        self._drop_needless(attempt)
+        revision = self._revision(self._fixes)
         diff = revision.diff()
         remaining = (*attempt.findings, *self._wrong_writes) if diff else self._first.findings
         left_out = tuple(map(self._left_out, remaining))
-        return diff and self._notes(revision, left_out) + diff, left_out
+        return diff and notes_on(revision, self._fixes, self._trials, left_out) + diff, left_out
 
     def _revision(self, fixes: Mapping[Spot, LineFix]) -> Revision:
         while True:
@@ -195,33 +204,37 @@ class _PatchSearch:
             fix.checks = hints.checks
         elif spot not in revision.extents:
             fix.style, fix.reason = None, fix.reason or _NO_REWRITE
-        elif is_guard and finding.message != fix.finding.message and not _fixes_a_dim(finding):
+        elif is_guard and finding.message != fix.finding.message and not _makes_static(finding):
             return False  # The dim varies now, if not as widely as was declared.
         else:
             fix.fail(f"the problem remains after its rewrite ({_gist(finding)})")
         return True
 
     def _look_behind(self, finding: Finding, revision: Revision) -> bool:
-        """Add fixes for the lines that narrow a dim inside a rewrite, and say if there were any.
+        """Revise the fixes for what narrows a dim inside a rewrite, and say whether any changed.
 
         torch blames the call of `cond` or `while_loop` for each guard that its functions add.
         """
-        spot = _spot(finding)
+        if (spot := _spot(finding)) in self._gave_up_behind:
+            return False
         moved = {(spot[0], line) for line in revision.extents[spot]}
-        fixes = self._narrowing_lines(spot, moved)
-        if not fixes and _fixes_a_dim(finding):
-            # A loop that fixes a dim hides its own body from every draft, so each line is tried.
-            ran = (at for at in sorted(moved) if self._trials.watch.ways_out_of(*at))
-            fixes = {at: LineFix(finding) for at in ran if at not in self._fixes}
-        for at, fix in fixes.items():
-            self._fixes[at] = replace(fix, depth=Depth.SIZES, behind=spot)
+        # After the head of a loop has made a dim static, its body adds no guard that a draft could
+        # show. So if the drafts find nothing, each line is tried.
+        ran = (at for at in sorted(moved) if self._trials.watch.ways_out_of(*at))
+        fixes = self._narrowing_lines(spot, moved) or {
+            at: LineFix(finding, Depth.SIZES) for at in ran if at not in self._fixes
+        }
+        if not fixes and _makes_static(finding):
+            return self._give_up_behind(spot)
+        self._fixes |= fixes
+        self._behind |= dict.fromkeys(fixes, spot)
         return bool(fixes)
 
     def _narrowing_lines(self, spot: Spot, moved: set[Spot]) -> dict[Spot, LineFix]:
         """New fixes from drafts without the rewrite of a spot, on calls that run its lines."""
         # A line that narrows a dim may hide later ones, so the known ones stay rewritten.
         known = {
-            at: replace(fix, behind=None)
+            at: fix
             for at, fix in self._fixes.items()
             if at != spot and fix.finding and fix.finding.kind == "guard_added"
         }
@@ -236,8 +249,29 @@ class _PatchSearch:
                     at, places = _spot(each), map(_spot, (each, *each.stack))
                     if each.kind == "guard_added" and not moved.isdisjoint(places):
                         traced = drafted.hints.get(at, LineHints()).traced
-                        fixes[at] = LineFix(each, traced=dict(traced))
-        return {at: fix for at, fix in fixes.items() if at not in self._fixes}
+                        fixes[at] = LineFix(each, Depth.SIZES, traced=dict(traced))
+        # Only so many lines ran, whereas code that torch generates has a new name in each trace.
+        ran = self._trials.watch.ways_out_of
+        return {at: fix for at, fix in fixes.items() if ran(*at) and at not in self._fixes}
+
+    def _give_up_behind(self, spot: Spot) -> bool:
+        """Remove the fixes inside a rewrite, which may do better without them."""
+        self._gave_up_behind.add(spot)
+        inner = [at for at, outer in self._behind.items() if outer == spot]
+        for at in inner:
+            del self._behind[at]
+            fix, outer = self._fixes.pop(at), self._fixes[spot]
+            if fix.style is None and _spot(fix.finding) == at and not outer.reason:
+                outer.reason = f"it runs {Path(at[0]).name}:{at[1]}, and there {fix.reason}"
+        return bool(inner)
+
+    def _drop_needless(self, attempt: _Attempt) -> None:
+        """Remove each fix inside a rewrite without which the findings are the same."""
+        for spot in self._behind:
+            fewer = {at: fix for at, fix in self._fixes.items() if at != spot}
+            other = self._attempt(self._revision(fewer))
+            if not other.problem and other.complaints == attempt.complaints:
+                del self._fixes[spot]
 
     def _add_kernels(self, findings: Iterable[Finding]) -> bool:
         count = len(self._kernels)
@@ -307,38 +341,12 @@ class _PatchSearch:
             finding = next(same, replace(finding, fix=_DRAFT_AGAIN))
         return replace(finding, message=f"Not patched, because {reason}. {finding.message}")
 
-    def _notes(self, revision: Revision, left_out: Iterable[Finding]) -> str:
-        """The lines above the diff, which `patch` and `git apply` skip."""
-        calls = counted(len(self._trials), "call")
-        notes = [f"The patched code was traced, and agrees with the original on {calls}."]
-        for filename, file in revision.files.items():
-            moved = {
-                n for at, lines in revision.extents.items() if at[0] == filename for n in lines
-            }
-            ran = self._trials.watch.ways_out_of
-            if missed := [
-                n for n in sorted(moved & file.source.statement_lines) if not ran(filename, n)
-            ]:
-                lines = f"line{'s' * (len(missed) > 1)} {', '.join(map(str, missed))}"
-                notes.append(f"{file.source.name}: no call reached {lines}.")
-            if any("torch.while_loop(" in text for text, _ in file.lines):
-                notes.append(f"{file.source.name}: {_LOOP_GRADIENTS}")
-        for spot, fix in self._fixes.items():
-            if fix.checks and spot in revision.extents:
-                needs = " and ".join(f"`{check}`" for check in fix.checks)
-                where = f"{revision.files[spot[0]].source.name}:{spot[1]}"
-                notes.append(f"{where}: an op needs {needs}, so other inputs are now refused.")
-        notes += [f"{each.filename}:{each.lineno}: {each.message}" for each in left_out]
-        wrapper = textwrap.TextWrapper(98, initial_indent="# ", subsequent_indent="#   ")
-        wrapper.break_long_words = wrapper.break_on_hyphens = False
-        return "".join(f"{wrapper.fill(note)}\n" for note in notes)
-
 
 def _spot(place: Any) -> Spot:
     return place.filename, place.lineno
 
 
-def _fixes_a_dim(finding: Finding) -> bool:
+def _makes_static(finding: Finding) -> bool:
     return " is fixed at " in finding.message
 
 

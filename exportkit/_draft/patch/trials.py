@@ -98,7 +98,7 @@ class Trials:
         return [c for (c, _), moves in pairs if any(m[:2] == (filename, line) for m in moves)][:2]
 
     def calls_covering(self, lines: Container[tuple[str, int]]) -> Iterator[Example]:
-        """Few calls that together leave each of these lines in every way that any call does."""
+        """A few calls that together take every path out of these lines that any kept call takes."""
         covered: set[Move] = set()
         for (call, expected), moves in zip(self._calls, self._moves, strict=True):
             new = {move for move in moves if move[:2] in lines} - covered

@@ -8,7 +8,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from traceback import FrameSummary
+from traceback import FrameSummary, walk_stack
 from types import CodeType, FrameType
 from typing import Any
 
@@ -40,6 +40,14 @@ def frames_in_body(error: BaseException) -> list[FrameSummary]:
 def is_guard_of_a_body(frame: FrameType) -> bool:
     """Whether Dynamo generated this function, to test what it assumed about a body's operands."""
     return (frame.f_code.co_filename, frame.f_code.co_name) == ("<string>", "guard")
+
+
+def is_graph_of_a_body(frame: FrameType) -> bool:
+    """Whether this is the code of a graph that torch has made for `cond` or a loop."""
+    modules = (str(caller.f_globals.get("__name__")) for caller, _ in walk_stack(frame))
+    return frame.f_code.co_filename.startswith("<eval_with_key>") and any(
+        module.startswith("torch._higher_order_ops.") for module in modules
+    )
 
 
 def forget_compiled_bodies() -> None:

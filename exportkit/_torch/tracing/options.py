@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from exportkit._torch import private_names
 from exportkit._torch.shapes.symbols import expression
+from exportkit._torch.tracing.control_flow import is_graph_of_a_body, is_guard_of_a_body
 
 with private_names():
     from torch.fx.experimental import _config
@@ -50,7 +51,11 @@ class RecordingContiguous(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class SizeTest:
-    """A comparison of two dynamic sizes, or of one with a number, at a line of the model."""
+    """A comparison of two dynamic sizes, or of one with a number.
+
+    Attributes:
+        place: The line of the model, or "" in the code that torch makes for `cond` or a loop.
+    """
 
     compare: Callable[[Any, Any], Any]
     left: sympy.Basic
@@ -76,7 +81,8 @@ def noting_size_tests(is_on: bool) -> Iterator[set[SizeTest]]:
             is_models = module.startswith("torch.nn.") or module.split(".")[0] not in _NOT_MODELS
             if is_models and isinstance(other, int | float | torch.SymInt | torch.SymFloat):
                 left, right = (sympy.sympify(expression(side)) for side in (size, other))
-                place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                is_generated = is_guard_of_a_body(frame) or is_graph_of_a_body(frame)
+                place = "" if is_generated else f"{frame.f_code.co_filename}:{frame.f_lineno}"
                 tests.add(SizeTest(compare, left, right, place))
             return method(size, *others)
 
