@@ -74,7 +74,7 @@ class _PatchSearch:
         self._tried_keeping_shapes: set[Spot] = set()
         # For each fix that `_look_behind` has added, the rewrite that runs its line.
         self._behind: dict[Spot, Spot] = {}
-        self._gave_up_behind: set[Spot] = set()
+        self._settled: set[Spot] = set()  # The rewrites inside which no more fixes are sought.
 
     def run(self) -> tuple[str, tuple[Finding, ...]]:
         # Each round adds a fix, deepens one or moves one to its next style. Fixes are removed at
@@ -82,10 +82,8 @@ class _PatchSearch:
         while True:
             revision = self._revision(self._fixes)
             attempt = self._attempt(revision)
-            if not self._improve(revision, attempt):
+            if not (self._improve(revision, attempt) or self._drop_needless(attempt)):
                 break
-        self._drop_needless(attempt)
-        revision = self._revision(self._fixes)
         diff = revision.diff()
         remaining = (*attempt.findings, *self._wrong_writes) if diff else self._first.findings
         left_out = tuple(map(self._left_out, remaining))
@@ -215,7 +213,7 @@ class _PatchSearch:
 
         torch blames the call of `cond` or `while_loop` for each guard that its functions add.
         """
-        if (spot := _spot(finding)) in self._gave_up_behind:
+        if (spot := _spot(finding)) in self._settled:
             return False
         moved = {(spot[0], line) for line in revision.extents[spot]}
         # After the head of a loop has made a dim static, its body adds no guard that a draft could
@@ -256,7 +254,7 @@ class _PatchSearch:
 
     def _give_up_behind(self, spot: Spot) -> bool:
         """Remove the fixes inside a rewrite, which may do better without them."""
-        self._gave_up_behind.add(spot)
+        self._settled.add(spot)
         inner = [at for at, outer in self._behind.items() if outer == spot]
         for at in inner:
             del self._behind[at]
@@ -265,13 +263,16 @@ class _PatchSearch:
                 outer.reason = f"it runs {Path(at[0]).name}:{at[1]}, and there {fix.reason}"
         return bool(inner)
 
-    def _drop_needless(self, attempt: _Attempt) -> None:
-        """Remove each fix inside a rewrite without which the findings are the same."""
-        for spot in self._behind:
+    def _drop_needless(self, attempt: _Attempt) -> bool:
+        """Remove each fix inside a rewrite that changes no finding, and say if any was tried."""
+        behind, self._behind = self._behind, {}
+        self._settled.update(behind.values())
+        for spot in behind:
             fewer = {at: fix for at, fix in self._fixes.items() if at != spot}
             other = self._attempt(self._revision(fewer))
             if not other.problem and other.complaints == attempt.complaints:
                 del self._fixes[spot]
+        return bool(behind)
 
     def _add_kernels(self, findings: Iterable[Finding]) -> bool:
         count = len(self._kernels)
