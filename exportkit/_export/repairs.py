@@ -10,6 +10,7 @@ from torch.fx.node import Target
 from exportkit._graph.effects.memory import Memory
 from exportkit._graph.walk import graph_modules
 from exportkit._torch.fx.codegen import set_name_
+from exportkit._torch.fx.users import complete_users_
 from exportkit._torch.tracing.older import drop_bool_casts_
 
 _aten = torch.ops.aten
@@ -17,6 +18,7 @@ _aten = torch.ops.aten
 
 def repair_nodes_(program: ExportedProgram) -> None:
     for module in graph_modules(program.graph_module):
+        complete_users_(module.graph)
         repairs = (_drop_constant_reads_, _reshape_attention_views_, drop_bool_casts_)
         changes = [repair(module.graph) for repair in repairs]
         if any(changes):

@@ -9,6 +9,7 @@ from torch.fx import Node
 from exportkit._errors import GraphError, require_type
 from exportkit._graph.copy import copy_meta
 from exportkit._graph.walk import ancestors, is_erased
+from exportkit._torch.fx.users import complete_users_
 
 _PROVENANCE_KEYS = (
     "nn_module_stack",
@@ -54,6 +55,7 @@ def replace_node_(old: Node, new: Node) -> None:
         raise GraphError(f"'{old.name}' and '{new.name}' are in different graphs")
     if old is new:
         return
+    complete_users_(old.graph)
     needed = ancestors([new], after=old)
     if early := [user for user in old.users if user < new and user not in needed]:
         raise GraphError(

@@ -13,6 +13,7 @@ from typing import Any
 from torch.fx import Graph, Node, map_arg
 
 from exportkit._graph.walk import flatten, is_erased
+from exportkit._torch.fx.users import complete_users_
 
 # fx writes these as `a ** b`, `a.b` or `a += b`, which goes wrong if `a` is a literal such as -2.
 _NEEDS_VARIABLE_FIRST = {
@@ -32,6 +33,7 @@ def substitute_(node: Node, value: Any) -> Iterator[Node]:
     Yields:
         The nodes that were erased.
     """
+    complete_users_(node.graph)
     with node.graph.inserting_before(node):
         value = as_argument(value, node, node.graph)
     if isinstance(value, Node):

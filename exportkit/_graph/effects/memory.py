@@ -25,6 +25,7 @@ from exportkit._graph.effects.calls import (
     unknown_effects,
 )
 from exportkit._graph.walk import attribute_of, outputs, unwrap_call
+from exportkit._torch.fx.users import complete_users_
 from exportkit._torch.higher_order import WRITE_NO_OPERAND
 from exportkit._torch.operators import higher_order_name, is_guard_call
 
@@ -48,6 +49,7 @@ def is_written_via_views(start: Node) -> bool:
 
 def _views_unless_written(start: Node) -> set[Node] | None:
     """The nodes that may be views of `start`, or None as soon as one of them may be written."""
+    complete_users_(start.graph)
     views, pending = {start}, [start]
     while pending:
         view = pending.pop()
@@ -105,6 +107,7 @@ class Memory:
         written: Iterable[Node] = (),
         _analyses: _BodyAnalyses | None = None,
     ) -> None:
+        complete_users_(graph)
         self._analyses = _BodyAnalyses() if _analyses is None else _analyses
         self._parents: dict[Hashable, Hashable] = {}
         # The number of results of each call that has a separate block for each of them.
