@@ -20,8 +20,13 @@ def axis_order(value: torch.Tensor) -> tuple[int, ...] | None:
     """The axes from the largest stride to the smallest, or None if that order is 0, 1, 2, ...
 
     The stride of an expanded axis or one of size 1 means nothing, so such an axis keeps its index.
+    The exception is an axis of size 1 beside an expanded one. There its stride affects the order
+    that torch gives to the result of an op, so it is placed too.
     """
     placed = _placed_axes(value)
+    if expanded_axes(value):
+        steps = {axis: _example_axis(value, axis) for axis in range(value.dim())}
+        placed = sorted((a for a in steps if steps[a][0]), key=steps.__getitem__, reverse=True)
     moved = dict(zip(sorted(placed), placed, strict=True))
     return None if placed == sorted(placed) else tuple(moved.get(a, a) for a in range(value.dim()))
 

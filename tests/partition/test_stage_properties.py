@@ -100,6 +100,8 @@ USES = {
 )
 @example(views=["expanded"], use="write", dynamic=True)
 @example(views=["rotated", "expanded"], use="random", dynamic=False)
+@example(views=["transposed", "expanded", "head"], use="random", dynamic=False)
+@example(views=["transposed", "expanded", "head"], use="view", dynamic=False)
 @example(views=["windows"], use="write", dynamic=False)
 @example(views=["every other"], use="write to contiguous", dynamic=False)
 @example(views=["head"], use="raw in a block", dynamic=False)

@@ -94,4 +94,7 @@ def _laid_out(
     shape = tensor.shape
     for axis in expanded:
         tensor = tensor.narrow(axis, 0, 1)
-    return in_order(tensor, order).expand(shape)
+    # A copy also sets the strides of the axes of size 1, which `contiguous` would leave.
+    layout = order or tuple(range(len(shape)))
+    dense = torch.empty_permuted(tensor.shape, layout, dtype=tensor.dtype, device=tensor.device)
+    return dense.copy_(tensor).expand(shape)
