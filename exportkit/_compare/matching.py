@@ -165,14 +165,18 @@ def _replacements(found: Mapping[Node, list[Node]], own: Values) -> dict[Node, N
 def _folded_into(node: Node, candidates: Mapping[Node, list[Node]], own: Values) -> list[Node]:
     """The node, and the ops after it that are gone and whose work its counterpart may now do.
 
-    After a batch norm is folded, the convolution has its old provenance but the norm's value.
+    After a batch norm is folded, the convolution has its old provenance but the norm's value. Other
+    ops that read the convolution may be gone too, because nothing used their results.
     """
     chain = [node]
-    while len(readers := _readers(chain[-1])) == 1:
-        (reader,) = readers
-        if reader not in own:
-            reader = next((item for item in reader.users if item in own), reader)
-        if reader not in own or reader in candidates or own[reader].shape != own[node].shape:
-            break
-        chain.append(reader)
+    for last in chain:
+        readers = [_holder_of_result(reader, own) for reader in sorted(_readers(last))]
+        if not any(reader in candidates or reader.op == "output" for reader in readers):
+            alike = (r for r in readers if r in own and own[r].shape == own[node].shape)
+            chain += [reader for reader in alike if reader not in chain]
     return chain
+
+
+def _holder_of_result(call: Node, own: Values) -> Node:
+    """The call, or the `getitem` that has its tensor."""
+    return call if call in own else next((item for item in call.users if item in own), call)

@@ -100,6 +100,7 @@ def test_a_program_with_one_wrong_op(recipe, form, index):
 
 @examples(2)
 @given(recipes(STEADY, dtypes=[torch.float32]), st.integers(0, 1))
+@example(Recipe((Step("pad"), Step("sin"), Step("halve_", 1))), 0)
 def test_a_frozen_program_matches_value_by_value(recipe, seed):
     program = recipe.export()
     result = ek.compare(
