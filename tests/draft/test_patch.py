@@ -2,6 +2,7 @@
 
 import copy
 import linecache
+import re
 import sys
 from textwrap import indent
 
@@ -20,7 +21,7 @@ from tests.support.properties import examples
 
 X = torch.tensor([1.0, 2.0, 3.0, -1.0])
 SHIFT = "if x.sum() > 0:\n    x = x + 1\nreturn x"
-SIZE_FROM_COND = "differ in 'shape: torch.Size([u"
+SIZE_FROM_COND = re.compile(r"differ in 'shape: [^']*Size\(\[u")
 
 
 @examples(2)
@@ -29,7 +30,7 @@ def test_patched_function_exports_and_equals_the_original(body, seed):
     model, (example, *others) = model_of(body, "x, y"), calls(seed)
     example = tuple(torch.cat([each, each + 1]) for each in example)
     fixed, result = patched(model, *example, dynamic_shapes=("n", "n"))
-    assume(not any(SIZE_FROM_COND in finding.message for finding in result.left_out))
+    assume(not any(SIZE_FROM_COND.search(finding.message) for finding in result.left_out))
     assert not result.ok and result.left_out == ()
     module = ek.export(fixed, example, dynamic_shapes=("n", "n")).module()
     for call in others:

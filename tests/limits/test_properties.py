@@ -16,7 +16,11 @@ from tests.limits.support import FORMS, contract_of
 from tests.support.programs import assert_same
 from tests.support.properties import examples
 
-_ABOUT_AN_INDEX = re.compile(r"index|indices|out of (bounds|range)|Class values|Target", re.I)
+# A shape mismatch with an "indexing result" is not about an index. It comes from a size that torch
+# has taken for fixed, as that of `x[:2]` is.
+_ABOUT_AN_INDEX = re.compile(
+    r"index(?!ing result)|indices|out of (bounds|range)|Class values|Target", re.I
+)
 
 
 def calls(dtype, rows, seed):

@@ -42,7 +42,10 @@ RULES = {
     "cond": (lambda x, gain: x * gain.exp(), lambda x, gain: x / (-gain).exp()),
     "while": (lambda x: x.tanh(), lambda x: 2 * (2 * x).sigmoid() - 1),
     "map": (lambda x: x.sqrt(), lambda x: x ** torch.tensor(0.5)),
-    "no_grad": (lambda x, w, b: functional.linear(x, w, b), lambda x, w, b: x @ w.t() + b),
+    "no_grad": (
+        lambda x, w, b: functional.linear(x, w, b),
+        lambda x, w, b: x @ w.t() + (0 if b is None else b),
+    ),
     "autocast": (lambda x, w: x @ w.t(), lambda x, w: functional.linear(x, w)),
 }
 # This one spans two steps, so that any others can come between its ops.
