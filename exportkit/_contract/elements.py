@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from itertools import product, starmap
 from typing import Any, TypeVar, cast
 
 from exportkit._contract.spec import ElementLimit
 from exportkit._errors import Violation
-from exportkit._symbolic.expressions import UNDEFINED, Expr, evaluate, render, symbols
-from exportkit._symbolic.inequalities import Prover
+from exportkit._symbolic.expressions import UNDEFINED, Expr, apply, evaluate, render, symbols
+from exportkit._symbolic.inequalities import Prover, join
 from exportkit._symbolic.intervals import Interval, describe_range, finite
 from exportkit._text import because, listed
 
@@ -78,6 +79,26 @@ def stretch_of(array: _Array, limit: ElementLimit) -> _Array:
     axis, start, stop = limit.stretch
     part: _Array = cast(Any, array)[(*[slice(None)] * axis, slice(start, stop))]
     return part
+
+
+def can_both_hold(
+    first: ElementLimit, second: ElementLimit, shape: Sequence[Expr], prover: Prover
+) -> Expr:
+    """The condition under which two limits on a tensor share a value, or share no element."""
+    limits = (first, second)
+    has_exception = any(limit.ignore_index is not None for limit in limits)
+    if has_exception or first.min == second.min or first.max == second.max:
+        return True
+    ends = ((first.min, second.max), (second.min, first.max))
+    shares_a_value = (prover.condition(a, b) for a, b in ends if a is not None and b is not None)
+    starts: list[list[Expr]] = [[0] for _ in shape]
+    stops = [[size] for size in shape]
+    for axis, start, stop in filter(None, (limit.stretch for limit in limits)):
+        for places, index in ((starts, start), (stops, stop)):
+            if index is not None:
+                places[axis].append(apply("+", shape[axis], index) if index < 0 else index)
+    pairs = (pair for each in zip(stops, starts, strict=True) for pair in product(*each))
+    return join("or", [join("and", shares_a_value), *starmap(prover.condition, pairs)])
 
 
 def bad_element(

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import combinations
 
+from exportkit._contract.elements import can_both_hold
 from exportkit._contract.limits.ops import INTEGERS
 from exportkit._contract.narrow import enforced, ranges_of
 from exportkit._contract.spec import (
@@ -131,7 +133,8 @@ class Plan:
     def values_exist(self) -> list[Condition]:
         """What the dims must meet for each limit to leave a value that the input's dtype holds.
 
-        An index into an empty table has no valid value, so there must be no such index.
+        An index into an empty table has no valid value, so there must be no such index. Nor has
+        an element under two limits that exclude each other.
         """
         prover, conditions = Prover(self.ranges), []
         for limit in self.spec.elements:
@@ -143,6 +146,10 @@ class Plan:
             is_empty = (prover.condition(site.size, 0) for site in self.sites_at[limit.path])
             if (test := join("or", [join("and", has_room), *is_empty])) is not True:
                 conditions.append(Condition(test, "element"))
+        for path, limits in self.elements.items():
+            shape = [site.size for site in self.sites_at[path]]
+            tests = (can_both_hold(*pair, shape, prover) for pair in combinations(limits, 2))
+            conditions += [Condition(test, "element") for test in tests if test is not True]
         return conditions
 
     def _structure_steps(self) -> Iterator[CheckStep]:

@@ -6,10 +6,14 @@ import re
 
 import pytest
 import torch
-from hypothesis import assume, event, given
+from hypothesis import assume, event, example, given
 from hypothesis import strategies as st
 
 import exportkit as ek
+from exportkit._contract.elements import can_both_hold, range_at, stretch_of
+from exportkit._contract.spec import ElementLimit, Stretch
+from exportkit._symbolic.expressions import holds
+from exportkit._symbolic.inequalities import Prover
 from tests.contract.support import problems
 from tests.limits.chains import ENDS, ROWS, STARTS, STEPS, Chain
 from tests.limits.support import FORMS, contract_of
@@ -96,6 +100,37 @@ def test_an_op_that_is_safe_only_at_size_one_is_unproven():
     contract = contract_of(model.exported(torch.int32), values=True)
     assert contract.unproven
     contract.check(torch.zeros(5, 3, dtype=torch.int32), torch.ones(7, 2))
+
+
+def test_a_sample_has_sizes_at_which_two_limits_on_an_element_share_a_value():
+    model = Chain(("ids", 0), [("write a view", 4)], "embedding", table_is_input=True)
+    contract = contract_of(model.exported(), values=True)
+    for seed in range(20):
+        args, _ = contract.sample(seed=seed)
+        contract.check(*args)
+        assert len(model(*args)) == args[0].numel()
+
+
+ends = st.none() | st.integers(-3, 3) | st.just("n")
+stretches = st.builds(
+    Stretch, st.integers(0, 1), st.integers(-3, 3), st.none() | st.integers(-3, 3)
+)
+element_limits = st.builds(ElementLimit, st.just("x"), ends, ends, st.none() | stretches)
+
+
+@given(element_limits, element_limits, st.integers(0, 5))
+@example(ElementLimit("x", 0, 1), ElementLimit("x", "n", None, Stretch(0, -1, None)), 2)
+def test_two_limits_can_both_hold_exactly_if_every_element_has_a_value(first, second, n):
+    def has_values(*limits):
+        allowed = torch.ones(n, 3, 17, dtype=torch.bool)
+        for limit in limits:
+            low, high = range_at(limit, {"n": n})
+            stretch_of(allowed, limit)[..., [not low <= v <= high for v in range(-8, 9)]] = False
+        return bool(allowed.any(-1).all())
+
+    assume(has_values(first) and has_values(second))
+    test = can_both_hold(first, second, ["n", 3], Prover({"n": (0, 5)}))
+    assert holds(test, {"n": n}) == has_values(first, second)
 
 
 NOT_FOLLOWED_BACK = {"square", "cumsum", "sum", "fmod", "log", "alpha", "float"}
