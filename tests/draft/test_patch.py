@@ -8,7 +8,7 @@ from textwrap import indent
 
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 import exportkit as ek
@@ -21,7 +21,6 @@ from tests.support.properties import examples
 
 X = torch.tensor([1.0, 2.0, 3.0, -1.0])
 SHIFT = "if x.sum() > 0:\n    x = x + 1\nreturn x"
-SIZE_FROM_COND = re.compile(r"differ in 'shape: [^']*Size\(\[u")
 
 
 @examples(2)
@@ -30,7 +29,10 @@ def test_patched_function_exports_and_equals_the_original(body, seed):
     model, (example, *others) = model_of(body, "x, y"), calls(seed)
     example = tuple(torch.cat([each, each + 1]) for each in example)
     fixed, result = patched(model, *example, dynamic_shapes=("n", "n"))
-    assume(not any(SIZE_FROM_COND.search(finding.message) for finding in result.left_out))
+    if result.left_out and re.search(r"\bif .*\b(for|while) ", body, re.S):
+        # A loop can carry what a branch picks from two inputs only once their sizes agree.
+        stated = model_of(f"torch._check(x.shape[0] == y.shape[0])\n{body}", "x, y")
+        fixed, result = patched(stated, *example, dynamic_shapes=("n", "n"))
     assert not result.ok and result.left_out == ()
     module = ek.export(fixed, example, dynamic_shapes=("n", "n")).module()
     for call in others:
