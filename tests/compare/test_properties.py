@@ -28,6 +28,11 @@ def hard_recipes(draw):
     return Recipe(tuple(steps), recipe.taps, recipe.dims, recipe.dtype, recipe.tie)
 
 
+def returns_a_view(program, block):
+    body = getattr(program.graph_module, block.all_input_nodes[0].target)
+    return any(map(is_view, body.graph.output_node().all_input_nodes))
+
+
 def spoilable(program):
     """The calls that compute floats. The values of a `no_grad` block have rows of their own."""
     found = []
@@ -37,6 +42,8 @@ def spoilable(program):
         items = [user for user in node.users if user.target is operator.getitem and user.users]
         if node.target is aten.index.Tensor:  # It may pick no element, and then shows no fault.
             continue
+        if "autocast" in str(node.target) and returns_a_view(program, node):
+            continue  # Spoiling that in place may spoil the result of an earlier op.
         values = [each.meta.get("val") for each in (node, *items)]
         if any(torch.is_tensor(value) and value.is_floating_point() for value in values):
             found.append(node)
