@@ -91,7 +91,8 @@ def test_a_program_with_one_wrong_op(recipe, form, index):
         for node in spoilable(program)
         if torch.is_tensor(node.meta["val"]) and node.users and not node.target._schema.is_mutable
     ]
-    assume(nodes and recipe.tie == "none" and not recipe.uses({"idle dropout"}))
+    # "tiny scale" has float16 values near 1000, for which a shift of 3 is no more than rounding.
+    assume(nodes and recipe.tie == "none" and not recipe.uses({"idle dropout", "tiny scale"}))
     node = nodes[index % len(nodes)]
     convert = {"decomposed": torch.export.ExportedProgram.run_decompositions, "loaded": reloaded}
     other = convert.get(form, ek.copy_program)(spoilt(program, node))
