@@ -12,6 +12,8 @@ TESTS = [
     *("x.sum() > 0 and y.sum() > 0", "x.min() > 0 or y.mean() < 0", "(y > 0).sum().item() > 1"),
 ]
 STEPS = ["x = {}", "y = {}", "x = {}", "y += {}", "x = x * 0.5; y = {}", "y = {}  # a comment"]
+# A later statement may ignore all that a drawn branch sets. It is then refused in these words.
+UNUSED_BRANCH = "compute nothing that is used later"
 FORMS = ["if", "else", "elif", "choice", "return", "while", "for", "break", "continue"]
 
 

@@ -8,13 +8,13 @@ from textwrap import indent
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import exportkit as ek
 from exportkit._draft.patch.files import SourceFile
 from exportkit._draft.rewrite.editor import NoRewriteError
-from tests.draft.functions import bodies, calls
+from tests.draft.functions import UNUSED_BRANCH, bodies, calls
 from tests.draft.support import FIRST_LINE, apply, imported, load, model_of, new_op, patched
 from tests.support.programs import assert_same
 from tests.support.properties import examples
@@ -29,6 +29,7 @@ def test_patched_function_exports_and_equals_the_original(body, seed):
     model, (example, *others) = model_of(body, "x, y"), calls(seed)
     example = tuple(torch.cat([each, each + 1]) for each in example)
     fixed, result = patched(model, *example, dynamic_shapes=("n", "n"))
+    assume(not any(UNUSED_BRANCH in finding.message for finding in result.left_out))
     if result.left_out and re.search(r"\bif .*\b(for|while) ", body, re.S):
         # A loop can carry what a branch picks from two inputs only once their sizes agree.
         stated = model_of(f"torch._check(x.shape[0] == y.shape[0])\n{body}", "x, y")

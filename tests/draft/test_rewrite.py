@@ -4,13 +4,13 @@ import textwrap
 
 import pytest
 import torch
-from hypothesis import given, reject
+from hypothesis import assume, given, reject
 from hypothesis import strategies as st
 
 from exportkit._draft.rewrite.api import Depth, rewrite_inner_lines, rewrite_line
 from exportkit._draft.rewrite.editor import Editor, NoRewriteError, Style
 from exportkit._draft.rewrite.sorts import Sort
-from tests.draft.functions import bodies, calls
+from tests.draft.functions import UNUSED_BRANCH, bodies, calls
 from tests.support.programs import assert_same
 from tests.support.properties import examples
 
@@ -48,6 +48,7 @@ def test_rewrites_keep_what_a_function_does(body, style, seed):
     try:
         source = rewritten(body, style)
     except NoRewriteError as error:
+        assume(UNUSED_BRANCH not in str(error))
         # A rewritten inner loop reshapes what it carries, so an outer one may not write into that.
         assert "a view of another tensor" in str(error) and "+=" in body
         reject()
