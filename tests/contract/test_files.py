@@ -381,6 +381,8 @@ JUNK = [None, True, -1, 2.0, 1.5, 10**30, "", "n", "half", "1 +", "a.b", [], {},
 def mutated(data, random):
     data = copy.deepcopy(data)
     for _ in range(random.randint(1, 2)):
+        if not data:  # An earlier change has removed the only key.
+            break
         (holder, key), (other, other_key) = random.choices(places(data), k=2)
         if random.random() < 0.2:
             del holder[key]
