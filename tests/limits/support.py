@@ -30,6 +30,14 @@ def contract_of(program, **options):
     return contract
 
 
+def crashes(function, call):
+    try:
+        function(*call)
+    except (IndexError, RuntimeError):
+        return True
+    return False
+
+
 def ends(contract, path):
     return contract.inputs[path].min_value, contract.inputs[path].max_value
 

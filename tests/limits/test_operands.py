@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import exportkit as ek
 from tests.contract.support import error_text, exported
-from tests.limits.support import contract_of, every_form
+from tests.limits.support import contract_of, crashes, every_form
 from tests.support.programs import module_of
 
 
@@ -50,14 +50,6 @@ def call_at(inputs, sizes):
     ]
 
 
-def crashes(function, call):
-    try:
-        function(*call)
-    except (IndexError, RuntimeError):
-        return True
-    return False
-
-
 def program_of(function, inputs):
     shapes = [
         [Dim.AUTO if x in "abc" else Dim.STATIC for x in shape] for _, *shape in inputs.split()
@@ -72,33 +64,6 @@ def test_a_call_is_accepted_exactly_if_eager_runs_it(function, inputs):
     contract = contract_of(program_of(function, inputs))
     for sizes in itertools.product((1, 2, 3, 4), repeat=3):
         call = call_at(inputs, dict(zip("abc", sizes, strict=True)))
-        assert bool(contract.violations(call)) == crashes(function, call), sizes
-
-
-NEED_AN_ELEMENT = {
-    "heads": lambda x: x.view(*x.shape[:2], -1, 2),
-    "rows": lambda x: x.reshape(x.shape[0], -1),
-    "product": lambda x: x.reshape(x.shape[0] * x.shape[1], -1),
-    "no other dim": lambda x: x.reshape(-1, 4),
-    "no -1": lambda x: x.view(*x.shape[:2], 2, 2),
-    "unflatten": lambda x: x.flatten(0, 1).unflatten(0, (x.shape[0], -1)),
-    "pooled": lambda x: x.amax(1),
-    "two axes": lambda x: x.amin((0, -1)),
-    "all": lambda x: x.max(),
-    "of two": lambda x: torch.max(x, x + 1),
-    "with indices": lambda x: x.min(0).indices,
-    "argmax": lambda x: x.argmax(),
-    "static axis": lambda x: x.argmax(-1),
-    "mode": lambda x: x.transpose(1, 2).mode().values,
-}
-
-
-@pytest.mark.parametrize("function", NEED_AN_ELEMENT.values(), ids=NEED_AN_ELEMENT)
-def test_an_empty_input_is_accepted_exactly_if_eager_runs_it(function):
-    model = module_of(lambda self, xs: function(*xs))
-    contract = contract_of(ek.export(model, ([torch.ones(3, 5, 4)],), dynamic_shapes="a b _"))
-    for sizes in itertools.product((0, 1, 2), repeat=2):
-        call = [torch.ones(*sizes, 4)]
         assert bool(contract.violations(call)) == crashes(function, call), sizes
 
 
@@ -132,12 +97,6 @@ def test_take_along_dim_wraps_every_index_and_so_has_no_limit():
     contract = contract_of(program_of(function, "f2 i2"), values=True)
     assert not contract.violations(call)
     assert function(*call).shape == (2,)
-
-
-def test_the_reason_for_a_minimum_is_not_shown_as_that_of_the_maximum():
-    model = module_of(lambda self, x: x.amax())
-    program = ek.export(model, (torch.ones(3),), dynamic_shapes="n", dims={"n": (0, 9)})
-    assert "n  between 1 (amax needs an element) and 9\n" in f"{contract_of(program)}\n"
 
 
 def test_a_stored_scalar_is_read_from_an_archive_too():

@@ -4,7 +4,7 @@ torch records a guard only if an op compares the sizes while it is traced. The o
 only when they run, so `x[rows] = values` is exported as if `rows` and `values` could have any
 lengths. Eager PyTorch then raises, and compiled code may read past the end of an operand.
 
-torch also traces as if no dynamic size were 0, so it has no guard for an op that needs an element.
+Nor is there a guard for the least size at which an op runs, which `minimums.py` knows.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from exportkit._contract.limits.lookups import LOSSES, element_count, is_mask, number_of
+from exportkit._contract.limits.minimums import INFER_A_SIZE, MINIMUMS
 from exportkit._symbolic.expressions import Expr, apply
 from exportkit._symbolic.inequalities import equal, join
 
@@ -21,11 +22,9 @@ _ANY_COUNT = "?"  # Like every name that starts so, it stands for a size that de
 _ATTENTION = ("scaled_dot_product_attention", "_scaled_dot_product_flash_attention_for_cpu")
 _WITH_SOURCE = ("index_add", "index_copy", "index_reduce")
 _INTO_A_VIEW = ("slice_scatter", "select_scatter", "diagonal_scatter")
-_INFER_A_SIZE = ("view", "_unsafe_view", "reshape", "unflatten")
-_CHOOSE = ("amax", "amin", "aminmax", "max", "min", "argmax", "argmin", "mode", "kthvalue")
 
 UNGUARDED_OPS = {
-    *(*_ATTENTION, *_WITH_SOURCE, *_INTO_A_VIEW, *_INFER_A_SIZE, *_CHOOSE, *LOSSES),
+    *(*_ATTENTION, *_WITH_SOURCE, *_INTO_A_VIEW, *MINIMUMS, *LOSSES),
     *("index_put", "put", "bincount", "masked_select", "multinomial"),
 }
 
@@ -57,9 +56,8 @@ def agreements(
 ) -> Iterator[Agreement]:
     """The tests for one call. `counts` is the result of `mask_counts`."""
     own: Any = arguments.get("self")
-    if op in _INFER_A_SIZE or op in _CHOOSE:
-        reason = "{place} needs an element" if op in _CHOOSE else "for the size -1 of {place}"
-        yield from (Agreement(apply(">=", x, 1), (), reason) for x in _never_empty(op, arguments))
+    if op in MINIMUMS:
+        yield from _at_least(op, arguments)
     elif op == "index_put":
         yield from _of_index_put(own.shape, arguments["indices"], arguments["values"].shape, counts)
     elif op in _WITH_SOURCE:
@@ -86,14 +84,11 @@ def _same(first: Sequence[Expr], second: Sequence[Expr]) -> Iterator[Agreement]:
     return (Agreement(equal(*pair)) for pair in zip(first, second, strict=False))
 
 
-def _never_empty(op: str, arguments: Mapping[Any, Any]) -> list[Expr]:
-    """The sizes beside a -1, which is found by dividing by them, or those to choose from."""
-    if op in _INFER_A_SIZE:
-        sizes = next((arguments[x] for x in ("size", "shape", "sizes") if x in arguments), ())
-        return [number_of(x) for x in sizes if not isinstance(x, int)] if -1 in sizes else []
-    shape = () if "other" in arguments else arguments["self"].shape
-    axes = arguments.get("dim", -1 if op in ("mode", "kthvalue") else None)
-    return [shape[x] for x in ([axes] if isinstance(axes, int) else axes or range(len(shape)))]
+def _at_least(op: str, arguments: Mapping[Any, Any]) -> Iterator[Agreement]:
+    for size, least, batch in MINIMUMS[op](arguments):
+        need = "an element" if least == 1 else f"{least} elements"
+        reason = "for the size -1 of {place}" if op in INFER_A_SIZE else "{place} needs " + need
+        yield Agreement(join("or", [apply(">=", size, least), equal(batch, 0)]), (), reason)
 
 
 def _by_axis(shapes: Iterable[Sequence[Expr]]) -> list[list[Expr]]:
