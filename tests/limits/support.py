@@ -33,7 +33,7 @@ def contract_of(program, **options):
 def crashes(function, call):
     try:
         function(*call)
-    except (IndexError, RuntimeError):
+    except (IndexError, RuntimeError, ValueError):
         return True
     return False
 

@@ -11,7 +11,7 @@ from torch import fft
 from torch.nn import functional as f
 
 import exportkit as ek
-from tests.limits.support import contract_of, crashes
+from tests.limits.support import FORMS, contract_of, crashes
 from tests.support.programs import module_of
 from tests.support.properties import examples
 
@@ -42,7 +42,7 @@ def test_an_empty_input_is_accepted_exactly_if_eager_runs_it(function):
         assert bool(contract.violations(call)) == crashes(function, call), sizes
 
 
-def assert_exact(function, shape, form=lambda program: program):
+def assert_exact(function, shape, form=FORMS["live"]):
     """Each letter of `shape` is a dim, which is tried at the sizes that torch does not trace."""
     example = torch.ones([int(x) if x.isdigit() else 9 + at for at, x in enumerate(shape)])
     model = module_of(lambda self, x: function(x))
@@ -76,6 +76,7 @@ NEED_A_SIZE = {
     "of a scalar": (lambda x: x.sum().topk(1).values, "a"),
     "largest norm": (lambda x: f.normalize(x, math.inf), "ab"),
     "negative norm": (lambda x: torch.linalg.vector_norm(x, -1), "ab"),
+    "any norm": (lambda x: torch.linalg.norm(x, math.inf, dim=1), "ab"),
     "usual norm": (lambda x: f.normalize(x), "ab"),
     "narrow": (lambda x: x.narrow(1, 1, 1), "ab"),
     "narrow from the end": (lambda x: x.narrow(0, -1, 1), "ab"),
@@ -86,6 +87,7 @@ NEED_A_SIZE = {
     "conv3d": (lambda x: f.conv3d(x, torch.ones(1, 2, 1, 1, 1)), "a2b3c"),
     "transposed": (lambda x: f.conv_transpose1d(x, torch.ones(2, 1, 3)), "a2b"),
     "cropped": (lambda x: f.conv_transpose2d(x, torch.ones(2, 1, 4, 4), None, 2, 1), "a2bc"),
+    "no channels": (lambda x: f.conv1d(x, torch.ones(1, 0, 1), padding=1), "a0b"),
     "avg_pool1d": (lambda x: f.avg_pool1d(x, 3, 1, 1), "abc"),
     "avg_pool3d": (lambda x: f.avg_pool3d(x, 1), "abc2d"),
     "max_pool3d": (lambda x: f.max_pool3d(x, 3, 1, 1, return_indices=True)[0], "ab3c"),
@@ -96,8 +98,9 @@ NEED_A_SIZE = {
     "adaptive_max_pool3d": (lambda x: f.adaptive_max_pool3d(x, 2), "abc2d"),
     "adaptive_avg_pool1d": (lambda x: f.adaptive_avg_pool1d(x, 2), "abc"),
     "adaptive_avg_pool2d": (lambda x: f.adaptive_avg_pool2d(x, (1, 2)), "abcd"),
-    "adaptive_avg_pool3d": (lambda x: f.adaptive_avg_pool3d(x, 2), "abc2d"),
+    "adaptive_avg_pool3d": (lambda x: f.adaptive_avg_pool3d(x, 2), "a2b2c"),
     "mean": (lambda x: f.adaptive_avg_pool2d(x, 1), "a2bc"),
+    "mean of rows": (lambda x: f.adaptive_avg_pool2d(x, (None, 1)), "2ab"),
     "nearest": (lambda x: f.interpolate(x, scale_factor=2), "abc"),
     "exact": (lambda x: f.interpolate(x, 4, mode="nearest-exact"), "abc"),
     "linear": (lambda x: f.interpolate(x, 4, mode="linear"), "abc"),
@@ -109,15 +112,22 @@ NEED_A_SIZE = {
     "circular": (lambda x: f.pad(x, (1, 2), "circular"), "abc"),
 }
 TRANSFORMS = {
-    "fft": (lambda x: fft.fft(x, dim=0), "ab"),
+    "fft": (lambda x: fft.fft(x, dim=0), "a2"),
     "rfftn": (fft.rfftn, "ab"),
-    "irfft": (fft.irfft, "ab"),
-    "hfft": (lambda x: fft.hfft(x, dim=0), "ab"),
-    "irfft2": (fft.irfft2, "abc"),
-    "of a length": (lambda x: fft.rfft(x, n=20), "ab"),
-    "stft": (lambda x: x.stft(4, window=torch.ones(4), return_complex=True), "a9"),
+    "irfft": (fft.irfft, "2a"),
+    "hfft": (lambda x: fft.hfft(x, dim=0), "a2"),
+    "irfft2": (fft.irfft2, "2ab"),
+    "padded": (lambda x: fft.rfft(x, n=2 * x.shape[1]), "2a"),
+    "one length kept": (lambda x: fft.fftn(x, s=(-1, 4)), "a9"),
+    "no axis": (lambda x: fft.fftn(x, dim=()), "ab"),
 }
-with_mkl = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="The oracle is MKL.")
+GUARDED = {
+    "some": lambda n: n > 0,
+    "none": lambda n: n == 0,
+    "not": lambda n: torch.sym_not(n != 0),
+    "and": lambda n: (n >= 3) & (n < 12),
+    "or": lambda n: (n <= 2) | (n > 10),
+}
 
 
 @pytest.mark.parametrize(("function", "shape"), NEED_A_SIZE.values(), ids=NEED_A_SIZE)
@@ -125,15 +135,51 @@ def test_a_small_input_is_accepted_exactly_if_it_runs(function, shape):
     assert_exact(function, shape)
 
 
-@with_mkl
 @pytest.mark.parametrize(("function", "shape"), TRANSFORMS.values(), ids=TRANSFORMS)
 def test_a_fourier_transform_is_accepted_exactly_if_it_runs(function, shape):
     assert_exact(function, shape)
 
 
+@pytest.mark.parametrize("function", [fft.fft, fft.rfft, fft.irfft])
+def test_a_decomposed_fourier_transform_has_safe_conditions(function):
+    model = module_of(lambda self, x: function(x))
+    program = ek.export(model, (torch.ones(9),), dynamic_shapes="n").run_decompositions()
+    gate = contract_of(program, values=True)
+    for call in ([torch.ones(size)] for size in range(4)):
+        assert bool(gate.violations(*call)) == crashes(function, call), call
+
+
+@pytest.mark.parametrize(
+    "function",
+    [fft.rfft, lambda x: x.stft(4, window=torch.ones(4), center=False, return_complex=True)],
+)
+def test_a_batch_for_a_fourier_transform_is_only_a_safe_condition(function):
+    model = module_of(lambda self, x: function(x))
+    program = ek.export(model, (torch.ones(3, 9),), dynamic_shapes="batch _")
+    assert not contract_of(program).violations(torch.ones(0, 9))
+    assert contract_of(program, values=True).violations(torch.ones(0, 9))
+
+
+def test_a_result_that_is_not_cropped_away_is_a_safe_condition():
+    model = module_of(lambda self, x: f.conv_transpose1d(x, torch.ones(2, 1, 2), None, 2, 1))
+    gate = contract_of(
+        ek.export(model, (torch.ones(1, 2, 9),), dynamic_shapes="_ _ n"), values=True
+    )
+    for size in range(4):
+        call = [torch.ones(1, 2, size)]
+        assert bool(gate.violations(*call)) == crashes(model, call) == (size < 2)
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("test", GUARDED.values(), ids=GUARDED)
+def test_a_test_that_torch_takes_for_granted_still_picks_the_branch(test, is_first):
+    branches = [lambda x: x.median(0).values.sum(), lambda x: x.sum()][:: 1 if is_first else -1]
+    assert_exact(lambda x: torch.cond(test(x.shape[0]), *branches, (x,)), "a4")
+
+
 @pytest.mark.parametrize("name", ["best two", "same", "transposed", "avg_pool1d", "bilinear"])
 def test_a_decomposed_program_needs_the_same_sizes(name):
-    assert_exact(*NEED_A_SIZE[name], lambda program: program.run_decompositions())
+    assert_exact(*NEED_A_SIZE[name], FORMS["decomposed"])
 
 
 @examples(12)

@@ -87,6 +87,14 @@ LACKS = [
     ),
     Lack(
         "torch 2.12",
+        "export fails on a quantile of dynamic size",
+        """
+        limits/test_minimums.py::test_a_small_input_is_accepted_exactly_if_it_runs[quantile]
+        limits/test_minimums.py::test_a_small_input_is_accepted_exactly_if_it_runs[nanquantile]
+        """,
+    ),
+    Lack(
+        "torch 2.12",
         "Dynamo cannot use the __dict__ of an object that was made in the trace",
         "pytree/test_classes.py::test_an_ignored_field_is_passed_on_and_comes_back_as_none[True]",
     ),

@@ -71,6 +71,19 @@ class Term:
     def operands(self) -> list[Term]:
         return list(terms_in(self.arguments.values()))
 
+    def compute_as(self, operator: str) -> None:
+        """Take the value of a test from its operands, as a call does.
+
+        torch records that `n > 0` is always true, since it traces as if `n` were at least 2.
+        """
+        recorded = self._sizes
+
+        def test() -> tuple[Expr, ...] | Expr | None:
+            numbers = [getattr(each, "number", each) for each in self.arguments.values()]
+            return recorded() if None in numbers else apply(operator, *numbers)
+
+        self._sizes = test
+
     def with_op(self, op: str, *parts: Term) -> Term:
         """A term of the same type that comes from `parts`."""
         return Term(op, {"parts": list(parts)}, (self.dtype, self.is_tensor), self._sizes)
@@ -219,6 +232,8 @@ class Flow:
             for index, variable in enumerate(call.results)
             if variable is not None
         ]
+        if call.target in ops.TESTS_OF_NUMBERS and results and results[0].dtype == "bool":
+            results[0].compute_as(ops.TESTS_OF_NUMBERS[call.target])
         self.terms += results
         self._note_indexing(indexing, arguments, results)
         shared = [] if is_new else [arguments["self"]] if op in ops.VIEWS else operands

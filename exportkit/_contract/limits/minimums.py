@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from exportkit._contract.limits.lookups import number_of
 from exportkit._symbolic.expressions import Expr
+from exportkit._symbolic.inequalities import equal, join
 
 INFER_A_SIZE = ("view", "_unsafe_view", "reshape", "unflatten")
 
@@ -20,11 +21,15 @@ _Arguments = Mapping[Any, Any]
 
 
 class Minimum(NamedTuple):
-    """An op needs `size` to be at least `least`, unless `batch` is 0."""
+    """An op needs `size` to be at least `least`, `unless` that condition holds.
+
+    Without `surely`, only some of torch's kernels need it.
+    """
 
     size: Expr
     least: int = 1
-    batch: Expr = 1
+    unless: Expr = False
+    surely: bool = True
 
 
 def _shape(arguments: _Arguments) -> tuple[Expr, ...]:
@@ -66,8 +71,13 @@ def _median(arguments: _Arguments) -> list[Minimum]:
 
 def _norm(arguments: _Arguments) -> list[Minimum]:
     """A norm that is a sum is 0 for no elements, and the others have no value."""
-    order = arguments.get("ord", 2)
+    order = arguments.get("ord") or 2
     return _extreme(arguments) if order < 0 or order == math.inf else []
+
+
+def _vector_or_matrix_norm(arguments: _Arguments) -> list[Minimum]:
+    is_of_vector = len(_listed(arguments.get("dim")) or _shape(arguments)) == 1
+    return _norm(arguments) if is_of_vector else []
 
 
 def _narrow(arguments: _Arguments) -> list[Minimum]:
@@ -81,13 +91,36 @@ def _unfold(arguments: _Arguments) -> list[Minimum]:
     return _along(arguments, arguments["dimension"], arguments["size"])
 
 
-def _fourier(arguments: _Arguments, to_real: bool = False) -> list[Minimum]:
-    """MKL refuses even an empty batch. From `n` values, a real result has `2*(n - 1)`."""
-    shape, axes = _shape(arguments), _listed(arguments.get("dim"))
-    if lengths := ([arguments["n"]] if arguments.get("n") else arguments.get("s")):
-        resized = {axis % len(shape) for axis in axes or range(-len(lengths), 0)}
-        return [Minimum(size) for axis, size in enumerate(shape) if axis not in resized]
-    return [*_along(arguments), *_along(arguments, axes[-1:] or -1, 2 if to_real else 1)]
+def _transform(arguments: _Arguments, needs: Mapping[int, Minimum]) -> list[Minimum]:
+    """The `needs` of the transformed axes. Before torch 2.15, MKL refuses an empty batch too."""
+    shape = _shape(arguments)
+    batch = (size for axis, size in enumerate(shape) if not {axis, axis - len(shape)} & {*needs})
+    return [*needs.values(), *(Minimum(size, surely=False) for size in batch if needs)]
+
+
+def _fourier(arguments: _Arguments, rank: int | None, to_real: bool = False) -> list[Minimum]:
+    """The input is padded or cut to a given length. From `n` values come `2*(n - 1)` real ones."""
+    shape = _shape(arguments)
+    lengths = _per_axis(arguments.get("n" if rank == 1 else "s") or [], 1)
+    axes = arguments.get("dim")
+    axes = range(-(rank or len(lengths) or len(shape)), 0) if axes is None else _listed(axes)
+    needs = {
+        axis: Minimum(shape[axis], 2 if to_real and axis == axes[-1] else 1)
+        if length == -1
+        else Minimum(number_of(length))
+        for axis, length in zip(axes, lengths or [-1] * len(axes), strict=True)
+    }
+    return _transform(arguments, needs)
+
+
+def _decomposed_fourier(arguments: _Arguments) -> list[Minimum]:
+    """These ops do not check their input, so it is up to the kernel whether an empty one fails."""
+    sizes = (*_shape(arguments), number_of(arguments.get("last_dim_size", 1)))
+    return [Minimum(size, surely=False) for size in sizes if arguments["dim"]]
+
+
+def _short_time_fourier(arguments: _Arguments) -> list[Minimum]:
+    return _transform(arguments, {-1: Minimum(_shape(arguments)[-1])})
 
 
 def _per_axis(given: Any, rank: int) -> list[Any]:
@@ -109,15 +142,31 @@ def _windows(arguments: _Arguments, kernel: Sequence[Any]) -> list[int]:
     ]
 
 
-def _convolution(arguments: _Arguments, transposed: bool = False) -> list[Minimum]:
-    """Where a window fits into the padding alone, an empty batch of empty inputs runs."""
-    shape, kernel = _shape(arguments), arguments["weight"].shape[2:]
-    batch = shape[0] if len(shape) > len(kernel) + 1 else 1
-    transposed = arguments.get("transposed", transposed)
-    windows = [0] * len(kernel) if transposed else _windows(arguments, kernel)
+def _spreads(arguments: _Arguments, kernel: Sequence[Any]) -> list[int]:
+    """For each spatial axis, the least size of which a transposed convolution leaves something."""
+    defaults = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
+    options = (_per_axis(arguments.get(name, each), len(kernel)) for name, each in defaults.items())
     return [
-        Minimum(size, least) if least > 0 else Minimum(size, 1, batch)
-        for size, least in zip(shape[-len(kernel) :], windows, strict=True)
+        1 - (dilation * (width - 1) + extra - 2 * pad) // stride if isinstance(width, int) else 1
+        for width, stride, pad, dilation, extra in zip(kernel, *options, strict=True)
+    ]
+
+
+def _convolution(arguments: _Arguments, transposed: bool = False) -> list[Minimum]:
+    """With no batch or no channels, torch only checks that a window fits into the padded input."""
+    shape, kernel = _shape(arguments), arguments["weight"].shape[2:]
+    leading, sizes = shape[: -len(kernel)], shape[-len(kernel) :]
+    has_no_work = join("or", (equal(size, 0) for size in leading))
+    if arguments.get("transposed", transposed):
+        spreads = zip(sizes, _spreads(arguments, kernel), strict=True)
+        # oneDNN gives an empty result where the other kernels raise.
+        uncropped = [
+            Minimum(size, least, has_no_work, False) for size, least in spreads if least > 1
+        ]
+        return [*(Minimum(size, 1, has_no_work) for size in sizes), *uncropped]
+    return [
+        Minimum(size, least) if least > 0 else Minimum(size, 1, has_no_work)
+        for size, least in zip(sizes, _windows(arguments, kernel), strict=True)
     ]
 
 
@@ -137,11 +186,16 @@ def _all_but_the_batch(arguments: _Arguments) -> list[Minimum]:
     return list(map(Minimum, _shape(arguments)[1:]))
 
 
+def _decomposed_average(arguments: _Arguments, rank: int) -> list[Minimum]:
+    """With three axes, older versions of torch need a channel too."""
+    channels = _shape(arguments)[1:-rank] if rank == 3 else ()
+    return [*_along(arguments, range(-rank, 0)), *(Minimum(x, surely=False) for x in channels)]
+
+
 def _adaptive_average(arguments: _Arguments, rank: int) -> list[Minimum]:
     """With one result for each channel, torch takes a mean, which is NaN for no elements."""
-    if all(size == 1 for size in arguments["output_size"]):
-        return []
-    return _all_but_the_batch(arguments) if rank == 3 else _along(arguments, range(-rank, 0))
+    is_mean = join("and", (equal(number_of(size), 1) for size in arguments["output_size"]))
+    return [each._replace(unless=is_mean) for each in _decomposed_average(arguments, rank)]
 
 
 def _padding(arguments: _Arguments, mode: str = "constant") -> list[Minimum]:
@@ -168,7 +222,7 @@ def _spatial(rank: int) -> dict[str, _Rule]:
         f"max_pool{rank}d": partial(_pooling, rank=rank),
         f"max_pool{rank}d_with_indices": partial(_pooling, rank=rank),
         f"adaptive_avg_pool{rank}d": partial(_adaptive_average, rank=rank),
-        f"_adaptive_avg_pool{rank}d": partial(_adaptive_average, rank=rank),
+        f"_adaptive_avg_pool{rank}d": partial(_decomposed_average, rank=rank),
         f"adaptive_max_pool{rank}d": _all_but_the_batch,
         f"upsample_nearest{rank}d": _all_but_the_batch,
         f"_upsample_nearest_exact{rank}d": _all_but_the_batch,
@@ -177,10 +231,11 @@ def _spatial(rank: int) -> dict[str, _Rule]:
     }
 
 
-def _transforms(*kinds: str) -> list[str]:
-    return [f"fft_{kind}{axes}" for kind in kinds for axes in ("", "2", "n")]
-
-
+_TRANSFORMS = {
+    f"fft_{kind}{suffix}": partial(_fourier, rank=rank, to_real=kind in ("irfft", "hfft"))
+    for kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
+    for suffix, rank in (("", 1), ("2", 2), ("n", None))
+}
 _INTERPOLATE = (
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
     *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
@@ -190,18 +245,19 @@ MINIMUMS: dict[str, _Rule] = {
     **dict.fromkeys(("amax", "amin", "aminmax", "max", "min", "argmax", "argmin"), _extreme),
     **dict.fromkeys(("mode", "kthvalue", "topk"), _ranking),
     **dict.fromkeys(("median", "nanmedian"), _median),
-    **dict.fromkeys(("quantile", "nanquantile", "_fft_r2c", "_fft_c2c", "_fft_c2r"), _along),
-    **dict.fromkeys(_transforms("fft", "ifft", "rfft", "ihfft"), _fourier),
-    **dict.fromkeys(_transforms("irfft", "hfft"), partial(_fourier, to_real=True)),
+    **dict.fromkeys(("quantile", "nanquantile"), _along),
+    **dict.fromkeys(("_fft_r2c", "_fft_c2c", "_fft_c2r"), _decomposed_fourier),
+    **_TRANSFORMS,
     **dict.fromkeys(_INTERPOLATE, _all_but_the_batch),
     **_spatial(1),
     **_spatial(2),
     **_spatial(3),
     "avg_pool3d": _average_pooling_3d,
     "convolution": _convolution,
+    "linalg_norm": _vector_or_matrix_norm,
     "linalg_vector_norm": _norm,
     "narrow": _narrow,
     "pad": _padding,
-    "stft": _along,
+    "stft": _short_time_fourier,
     "unfold": _unfold,
 }

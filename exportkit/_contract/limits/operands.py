@@ -85,10 +85,10 @@ def _same(first: Sequence[Expr], second: Sequence[Expr]) -> Iterator[Agreement]:
 
 
 def _at_least(op: str, arguments: Mapping[Any, Any]) -> Iterator[Agreement]:
-    for size, least, batch in MINIMUMS[op](arguments):
+    for size, least, unless, surely in MINIMUMS[op](arguments):
         need = "an element" if least == 1 else f"{least} elements"
         reason = "for the size -1 of {place}" if op in INFER_A_SIZE else "{place} needs " + need
-        yield Agreement(join("or", [apply(">=", size, least), equal(batch, 0)]), (), reason)
+        yield Agreement(join("or", [apply(">=", size, least), unless]), (not surely,), reason)
 
 
 def _by_axis(shapes: Iterable[Sequence[Expr]]) -> list[list[Expr]]:

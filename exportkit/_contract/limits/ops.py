@@ -116,6 +116,19 @@ ON_NUMBERS = {
 }
 """The op that does to tensors what a function does to symbolic numbers."""
 
+TESTS_OF_NUMBERS = {
+    "_operator.eq": "==",
+    "_operator.ne": "!=",
+    "_operator.lt": "<",
+    "_operator.le": "<=",
+    "_operator.gt": ">",
+    "_operator.ge": ">=",
+    "_operator.and_": "and",
+    "_operator.or_": "or",
+    "torch.sym_not": "not",
+}
+"""The operator of a condition that does what a function does to symbolic numbers."""
+
 VIEWS = REARRANGES | SLICES | {"diagonal", "unfold"}
 """The result shares memory with no operand but `self`."""
 
