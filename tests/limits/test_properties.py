@@ -102,6 +102,12 @@ def test_an_op_that_is_safe_only_at_size_one_is_unproven():
     contract.check(torch.zeros(5, 3, dtype=torch.int32), torch.ones(7, 2))
 
 
+def test_an_op_that_is_safe_for_no_value_of_the_dtype_is_unproven():
+    model = Chain(("ids", 0), [("add", 6)], "embedding")
+    contract, crashes = hold_to_brute_force(model, model.exported(torch.uint8), torch.uint8)
+    assert crashes and contract.unproven
+
+
 def test_a_sample_has_sizes_at_which_two_limits_on_an_element_share_a_value():
     model = Chain(("ids", 0), [("write a view", 4)], "embedding", table_is_input=True)
     contract = contract_of(model.exported(), values=True)

@@ -30,7 +30,7 @@ from exportkit._symbolic.expressions import (
     conjuncts,
     symbols,
 )
-from exportkit._symbolic.inequalities import Prover, join
+from exportkit._symbolic.inequalities import Prover, add, join
 from exportkit._symbolic.intervals import ANY, ASSUMED_MIN, FALSE, Interval, bounds
 
 LARGEST_DIM = 2**30
@@ -176,6 +176,13 @@ class Analysis:
             low, high = self._prover.least(low, ignored), self._prover.greatest(high, ignored)
         return Bounds(low, high)
 
+    def _is_past_dtype(self, limit: ElementLimit) -> bool:
+        """Whether a limit allows no value that its input can hold, as `at most -1` for uint8."""
+        if self._tensors[limit.path].dtype not in ops.INTEGERS:
+            return False
+        allowed = self._bounds(limit)
+        return self._prover.at_most(add(allowed.high, 1), allowed.low)
+
     def _masks(self) -> list[str]:
         """The integer inputs that seem meant to hold 0 and 1, by their names or by their uses."""
         casts = (term for term in self._flow.terms if term.op in ops.CASTS and term.dtype == "bool")
@@ -289,7 +296,7 @@ class Analysis:
             )
             for limit, _ in found.elements
         ]
-        if not self._safe_elements.add(limits):
+        if any(map(self._is_past_dtype, limits)) or not self._safe_elements.add(limits):
             return False
         not_reached = list(map(self._negated, outcome.call.reach.when))
         for test in (*(test for test, _ in found.conditions), *sorted(premises, key=str)):
