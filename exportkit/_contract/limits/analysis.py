@@ -16,9 +16,9 @@ from exportkit._contract.limits.flow import Flow, IndexingCall, Term, is_from_da
 from exportkit._contract.limits.graph import ProgramGraph
 from exportkit._contract.limits.lookups import INDEXING_OPS, Lookup, lacks_rule, lookups
 from exportkit._contract.limits.merge import ElementLimits, without_implied
-from exportkit._contract.limits.operands import agreements, mask_counts
 from exportkit._contract.limits.reasons import place_of, reason_for
 from exportkit._contract.limits.size_one import needs_of_compilers
+from exportkit._contract.limits.unguarded.operands import agreements, mask_counts
 from exportkit._contract.narrow import narrowed, ranges_of
 from exportkit._contract.spec import ElementLimit, Spec, TensorLeaf, leaves
 from exportkit._symbolic.expressions import (

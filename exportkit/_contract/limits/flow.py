@@ -23,7 +23,7 @@ from exportkit._contract.limits.graph import (
 )
 from exportkit._contract.limits.lookups import ASSERTS_OF_ONE_HOT, INDEXING_OPS
 from exportkit._contract.limits.mutations import bases_of, written_by
-from exportkit._contract.limits.operands import UNGUARDED_OPS
+from exportkit._contract.limits.unguarded.operands import UNGUARDED_OPS
 from exportkit._errors import UnsupportedError
 from exportkit._symbolic.expressions import Expr, apply, substitute, symbols
 from exportkit._symbolic.parse import parse

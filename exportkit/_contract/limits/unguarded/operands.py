@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from exportkit._contract.limits.lookups import LOSSES, element_count, is_mask, number_of
-from exportkit._contract.limits.minimums import INFER_A_SIZE, MINIMUMS
+from exportkit._contract.limits.unguarded.minimums import INFER_A_SIZE, MINIMUMS
 from exportkit._symbolic.expressions import Expr, apply
 from exportkit._symbolic.inequalities import equal, join
 

@@ -1,0 +1,1 @@
+"""The sizes that an op needs, where torch records no guard for them."""
