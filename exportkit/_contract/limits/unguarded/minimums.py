@@ -37,8 +37,11 @@ def _shape(arguments: _Arguments) -> tuple[Expr, ...]:
     return shape
 
 
-def _listed(numbers: int | Sequence[int] | None) -> list[int]:
-    return [numbers] if isinstance(numbers, int) else list(numbers or ())
+def _listed(given: Any) -> list[Any]:
+    """The items of an argument that may be left out, be one value or be several."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | range) else [given]
 
 
 def _along(
@@ -101,7 +104,7 @@ def _transform(arguments: _Arguments, needs: Mapping[int, Minimum]) -> list[Mini
 def _fourier(arguments: _Arguments, rank: int | None, to_real: bool = False) -> list[Minimum]:
     """The input is padded or cut to a given length. From `n` values come `2*(n - 1)` real ones."""
     shape = _shape(arguments)
-    lengths = _per_axis(arguments.get("n" if rank == 1 else "s") or [], 1)
+    lengths = _listed(arguments.get("n" if rank == 1 else "s"))
     axes = arguments.get("dim")
     axes = range(-(rank or len(lengths) or len(shape)), 0) if axes is None else _listed(axes)
     needs = {
@@ -124,7 +127,7 @@ def _short_time_fourier(arguments: _Arguments) -> list[Minimum]:
 
 
 def _per_axis(given: Any, rank: int) -> list[Any]:
-    listed = given if isinstance(given, list) else [given]
+    listed = _listed(given)
     return listed * rank if len(listed) == 1 else listed
 
 
